@@ -1,0 +1,66 @@
+cmake_minimum_required(VERSION 3.22)
+project(bitflock VERSION 0.1.0 LANGUAGES CXX)
+
+option(BITFLOCK_TESTS "Build the unit tests" ON)
+option(BITFLOCK_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+# Without -ffp-contract=off a kernel and its scalar reference could round differently.
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off
+                    $<$<BOOL:${BITFLOCK_WERROR}>:-Werror>)
+
+include(cmake/LibTorch.cmake)
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
+find_package(Protobuf REQUIRED)
+find_package(JPEG REQUIRED)
+find_package(PNG REQUIRED)
+find_package(ZLIB REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(yaml-cpp REQUIRED)
+find_package(CLI11 REQUIRED)
+find_library(HIGHWAY_LIBRARY hwy REQUIRED)
+find_library(ONNX_PROTO_LIBRARY onnx_proto REQUIRED)
+
+# The folders that need no LibTorch.
+file(GLOB core_sources CONFIGURE_DEPENDS bitflock/base/*.cpp bitflock/kernels/*.cpp)
+add_library(bitflock_core STATIC ${core_sources})
+target_include_directories(bitflock_core PUBLIC "${PROJECT_SOURCE_DIR}")
+target_compile_definitions(bitflock_core PUBLIC BITFLOCK_VERSION="${PROJECT_VERSION}")
+target_link_libraries(bitflock_core PUBLIC fmt::fmt "${HIGHWAY_LIBRARY}")
+file(GLOB kernel_sources bitflock/kernels/*.cpp)
+set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS -O3)
+
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS bitflock/*.cpp)
+list(FILTER library_sources EXCLUDE REGEX "/bitflock/(base|kernels|cli)/[^/]*$")
+add_library(bitflock_library STATIC ${library_sources})
+target_compile_definitions(bitflock_library PUBLIC ONNX_ML=1 ONNX_NAMESPACE=onnx
+                                                   BITFLOCK_MPIRUN="${MPIEXEC_EXECUTABLE}")
+target_link_libraries(
+  bitflock_library
+  PUBLIC bitflock_core libtorch nlohmann_json::nlohmann_json Threads::Threads MPI::MPI_CXX
+         "${ONNX_PROTO_LIBRARY}" protobuf::libprotobuf JPEG::JPEG PNG::PNG ZLIB::ZLIB yaml-cpp)
+target_precompile_headers(
+  bitflock_library PRIVATE <ATen/core/Tensor.h> <ATen/TensorOperators.h> <fmt/format.h>
+  <fmt/ranges.h> <filesystem> <future> <map> <set> <span> <variant>)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS bitflock/cli/*.cpp)
+add_executable(bitflock ${cli_sources})
+target_link_libraries(bitflock PRIVATE bitflock_library CLI11::CLI11)
+
+if(BITFLOCK_TESTS)
+  find_package(GTest REQUIRED)
+  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/*.cpp)
+  add_executable(unit_tests EXCLUDE_FROM_ALL ${test_sources})
+  target_link_libraries(unit_tests PRIVATE bitflock_library GTest::gmock GTest::gtest_main)
+  target_precompile_headers(unit_tests PRIVATE <ATen/ATen.h> <gmock/gmock.h> <gtest/gtest.h>)
+endif()

@@ -1,0 +1,53 @@
+# make        installs what is missing and builds build/bitflock
+# make demo   trains and quantizes a small model on Fashion-MNIST
+# make test   runs all tests
+# make lint   checks format, clang-tidy, ruff and mypy; `make format` rewrites the format
+# make bench  measures speed and memory
+#
+# TORCH_ROOT=DIR uses an existing PyTorch (its `torch` folder) or LibTorch instead of downloading
+# one. The choice is remembered in build/.
+
+TORCH_ROOT ?= $(shell cat build/torch-root 2>/dev/null)
+PYTHON ?= python3
+WERROR ?= OFF
+JOBS ?= $(shell nproc)
+VENV := .venv/bin
+
+.PHONY: all configure demo test lint format bench clean
+.NOTPARALLEL:
+
+all: configure
+	cmake --build build --parallel $(JOBS)
+
+configure:
+	@PYTHON="$(PYTHON)" TORCH_ROOT="$(TORCH_ROOT)" WERROR="$(WERROR)" tools/setup.sh
+
+demo: all
+	@tools/install-packages.sh dataset-fashion-mnist
+	@tools/demo.sh
+
+test: all
+	cmake --build build --parallel $(JOBS) --target unit_tests
+	build/unit_tests --gtest_brief=1
+	$(VENV)/python -m pytest
+
+lint: configure
+	$(VENV)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(VENV)/ruff format --check
+	$(VENV)/ruff check
+	$(VENV)/mypy
+	$(VENV)/python tools/tidy.py
+
+format: configure
+	$(VENV)/clang-format -i $(CXX_FILES)
+	$(VENV)/ruff format
+
+bench: all
+	@tools/install-packages.sh time
+	$(VENV)/python bench/qat_speed.py
+	$(VENV)/python bench/calibration_memory.py
+
+clean:
+	rm -rf build
+
+CXX_FILES = $$(find bitflock tests -name '*.cpp' -o -name '*.h')

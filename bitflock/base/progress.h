@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace bitflock {
+
+/// Where work reports how it is going. This base class discards everything.
+class Progress {
+ public:
+  virtual ~Progress() = default;
+  /// Starts an activity over `total` images; it ends when they are all done.
+  virtual void begin(std::string_view /*activity*/, std::int64_t /*total*/) {}
+  virtual void advance(std::int64_t /*done*/, std::string_view /*detail*/) {}
+  /// Something the user should know, on a line of its own.
+  virtual void note(std::string_view /*message*/) {}
+};
+
+}  // namespace bitflock

@@ -1,0 +1,197 @@
+#include "bitflock/base/settings.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+
+#include "bitflock/base/error.h"
+#include "bitflock/base/text.h"
+
+namespace bitflock {
+namespace {
+
+const SettingSpec& spec_of(std::string_view key) {
+  const auto specs = setting_specs();
+  const auto found = std::ranges::find(specs, key, &SettingSpec::key);
+  if (found != specs.end()) return *found;
+  const std::string typed = lower_case(key.substr(0, 100));
+  const auto& nearest = *std::ranges::min_element(specs, {}, [&](const SettingSpec& spec) {
+    // "epochs" is as near to train.epochs as "train.epoch" is.
+    const std::string_view last_part = spec.key.substr(spec.key.find('.') + 1);
+    return std::min(edit_distance(typed, spec.key), edit_distance(typed, last_part) + 1);
+  });
+  throw InputError("unknown setting '{}'; did you mean '{}'? 'bitflock settings' lists them all",
+                   key, nearest.key);
+}
+
+[[noreturn]] void refuse(const SettingSpec& spec, std::string_view text) {
+  throw InputError("setting {} must be {}, not '{}'", spec.key, spec.accepts(), text);
+}
+
+std::string_view unwrapped(std::string_view text, std::initializer_list<std::string_view> pairs) {
+  for (const std::string_view pair : pairs) {
+    if (text.size() >= 2 && text.front() == pair[0] && text.back() == pair[1]) {
+      return trimmed(text.substr(1, text.size() - 2));
+    }
+  }
+  return text;
+}
+
+template <class Number>
+Number parse_number(const SettingSpec& spec, std::string_view text) {
+  const std::string_view digits = text.starts_with('+') ? text.substr(1) : text;
+  Number number{};
+  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), number);
+  const auto real = static_cast<double>(number);
+  if (error != std::errc{} || end != digits.end() || !std::isfinite(real) || real < spec.min ||
+      real > spec.max) {
+    refuse(spec, text);
+  }
+  return number;
+}
+
+bool parse_boolean(const SettingSpec& spec, std::string_view text) {
+  const std::string word = lower_case(text);
+  if (word == "true" || word == "yes" || word == "on" || word == "1") return true;
+  if (word == "false" || word == "no" || word == "off" || word == "0") return false;
+  refuse(spec, text);
+}
+
+std::string parse_text(const SettingSpec& spec, std::string_view text) {
+  const std::string_view bare = unwrapped(text, {"''", "\"\""});
+  if (bare.empty()) refuse(spec, text);
+  if (spec.choices.empty()) return std::string(bare);
+  std::string word = lower_case(bare);
+  if (std::ranges::find(spec.choices, word) == spec.choices.end()) refuse(spec, text);
+  return word;
+}
+
+template <class Parse>
+auto parse_list(const SettingSpec& spec, std::string_view text, Parse parse_item) {
+  std::vector<decltype(parse_item(spec, text))> items;
+  const std::string_view inner = unwrapped(text, {"[]", "()"});
+  if (inner.empty() && spec.type == SettingType::texts) return items;
+  for (const std::string& item : split(inner, ",")) items.push_back(parse_item(spec, item));
+  return items;
+}
+
+Settings::Value parse(const SettingSpec& spec, std::string_view text) {
+  switch (spec.type) {
+    case SettingType::integer:
+      return parse_number<std::int64_t>(spec, text);
+    case SettingType::real:
+      return parse_number<double>(spec, text);
+    case SettingType::boolean:
+      return parse_boolean(spec, text);
+    case SettingType::integers:
+      return parse_list(spec, text, parse_number<std::int64_t>);
+    case SettingType::reals:
+      return parse_list(spec, text, parse_number<double>);
+    case SettingType::texts:
+      return parse_list(spec, text, parse_text);
+    case SettingType::text:
+      break;
+  }
+  return parse_text(spec, text);
+}
+
+template <class T>
+std::string spell(const T& value) {
+  return fmt::format("{}", value);
+}
+
+template <class T>
+std::string spell(const std::vector<T>& items) {
+  return fmt::format("[{}]", fmt::join(items, ","));
+}
+
+}  // namespace
+
+std::string SettingSpec::accepts() const {
+  std::string range;
+  if (std::isfinite(min)) range = fmt::format(" from {}", min);
+  if (std::isfinite(max)) range += fmt::format(" to {}", max);
+  const std::string options = fmt::format("{}", fmt::join(choices, ", "));
+  switch (type) {
+    case SettingType::integer:
+      return min == max ? spell(min) : "a whole number" + range;
+    case SettingType::real:
+      return "a number" + range;
+    case SettingType::boolean:
+      return "true or false";
+    case SettingType::integers:
+      return "a list of whole numbers" + range;
+    case SettingType::reals:
+      return "a list of numbers" + range;
+    case SettingType::texts:
+      return "a list of " + (choices.empty() ? "names" : options);
+    case SettingType::text:
+      break;
+  }
+  if (choices.empty()) return "a path";
+  return choices.size() == 1 ? options : "one of " + options;
+}
+
+Settings::Settings() {
+  for (const SettingSpec& spec : setting_specs()) {
+    if (!spec.fallback.empty()) set(spec.key, spec.fallback);
+  }
+}
+
+void Settings::assign(std::string_view assignment) {
+  const std::size_t equals = assignment.find('=');
+  if (equals == std::string_view::npos) {
+    throw InputError("unexpected argument '{}'; a setting is written key=value, without spaces",
+                     assignment);
+  }
+  std::string_view key = trimmed(assignment.substr(0, equals));
+  for (int plus = 0; plus < 2 && key.starts_with('+'); ++plus) key.remove_prefix(1);
+  set(key, assignment.substr(equals + 1));
+}
+
+void Settings::set(std::string_view key, std::string_view text) {
+  values_.insert_or_assign(std::string(key), parse(spec_of(key), trimmed(text)));
+}
+
+void Settings::fill(std::string_view key, std::string_view text) {
+  if (!has(key)) set(key, text);
+}
+
+const Settings::Value& Settings::value(std::string_view key) const {
+  const auto found = values_.find(key);
+  if (found == values_.end()) throw std::logic_error(fmt::format("setting {} has no value", key));
+  return found->second;
+}
+
+std::string Settings::spelled(std::string_view key) const {
+  return std::visit([](const auto& typed) { return spell(typed); }, value(key));
+}
+
+std::string settings_help() {
+  std::string help = "Settings, given as key=value; a list is written [a,b,c]:\n";
+  for (const SettingSpec& spec : setting_specs()) {
+    help += fmt::format("  {:<22} {}\n  {:<22} Takes {}. Default: {}{}.\n", spec.key, spec.help, "",
+                        spec.accepts(), spec.fallback, spec.derived);
+  }
+  return help;
+}
+
+std::string settings_reference() {
+  std::string page =
+      "# Settings\n\n"
+      "Every command takes settings as `key=value`; `+key=value` and `++key=value` mean the same. "
+      "A list is\nwritten `[a,b,c]`. Anything that can change a result is a setting, and a run's "
+      "`recipe.yaml` holds the\nvalues that it used. This page is the output of `bitflock settings "
+      "--markdown`.\n\n"
+      "| Setting | Meaning | Takes | Default |\n|---|---|---|---|\n";
+  for (const SettingSpec& spec : setting_specs()) {
+    const std::string fallback =
+        spec.fallback.empty() ? std::string(spec.derived) : fmt::format("`{}`", spec.fallback);
+    page += fmt::format("| `{}` | {} | {} | {} |\n", spec.key, spec.help, spec.accepts(), fallback);
+  }
+  return page;
+}
+
+}  // namespace bitflock

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+namespace bitflock {
+
+enum class SettingType : std::uint8_t { integer, real, boolean, text, integers, reals, texts };
+
+/// The one declaration of a setting. Parsing, help, recipes and the reference page derive from it.
+struct SettingSpec {
+  std::string_view key;
+  SettingType type;
+  /// The default, as a user would type it. If it is empty, `derived` says where it comes from.
+  std::string_view fallback;
+  std::string_view derived;
+  std::string_view help;
+  std::vector<std::string_view> choices;
+  double min = -std::numeric_limits<double>::infinity();
+  double max = std::numeric_limits<double>::infinity();
+
+  /// What a value must be, in words.
+  [[nodiscard]] std::string accepts() const;
+};
+
+std::span<const SettingSpec> setting_specs();
+
+/// The values of a run's settings. A setting with a derived default has none until it is filled.
+class Settings {
+ public:
+  using Value = std::variant<std::int64_t, double, bool, std::string, std::vector<std::int64_t>,
+                             std::vector<double>, std::vector<std::string>>;
+
+  Settings();
+
+  /// Takes `key=value`, `+key=value` or `++key=value`.
+  void assign(std::string_view assignment);
+  void set(std::string_view key, std::string_view text);
+  /// Sets a derived default: does nothing if the setting has a value.
+  void fill(std::string_view key, std::string_view text);
+  [[nodiscard]] bool has(std::string_view key) const { return values_.contains(key); }
+
+  [[nodiscard]] const Value& value(std::string_view key) const;
+  /// The value as `set` would take it.
+  [[nodiscard]] std::string spelled(std::string_view key) const;
+
+  [[nodiscard]] std::int64_t integer(std::string_view key) const { return get<std::int64_t>(key); }
+  [[nodiscard]] double real(std::string_view key) const { return get<double>(key); }
+  [[nodiscard]] bool boolean(std::string_view key) const { return get<bool>(key); }
+  [[nodiscard]] std::string text(std::string_view key) const { return get<std::string>(key); }
+  template <class Item>
+  [[nodiscard]] std::vector<Item> list(std::string_view key) const {
+    return get<std::vector<Item>>(key);
+  }
+
+ private:
+  template <class T>
+  [[nodiscard]] T get(std::string_view key) const {
+    return std::get<T>(value(key));
+  }
+
+  std::map<std::string, Value, std::less<>> values_;
+};
+
+/// Every setting, for a terminal.
+std::string settings_help();
+/// Every setting, as the Markdown page `docs/settings.md`.
+std::string settings_reference();
+
+}  // namespace bitflock

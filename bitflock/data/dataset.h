@@ -1,0 +1,22 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "bitflock/data/listing.h"
+#include "bitflock/data/samples.h"
+
+namespace bitflock {
+
+struct Dataset {
+  std::map<std::string, Samples> splits;  // named as in Listing
+  std::vector<std::string> classes;       // empty without labels
+};
+
+/// Turns class folders into class numbers. Their order is that of classes.txt; else that of
+/// `model_classes`, if it has them all; else alphabetical, as in torchvision.
+Dataset open_dataset(const Listing& listing, const std::vector<std::string>& model_classes,
+                     bool use_labels);
+
+}  // namespace bitflock

@@ -1,0 +1,166 @@
+// Both libraries report errors by longjmp. The functions that call setjmp therefore own no object
+// with a destructor, and write their results through their arguments.
+
+#include <png.h>
+
+#include <algorithm>
+#include <array>
+#include <csetjmp>
+#include <cstdio>
+#include <cstring>
+
+// These need <cstdio> first, and jerror.h needs jpeglib.h.
+#include <jpeglib.h>
+
+#include <jerror.h>
+
+#include "bitflock/base/error.h"
+#include "bitflock/base/text.h"
+#include "bitflock/data/image.h"
+
+namespace bitflock {
+namespace {
+
+struct JpegReader {
+  JpegReader() {
+    info.err = jpeg_std_error(&errors);
+    info.client_data = this;
+    errors.error_exit = fail;
+    errors.emit_message = [](j_common_ptr common, int level) {
+      // libjpeg would go on after these, and invent the pixels that are missing.
+      const int code = common->err->msg_code;
+      if (level < 0 && (code == JWRN_JPEG_EOF || code == JWRN_HIT_MARKER ||
+                        code == JWRN_HUFF_BAD_CODE || code == JWRN_MUST_RESYNC)) {
+        fail(common);
+      }
+    };
+  }
+  JpegReader(const JpegReader&) = delete;
+  JpegReader& operator=(const JpegReader&) = delete;
+  ~JpegReader() { jpeg_destroy_decompress(&info); }
+
+  [[noreturn]] static void fail(j_common_ptr common) {
+    auto* reader = static_cast<JpegReader*>(common->client_data);
+    common->err->format_message(common, reader->problem.data());
+    std::longjmp(reader->on_failure, 1);
+  }
+
+  bool read(std::string_view bytes, Image& image) {
+    if (setjmp(on_failure) != 0) return false;
+    jpeg_create_decompress(&info);
+    jpeg_mem_src(&info, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
+    jpeg_read_header(&info, TRUE);
+    image = Image::blank(info.image_height, info.image_width, info.num_components);
+    jpeg_start_decompress(&info);
+    while (info.output_scanline < info.output_height) {
+      JSAMPROW row = &image.pixels[info.output_scanline * image.width * image.channels];
+      jpeg_read_scanlines(&info, &row, 1);
+    }
+    return true;
+  }
+
+  jpeg_decompress_struct info{};
+  jpeg_error_mgr errors{};
+  std::jmp_buf on_failure{};
+  std::array<char, JMSG_LENGTH_MAX> problem{};
+};
+
+// JPEG files hold their inks inverted, as Adobe's programs write them.
+Image cmyk_to_rgb(const Image& inks) {
+  Image image = Image::blank(inks.height, inks.width, 3);
+  for (std::int64_t i = 0; i < image.height * image.width; ++i) {
+    for (std::int64_t c = 0; c < 3; ++c) {
+      image.pixels[3 * i + c] =
+          static_cast<std::uint8_t>((inks.pixels[4 * i + c] * inks.pixels[4 * i + 3] + 127) / 255);
+    }
+  }
+  return image;
+}
+
+Image decode_jpeg(std::string_view bytes) {
+  JpegReader reader;
+  Image image;
+  if (!reader.read(bytes, image)) throw InputError("{}", reader.problem.data());
+  if (image.channels == 4) return cmyk_to_rgb(image);
+  if (image.channels != 1 && image.channels != 3)
+    throw InputError("it has {} channels", image.channels);
+  return image;
+}
+
+struct PngReader {
+  explicit PngReader(std::string_view bytes)
+      : unread(bytes),
+        png(png_create_read_struct(PNG_LIBPNG_VER_STRING, this, fail,
+                                   [](png_structp, png_const_charp) {})),
+        info(png_create_info_struct(png)) {
+    if (info == nullptr) throw std::bad_alloc();
+  }
+  PngReader(const PngReader&) = delete;
+  PngReader& operator=(const PngReader&) = delete;
+  ~PngReader() { png_destroy_read_struct(&png, &info, nullptr); }
+
+  static void fail(png_structp png, png_const_charp message) {
+    static_cast<PngReader*>(png_get_error_ptr(png))->problem = message;
+    png_longjmp(png, 1);
+  }
+
+  static void supply(png_structp png, png_bytep to, std::size_t size) {
+    std::string_view& unread = static_cast<PngReader*>(png_get_io_ptr(png))->unread;
+    if (size > unread.size()) png_error(png, "the file is truncated");
+    std::memcpy(to, unread.data(), size);
+    unread.remove_prefix(size);
+  }
+
+  bool read(Image& image) {
+    if (setjmp(png_jmpbuf(png)) != 0) return false;
+    png_set_read_fn(png, this, supply);
+    png_read_info(png, info);
+    png_set_expand(png);
+    png_set_scale_16(png);
+    png_set_strip_alpha(png);
+    const int passes = png_set_interlace_handling(png);
+    png_read_update_info(png, info);
+    image = Image::blank(png_get_image_height(png, info), png_get_image_width(png, info),
+                         png_get_channels(png, info));
+    for (std::int64_t row = 0; row < passes * image.height; ++row) {
+      png_read_row(png, &image.pixels[row % image.height * image.width * image.channels], nullptr);
+    }
+    return true;
+  }
+
+  std::string_view unread;
+  std::string problem;
+  png_structp png;
+  png_infop info;
+};
+
+Image decode_png(std::string_view bytes) {
+  PngReader reader(bytes);
+  Image image;
+  if (!reader.read(image)) throw InputError("{}", reader.problem);
+  return image;
+}
+
+}  // namespace
+
+Image decode_image(std::string_view bytes, const std::string& name) {
+  try {
+    if (bytes.starts_with("\xff\xd8")) return decode_jpeg(bytes);
+    if (bytes.starts_with("\x89PNG")) return decode_png(bytes);
+    throw InputError("{}",
+                     bytes.empty() ? "the file is empty" : "it is neither a JPEG nor a PNG file");
+  } catch (const InputError& error) {
+    throw InputError("cannot decode image '{}': {}; replace or remove it", name, error.what());
+  }
+}
+
+bool has_image_extension(std::string_view file_name) {
+  // Formats that we cannot decode count too: an error is better than leaving images out unseen.
+  constexpr std::array kExtensions = {".jpg", ".jpeg", ".jpe", ".jfif", ".png",
+                                      ".bmp", ".webp", ".tif", ".tiff"};
+  const std::string name = lower_case(file_name);
+  return std::ranges::any_of(kExtensions,
+                             [&](const char* extension) { return name.ends_with(extension); });
+}
+
+}  // namespace bitflock

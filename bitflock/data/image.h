@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace bitflock {
+
+inline constexpr std::int64_t kMaxImagePixels = std::int64_t{1} << 28U;
+
+/// 8-bit pixels, row by row: gray with one channel, RGB with three.
+struct Image {
+  std::int64_t height = 0;
+  std::int64_t width = 0;
+  std::int64_t channels = 0;
+  std::vector<std::uint8_t> pixels;
+
+  /// Black. Refuses more than kMaxImagePixels.
+  static Image blank(std::int64_t height, std::int64_t width, std::int64_t channels);
+};
+
+/// Decodes a JPEG or PNG file, recognised by its content. Errors call the image `name`.
+Image decode_image(std::string_view bytes, const std::string& name);
+
+/// Whether a file's name marks it as an image.
+bool has_image_extension(std::string_view file_name);
+
+Image to_gray(Image image);
+
+/// A rectangle of pixels.
+struct Box {
+  std::int64_t top;
+  std::int64_t left;
+  std::int64_t height;
+  std::int64_t width;
+};
+
+/// The part `kept` of the image resized to `height` x `width`, with the arithmetic of Pillow's
+/// antialiased bilinear filter: first across, then down.
+Image resize(const Image& image, std::int64_t height, std::int64_t width, Box kept);
+
+}  // namespace bitflock

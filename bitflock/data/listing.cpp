@@ -1,0 +1,159 @@
+#include "bitflock/data/listing.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <regex>
+#include <set>
+
+#include "bitflock/base/error.h"
+#include "bitflock/base/text.h"
+#include "bitflock/data/idx.h"
+#include "bitflock/data/image.h"
+
+namespace bitflock {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SplitListing, files, idx_file, folders, labels)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Listing, splits, classes, notes)
+
+namespace {
+
+// Full paths, sorted. Hidden entries and macOS's archive litter are left out.
+struct Entries {
+  std::vector<std::string> folders;
+  std::vector<std::string> images;
+  std::vector<std::string> others;
+};
+
+std::string name_of(const std::string& path) { return fs::path(path).filename(); }
+
+Entries entries_of(const fs::path& folder) {
+  Entries entries;
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with('.') || name == "__MACOSX") continue;
+    std::error_code broken_link;
+    auto& kind = entry.is_directory(broken_link) ? entries.folders
+                 : has_image_extension(name)     ? entries.images
+                                                 : entries.others;
+    kind.push_back(entry.path());
+  }
+  if (error) throw InputError("cannot read data folder '{}': {}", folder.string(), error.message());
+  for (auto* kind : {&entries.folders, &entries.images, &entries.others}) std::ranges::sort(*kind);
+  return entries;
+}
+
+void add_images(const fs::path& folder, std::set<fs::path>& above,
+                std::vector<std::string>& images) {
+  const Entries entries = entries_of(folder);
+  const auto [place, is_new] = above.insert(fs::canonical(folder));
+  if (!is_new) return;  // a link back to a folder that contains it
+  images.insert(images.end(), entries.images.begin(), entries.images.end());
+  for (const std::string& inner : entries.folders) add_images(inner, above, images);
+  above.erase(place);
+}
+
+std::string split_named(const std::string& name) {
+  const std::string word = lower_case(name);
+  if (word == "train" || word == "training") return "train";
+  if (word == "val" || word == "valid" || word == "validation") return "val";
+  if (word == "test" || word == "testing" || word == "t10k") return "test";
+  return "";
+}
+
+SplitListing list_split(const fs::path& folder, std::vector<std::string>& notes) {
+  const Entries entries = entries_of(folder);
+  SplitListing split;
+  for (const std::string& class_folder : entries.folders) {
+    for (std::string& image : list_images(class_folder)) {
+      split.files.push_back(std::move(image));
+      split.labels.push_back(std::ssize(split.folders));
+    }
+    split.folders.push_back(name_of(class_folder));
+  }
+  if (entries.images.empty()) return split;
+  const bool has_classes = !split.labels.empty() && split.labels.front() != split.labels.back();
+  if (!has_classes || entries.images.size() >= split.files.size())
+    return {.files = list_images(folder)};
+  notes.push_back(fmt::format("{} image(s) in '{}' lie in no class folder and are left out",
+                              entries.images.size(), folder.string()));
+  return split;
+}
+
+void add_idx_splits(const std::vector<std::string>& files, Listing& listing) {
+  static const std::regex images_name(
+      R"(((?:.*[-_])?([a-z0-9]+)[-_])images([-.])idx3-ubyte(\.gz)?)");
+  for (const std::string& file : files) {
+    const std::string name = name_of(file);
+    std::smatch parts;
+    if (!std::regex_match(name, parts, images_name)) continue;
+    const std::string split_name = split_named(parts[2]);
+    // Sorted, a plain file comes before its gzipped twin.
+    if (split_name.empty() || listing.splits.contains(split_name)) continue;
+    SplitListing& split = listing.splits[split_name] = {.idx_file = file};
+    const fs::path labels = fs::path(file).replace_filename(parts.format("$1labels$3idx1-ubyte"));
+    for (const fs::path& candidate : {labels, fs::path(labels.string() + ".gz")}) {
+      if (split.labels.empty() && fs::exists(candidate)) split.labels = read_idx_labels(candidate);
+    }
+  }
+}
+
+}  // namespace
+
+std::string Listing::serialize() const {
+  std::string bytes;
+  nlohmann::json::to_msgpack(nlohmann::json(*this), bytes);
+  return bytes;
+}
+
+Listing Listing::deserialize(const std::string& bytes) {
+  return nlohmann::json::from_msgpack(bytes).get<Listing>();
+}
+
+std::vector<std::string> list_images(const fs::path& folder) {
+  std::vector<std::string> images;
+  std::set<fs::path> above;
+  add_images(folder, above, images);
+  return images;
+}
+
+std::vector<std::string> read_class_names(const fs::path& path) {
+  std::vector<std::string> names;
+  std::set<std::string> seen;
+  for (std::string& line : split(decode_text(read_file(path, "class list")), "\r\n")) {
+    if (line.empty()) continue;
+    if (!seen.insert(line).second)
+      throw InputError("'{}' lists class '{}' twice", path.string(), line);
+    names.push_back(std::move(line));
+  }
+  if (names.empty())
+    throw InputError("'{}' is empty; list one class a line, or remove it", path.string());
+  return names;
+}
+
+Listing list_data(const fs::path& root) {
+  Listing listing;
+  const Entries entries = entries_of(root);
+  for (const std::string& folder : entries.folders) {
+    const std::string name = split_named(name_of(folder));
+    if (name.empty() || listing.splits.contains(name)) continue;
+    SplitListing split = list_split(folder, listing.notes);
+    if (!split.files.empty()) listing.splits[name] = std::move(split);
+  }
+  if (listing.splits.empty()) add_idx_splits(entries.others, listing);
+  if (listing.splits.empty() &&
+      (listing.splits["all"] = list_split(root, listing.notes)).files.empty()) {
+    throw InputError("data folder '{}' holds no images; it needs JPEG or PNG files, or IDX files",
+                     root.string());
+  }
+  // A split's own folder may be given, with the class list beside it.
+  const fs::path full = fs::canonical(root);
+  const bool is_split = !split_named(full.filename()).empty();
+  for (const fs::path& list :
+       {root / "classes.txt", (is_split ? full.parent_path() : root) / "classes.txt"}) {
+    if (listing.classes.empty() && fs::exists(list)) listing.classes = read_class_names(list);
+  }
+  return listing;
+}
+
+}  // namespace bitflock

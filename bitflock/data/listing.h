@@ -1,0 +1,41 @@
+#pragma once
+
+// What a data folder holds. One worker looks, and the others get its listing.
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "bitflock/base/files.h"
+
+namespace bitflock {
+
+struct SplitListing {
+  std::vector<std::string> files;  // sorted; or else
+  std::string idx_file;
+  std::vector<std::string>
+      folders;  // the class folders; none for IDX labels, which are classes already
+  std::vector<std::int64_t> labels;  // each image's index in `folders`; empty without labels
+};
+
+struct Listing {
+  /// "train", "val" and "test", or only "all" for a folder that is not split.
+  std::map<std::string, SplitListing> splits;
+  std::vector<std::string> classes;  // from classes.txt
+  std::vector<std::string> notes;    // for the user
+
+  [[nodiscard]] std::string serialize() const;
+  static Listing deserialize(const std::string& bytes);
+};
+
+/// Throws if the folder holds no images.
+Listing list_data(const fs::path& root);
+
+/// All images in and below a folder, sorted.
+std::vector<std::string> list_images(const fs::path& folder);
+
+/// The names in a classes.txt, one a line.
+std::vector<std::string> read_class_names(const fs::path& path);
+
+}  // namespace bitflock

@@ -1,0 +1,242 @@
+#include "bitflock/exec/executor.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <algorithm>
+#include <ranges>
+#include <set>
+
+#include "bitflock/exec/integer/fusion.h"
+#include "bitflock/exec/operators.h"
+
+namespace bitflock {
+namespace {
+
+// The part of the graph between the fed and the wanted tensors.
+Graph requested_part(Graph graph, const Request& request) {
+  const auto is_fed = [&](const std::string& name) {
+    return std::ranges::find(request.fed, name) != request.fed.end();
+  };
+  std::erase_if(graph.nodes,
+                [&](const Node& node) { return std::ranges::all_of(node.outputs, is_fed); });
+  std::erase_if(graph.initializers, [&](const auto& entry) { return is_fed(entry.first); });
+  graph.inputs.clear();
+  graph.outputs.clear();
+  for (const std::string& name : request.fed) graph.inputs.push_back({name});
+  for (const std::string& name : request.wanted) graph.outputs.push_back({name});
+  prune(graph);
+  return graph;
+}
+
+}  // namespace
+
+Executor::Executor(const Graph& graph, const Runtime& runtime, Request request)
+    : runtime_(runtime), request_(std::move(request)) {
+  if (request_.wanted.empty()) request_.wanted = graph.output_names();
+  if (request_.fed.empty()) {
+    for (const Port& input : graph.inputs) request_.fed.push_back(input.name);
+  }
+  const Graph part = requested_part(graph, request_);
+  slot("");  // stays empty, for optional inputs
+  for (const auto& [name, value] : part.initializers) {
+    const at::Tensor own = value.is_floating_point() ? value.to(runtime.device) : value;
+    initializers_[slot(name)] = {channels_last(own)};
+  }
+  for (const std::string& name : request_.trainable) {
+    const at::Tensor own = channels_last(graph.initializers.at(name).to(runtime.device)).clone();
+    initializers_[slot(name)] = {own.requires_grad_()};
+  }
+  place(plan_steps(part, runtime));
+}
+
+std::size_t Executor::slot(const std::string& name) {
+  const std::size_t index = slots_.try_emplace(name, slots_.size()).first->second;
+  initializers_.resize(slots_.size());
+  return index;
+}
+
+void Executor::place(Steps steps) {
+  std::set<std::size_t> from_images;
+  for (const std::string& name : request_.fed) from_images.insert(slot(name));
+  const auto is_from_images = [&](std::size_t index) { return from_images.contains(index); };
+  for (auto& step : steps) {
+    Placed placed{std::move(step)};
+    for (const std::string& name : placed.step->node().inputs) placed.inputs.push_back(slot(name));
+    for (const std::string& name : placed.step->node().outputs)
+      placed.outputs.push_back(slot(name));
+    const bool on_images = std::ranges::any_of(placed.inputs, is_from_images);
+    if (on_images) from_images.insert(placed.outputs.begin(), placed.outputs.end());
+    (on_images ? image_side_ : parameter_side_).push_back(std::move(placed));
+  }
+
+  std::set<std::size_t> read_later;
+  for (const std::string& name : request_.wanted) read_later.insert(slot(name));
+  for (Placed& placed : image_side_ | std::views::reverse) {
+    for (const std::size_t input : placed.inputs) {
+      if (read_later.insert(input).second) placed.released.push_back(input);
+    }
+  }
+  std::erase_if(read_later, [&](std::size_t index) { return index == 0 || is_from_images(index); });
+  find_branches({read_later.begin(), read_later.end()});
+}
+
+void Executor::find_branches(const Slots& results) {
+  for (const std::size_t result : results) {
+    Branch branch{result};
+    std::set<std::size_t> needed = {result};
+    for (const Placed& placed : parameter_side_ | std::views::reverse) {
+      if (std::ranges::none_of(placed.outputs, [&](auto out) { return needed.contains(out); }))
+        continue;
+      needed.insert(placed.inputs.begin(), placed.inputs.end());
+      branch.steps.insert(branch.steps.begin(), &placed);
+    }
+    for (std::size_t i = 0; i < request_.trainable.size(); ++i) {
+      if (needed.contains(slots_.at(request_.trainable[i]))) branch.trainable.push_back(i);
+    }
+    branches_.push_back(std::move(branch));
+  }
+}
+
+at::Tensor Executor::initializer(const std::string& name) const {
+  return initializers_[slots_.at(name)].tensor.detach();
+}
+
+Names Executor::image_steps() const {
+  Names names;
+  for (const Placed& placed : image_side_) names.push_back(placed.step->node().op);
+  return names;
+}
+
+std::vector<Value> Executor::inputs_of(const Placed& placed, const std::vector<Value>& values) {
+  std::vector<Value> inputs;
+  for (const std::size_t input : placed.inputs) inputs.push_back(values[input]);
+  return inputs;
+}
+
+void Executor::execute(const Placed& placed, const Packed* packed, std::vector<Value>& values) {
+  std::vector<Value> outputs;
+  try {
+    outputs = placed.step->run(inputs_of(placed, values), packed);
+  } catch (...) {
+    blame(placed.step->node());
+  }
+  for (const std::size_t input : placed.released) values[input] = {};
+  for (std::size_t i = 0; i < std::min(outputs.size(), placed.outputs.size()); ++i) {
+    values[placed.outputs[i]] = std::move(outputs[i]);
+  }
+}
+
+Parameters Executor::prepare(Lanes& lanes) const {
+  Parameters parameters;
+  parameters.values_.resize(slots_.size());
+  lanes.for_each(std::ssize(branches_), [&](std::int64_t index) {
+    const Branch& branch = branches_[index];
+    std::vector<Value> values(slots_.size());
+    values[branch.result] = initializers_[branch.result];
+    for (const Placed* placed : branch.steps) {
+      for (const std::size_t input : placed->inputs) {
+        if (initializers_[input].tensor.defined()) values[input] = initializers_[input];
+      }
+      execute(*placed, nullptr, values);
+    }
+    parameters.values_[branch.result] = std::move(values[branch.result]);
+  });
+
+  for (std::size_t index = 0; index < branches_.size(); ++index) {
+    at::Tensor& tensor = parameters.values_[branches_[index].result].tensor;
+    if (!tensor.defined() || !tensor.requires_grad()) continue;
+    parameters.results_.push_back(tensor);
+    parameters.branches_.push_back(index);
+    tensor = channels_last(tensor.detach()).requires_grad_();
+    parameters.leaves_.push_back(tensor);
+  }
+
+  parameters.packed_.resize(image_side_.size());
+  lanes.for_each(std::ssize(image_side_), [&](std::int64_t index) {
+    const Placed& placed = image_side_[index];
+    try {
+      parameters.packed_[index] = placed.step->pack(inputs_of(placed, parameters.values_));
+    } catch (...) {
+      blame(placed.step->node());
+    }
+  });
+  return parameters;
+}
+
+Tensors Executor::run(const Parameters& parameters, const Feeds& feeds) const {
+  return runtime_.batching.all_at_once ? run_whole(parameters, feeds)
+                                       : run_in_pieces(parameters, feeds);
+}
+
+Tensors Executor::run_whole(const Parameters& parameters, const Feeds& feeds) const {
+  std::vector<Value> values = parameters.values_;
+  for (const std::string& name : request_.fed) {
+    values[slots_.at(name)] = {feeds.at(name).to(runtime_.device)};
+  }
+  for (std::size_t i = 0; i < image_side_.size(); ++i) {
+    execute(image_side_[i], parameters.packed_[i].get(), values);
+  }
+  Tensors wanted;
+  for (const std::string& name : request_.wanted) {
+    wanted.push_back(values[slots_.at(name)].real());
+    if (!wanted.back().defined()) throw InputError("tensor '{}' cannot be computed", name);
+  }
+  return wanted;
+}
+
+Tensors Executor::run_in_pieces(const Parameters& parameters, const Feeds& feeds) const {
+  const std::int64_t size = runtime_.batching.baked;
+  const std::int64_t count = feeds.begin()->second.size(0);
+  std::vector<Tensors> pieces(request_.wanted.size());
+  for (std::int64_t first = 0; first < count; first += size) {
+    // A short last piece is filled with repeats, whose results are dropped.
+    const at::Tensor rows = at::arange(first, first + size, at::kLong).clamp_max(count - 1);
+    Feeds piece;
+    for (const auto& [name, feed] : feeds)
+      piece[name] = feed.index_select(0, rows.to(feed.device()));
+    const Tensors results = run_whole(parameters, piece);
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      const bool by_image = results[i].dim() > 0 && results[i].size(0) == size;
+      pieces[i].push_back(by_image ? results[i].slice(0, 0, count - first)
+                                   : results[i].unsqueeze(0));
+    }
+  }
+  Tensors joined;
+  for (const Tensors& parts : pieces) joined.push_back(at::cat(parts));
+  return joined;
+}
+
+Tensors Executor::backward(const Parameters& parameters, const Tensors& leaf_gradients,
+                           Lanes& lanes) const {
+  const auto trainable = [&](std::size_t index) {
+    return initializers_[slots_.at(request_.trainable[index])].tensor;
+  };
+  std::vector<Tensors> by_leaf(leaf_gradients.size());
+  lanes.for_each(std::ssize(by_leaf), [&](std::int64_t leaf) {
+    const Branch& branch = branches_[parameters.branches_[leaf]];
+    Tensors sources;
+    for (const std::size_t index : branch.trainable) sources.push_back(trainable(index));
+    by_leaf[leaf] = branch.steps.empty()
+                        ? Tensors{leaf_gradients[leaf]}
+                        : gradients_of(parameters.results_[leaf], leaf_gradients[leaf], sources);
+  });
+
+  Tensors gradients(request_.trainable.size());
+  for (std::size_t leaf = 0; leaf < by_leaf.size(); ++leaf) {
+    const Branch& branch = branches_[parameters.branches_[leaf]];
+    for (std::size_t i = 0; i < branch.trainable.size(); ++i) {
+      at::Tensor& total = gradients[branch.trainable[i]];
+      total = total.defined() ? total + by_leaf[leaf][i] : by_leaf[leaf][i];
+    }
+  }
+  for (std::size_t i = 0; i < gradients.size(); ++i) {
+    gradients[i] =
+        channels_last(gradients[i].defined() ? gradients[i] : at::zeros_like(trainable(i)));
+  }
+  return gradients;
+}
+
+}  // namespace bitflock

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "bitflock/exec/lanes.h"
+#include "bitflock/exec/runtime.h"
+#include "bitflock/exec/step.h"
+
+namespace bitflock {
+
+using Feeds = std::map<std::string, at::Tensor>;
+
+/// What an executor is to compute.
+struct Request {
+  Names wanted;     // any tensors; the graph's outputs if empty
+  Names trainable;  // initializers that get gradients
+  Names fed;        // any tensors; the graph's inputs if empty
+};
+
+/// The parameter side of a graph, computed for one step. All lanes read it at once.
+class Parameters {
+ public:
+  /// Where a slice's backward pass ends. Their summed gradients go to `Executor::backward`.
+  [[nodiscard]] const Tensors& leaves() const { return leaves_; }
+
+ private:
+  friend class Executor;
+  std::vector<Value> values_;                          // [slots]
+  std::vector<std::unique_ptr<const Packed>> packed_;  // [image steps]
+  Tensors leaves_;
+  Tensors results_;  // each leaf, still attached to the trainable tensors that it came from
+  std::vector<std::size_t> branches_;  // each leaf's branch
+};
+
+/// Runs a graph on LibTorch, in two parts: what depends only on initializers once a step, and what
+/// depends on the feeds once a slice.
+class Executor {
+ public:
+  Executor(const Graph& graph, const Runtime& runtime, Request request = {});
+
+  /// The executor's own copy of an initializer. Training updates it in place, between steps.
+  [[nodiscard]] at::Tensor initializer(const std::string& name) const;
+
+  [[nodiscard]] Parameters prepare(Lanes& lanes) const;
+  /// The wanted tensors. Lanes may call this concurrently.
+  [[nodiscard]] Tensors run(const Parameters& parameters, const Feeds& feeds) const;
+  /// From the gradients of the leaves to those of the trainable initializers, in their order.
+  [[nodiscard]] Tensors backward(const Parameters& parameters, const Tensors& leaf_gradients,
+                                 Lanes& lanes) const;
+
+  /// The operator of each step on the image side, after fusion.
+  [[nodiscard]] Names image_steps() const;
+
+ private:
+  using Slots = std::vector<std::size_t>;
+  struct Placed {
+    std::unique_ptr<const Step> step;
+    Slots inputs;
+    Slots outputs;
+    Slots released;  // read by no later step
+  };
+  /// All that leads to one value that the image side reads. Branches run independently, each on
+  /// one lane, so the order of their arithmetic is fixed.
+  struct Branch {
+    std::size_t result;
+    std::vector<const Placed*> steps;
+    std::vector<std::size_t> trainable;  // indices into Request::trainable
+  };
+
+  std::size_t slot(const std::string& name);
+  void place(Steps steps);
+  void find_branches(const Slots& results);
+  static std::vector<Value> inputs_of(const Placed& placed, const std::vector<Value>& values);
+  static void execute(const Placed& placed, const Packed* packed, std::vector<Value>& values);
+  [[nodiscard]] Tensors run_whole(const Parameters& parameters, const Feeds& feeds) const;
+  [[nodiscard]] Tensors run_in_pieces(const Parameters& parameters, const Feeds& feeds) const;
+
+  Runtime runtime_;
+  Request request_;
+  std::map<std::string, std::size_t> slots_;
+  std::vector<Value> initializers_;  // [slots]
+  std::vector<Placed> parameter_side_;
+  std::vector<Placed> image_side_;
+  std::vector<Branch> branches_;
+};
+
+/// Finds out how a model takes slices, by running it on images like `example` ([1, ...]).
+/// This also shows, before any work, that every node can run.
+Batching probe_batching(const Graph& graph, Runtime runtime, const at::Tensor& example,
+                        Lanes& lanes);
+
+}  // namespace bitflock

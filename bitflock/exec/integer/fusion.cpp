@@ -1,0 +1,137 @@
+#include "bitflock/exec/integer/fusion.h"
+
+#include <c10/util/accumulate.h>
+
+#include <set>
+
+#include "bitflock/exec/integer/steps.h"
+#include "bitflock/kernels/max_pool.h"
+
+namespace bitflock {
+namespace {
+
+class Fuser {
+ public:
+  Fuser(const Graph& graph, const Runtime& runtime)
+      : graph_(graph), runtime_(runtime), links_(graph) {}
+
+  /// The integer step that starts at this node, or null. Later nodes may become part of it.
+  std::unique_ptr<const Step> fuse(const Node& node) {
+    if (quantizes_activation(&node)) return quantize_step(renamed(node), encoding_of(node));
+    if (quantizes_weights(&node)) return quantize_weights_step(renamed(node));
+    const Node* source = node.has_input(0) ? links_.producer(node.inputs[0]) : nullptr;
+    const std::optional<Tail> tail = tail_after(node);
+    if (!quantizes_activation(source) || !tail) return nullptr;
+    Node fused = renamed(node);
+    fused.outputs = tail->quantizer->outputs;
+    std::unique_ptr<const Step> step = fuse_layer(node, std::move(fused), *source, *tail);
+    if (step) absorbed_.insert({tail->activation, tail->quantizer});
+    return step;
+  }
+
+  [[nodiscard]] bool absorbed(const Node& node) const { return absorbed_.contains(&node); }
+
+ private:
+  struct Tail {
+    const Node* activation;  // may be null
+    const Node* quantizer;
+    Encoding encoding;
+  };
+
+  static Node renamed(Node node) {
+    node.name = node.label();
+    node.op = node.op == kQuantizer ? "Quantize" : "Integer" + node.op;
+    return node;
+  }
+
+  [[nodiscard]] Encoding encoding_of(const Node& quantizer) const {
+    return {.spec = QuantizerSpec::of(quantizer), .gradient_type = runtime_.gradient_type};
+  }
+
+  [[nodiscard]] bool quantizes_activation(const Node* node) const {
+    if (node == nullptr || node->op != kQuantizer) return false;
+    const at::Tensor scale = graph_.constant(*node, 1);
+    return QuantizerSpec::of(*node).code_type() == at::kByte && scale.defined() &&
+           scale.numel() == 1 && !graph_.constant(*node, 0).defined();
+  }
+
+  [[nodiscard]] bool quantizes_weights(const Node* node) const {
+    if (node == nullptr || node->op != kQuantizer) return false;
+    const QuantizerSpec spec = QuantizerSpec::of(*node);
+    const at::Tensor weights = graph_.constant(*node, 0);
+    return spec.code_type() == at::kChar && spec.zero_point == 0 && spec.axis == 0 &&
+           weights.defined() && weights.scalar_type() == at::kFloat && weights.dim() > 1 &&
+           weights.numel() > 0 && graph_.constant(*node, 1).defined();
+  }
+
+  [[nodiscard]] std::optional<Tail> tail_after(const Node& node) const {
+    const Node* next = links_.sole_reader(node.outputs[0]);
+    const Node* activation = nullptr;
+    if (next != nullptr && (next->op == "Relu" || next->op == "Clip")) {
+      activation = next;
+      next = links_.sole_reader(activation->outputs[0]);
+    }
+    if (!quantizes_activation(next)) return std::nullopt;
+    Tail tail{activation, next, encoding_of(*next)};
+    if (activation == nullptr) return tail;
+    if (activation->op == "Relu") tail.encoding.floor = 0;
+    for (const std::size_t input : {1, 2}) {
+      if (!activation->has_input(input)) continue;
+      const at::Tensor bound = graph_.constant(*activation, input);
+      if (!bound.defined() || bound.numel() != 1) return std::nullopt;
+      (input == 1 ? tail.encoding.floor : tail.encoding.ceiling) = bound.item<float>();
+    }
+    return tail;
+  }
+
+  [[nodiscard]] std::unique_ptr<const Step> fuse_layer(const Node& node, Node fused,
+                                                       const Node& source, const Tail& tail) const {
+    const std::string& output_scale = tail.quantizer->inputs[1];
+    if (node.op == "Conv" && node.has_input(1)) {
+      const Node* weights = links_.producer(node.inputs[1]);
+      if (!quantizes_weights(weights) || graph_.constant(*weights, 0).dim() != 4) return nullptr;
+      const Node* bias = node.has_input(2) ? links_.producer(node.inputs[2]) : nullptr;
+      if (node.has_input(2) && (bias == nullptr || bias->op != kBiasQuantizer)) return nullptr;
+      fused.inputs.resize(3);
+      fused.inputs.insert(fused.inputs.end(), {source.inputs[1], weights->inputs[1], output_scale});
+      fused.attributes["input_zero_point"] = QuantizerSpec::of(source).zero_point;
+      return conv_step(std::move(fused), tail.encoding, runtime_.engine);
+    }
+    if (node.op == "MaxPool") {
+      const bool keeps_codes = tail.activation == nullptr && output_scale == source.inputs[1] &&
+                               QuantizerSpec::of(source) == tail.encoding.spec;
+      const std::int64_t taps = c10::multiply_integers(node.attribute<Ints>("kernel_shape"));
+      return keeps_codes && taps <= kernels::kMostPoolTaps ? max_pool_step(std::move(fused))
+                                                           : nullptr;
+    }
+    fused.inputs.push_back(output_scale);
+    if (node.op == "Add" && node.inputs.size() == 2 &&
+        quantizes_activation(links_.producer(node.inputs[1]))) {
+      return add_step(std::move(fused), tail.encoding);
+    }
+    if (node.op == "GlobalAveragePool") return global_average_step(std::move(fused), tail.encoding);
+    return nullptr;
+  }
+
+  const Graph& graph_;
+  const Runtime& runtime_;
+  Links links_;
+  std::set<const Node*> absorbed_;
+};
+
+}  // namespace
+
+Steps plan_steps(const Graph& graph, const Runtime& runtime) {
+  const bool integer = runtime.integer && runtime.device.is_cpu();
+  const std::int64_t replaceable_batch = runtime.batching.all_at_once ? runtime.batching.baked : 0;
+  Fuser fuser(graph, runtime);
+  Steps steps;
+  for (const Node& node : graph.nodes) {
+    if (fuser.absorbed(node)) continue;
+    std::unique_ptr<const Step> fused = integer ? fuser.fuse(node) : nullptr;
+    steps.push_back(fused ? std::move(fused) : plain_step(node, replaceable_batch));
+  }
+  return steps;
+}
+
+}  // namespace bitflock

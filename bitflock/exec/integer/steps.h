@@ -1,0 +1,27 @@
+#pragma once
+
+// The steps of the integer path. Their arithmetic is that of ONNX Runtime's integer operators.
+
+#include <memory>
+
+#include "bitflock/exec/integer/encoder.h"
+#include "bitflock/exec/runtime.h"
+#include "bitflock/exec/step.h"
+
+namespace bitflock {
+
+/// Inputs: real values, scale.
+std::unique_ptr<const Step> quantize_step(Node node, const Encoding& encoding);
+/// Inputs: weights, scale. Scales run along the first axis.
+std::unique_ptr<const Step> quantize_weights_step(Node node);
+/// Inputs: codes, codes, output scale.
+std::unique_ptr<const Step> add_step(Node node, const Encoding& encoding);
+/// Inputs: codes. The output has the input's scale.
+std::unique_ptr<const Step> max_pool_step(Node node);
+/// Inputs: codes, output scale.
+std::unique_ptr<const Step> global_average_step(Node node, const Encoding& encoding);
+/// Inputs: codes, quantized weights, quantized bias or none, and the scales of the input, the
+/// weights and the output. The node has the further attribute `input_zero_point`.
+std::unique_ptr<const Step> conv_step(Node node, const Encoding& encoding, ConvEngine engine);
+
+}  // namespace bitflock

@@ -1,0 +1,70 @@
+#include "bitflock/exec/lanes.h"
+
+#include <ATen/Parallel.h>
+
+#include <utility>
+
+namespace bitflock {
+
+void compute_on_this_thread_only() {
+  static std::mutex settings_are_global;
+  const std::scoped_lock lock(settings_are_global);
+  at::set_num_threads(1);
+  at::init_num_threads();
+}
+
+Lanes::Lanes(int count) {
+  compute_on_this_thread_only();
+  for (int lane = 1; lane < count; ++lane) {
+    threads_.emplace_back([this] {
+      compute_on_this_thread_only();
+      std::unique_lock lock(mutex_);
+      while (!closing_) {
+        changed_.wait(lock, [this] { return closing_ || has_work(); });
+        work_through(lock);
+      }
+    });
+  }
+}
+
+Lanes::~Lanes() {
+  const std::scoped_lock lock(mutex_);
+  closing_ = true;
+  changed_.notify_all();
+}
+
+void Lanes::work_through(std::unique_lock<std::mutex>& lock) {
+  while (has_work()) {
+    const std::int64_t index = next_++;
+    ++busy_;
+    lock.unlock();
+    std::exception_ptr failure;
+    try {
+      (*work_)(index);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    lock.lock();
+    if (failure && (!failure_ || index < failed_index_)) {
+      failure_ = failure;
+      failed_index_ = index;
+    }
+    if (--busy_ == 0 && !has_work()) changed_.notify_all();
+  }
+}
+
+void Lanes::for_each(std::int64_t count, const std::function<void(std::int64_t)>& work) {
+  std::unique_lock lock(mutex_);
+  if (work_ != nullptr) throw std::logic_error("Lanes::for_each was called from one of its lanes");
+  work_ = &work;
+  next_ = 0;
+  end_ = count;
+  changed_.notify_all();
+  work_through(lock);
+  changed_.wait(lock, [this] { return busy_ == 0; });
+  work_ = nullptr;
+  end_ = 0;
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+}  // namespace bitflock

@@ -1,0 +1,90 @@
+#include "bitflock/exec/operators.h"
+
+#include <fmt/ranges.h>
+
+namespace bitflock {
+namespace {
+
+const std::map<std::string_view, Operator>& table() {
+  static const auto by_name = [] {
+    std::map<std::string_view, Operator> all;
+    for (const auto& part :
+         {arithmetic_operators(), layer_operators(), quantization_operators(), shape_operators()}) {
+      for (const Operator& entry : part) all.emplace(entry.name, entry);
+    }
+    return all;
+  }();
+  return by_name;
+}
+
+}  // namespace
+
+void blame(const Node& node) {
+  try {
+    throw;
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception& error) {
+    const std::string cause = first_line(error);
+    if (cause.find("alloc") != std::string::npos) {
+      throw RunError("out of memory in node '{}'; lower train.slice or --threads", node.label());
+    }
+    throw InputError("node '{}' ({}) cannot run: {}", node.label(), node.op, cause);
+  }
+}
+
+Tensors run_node(const OpCall& call) {
+  try {
+    const Operator& entry = table().at(call.node.op);
+    for (std::size_t i = 0; i < entry.required_inputs; ++i) {
+      TORCH_CHECK(call[i].defined(), "its input ", i, " is missing");
+    }
+    return entry.run(call);
+  } catch (...) {
+    blame(call.node);
+  }
+}
+
+Names supported_operators() {
+  Names names;
+  for (const auto& [name, entry] : table()) {
+    if (name.find('.') == std::string_view::npos) names.emplace_back(name);
+  }
+  return names;
+}
+
+std::map<std::string, Names> unsupported_nodes(const Graph& graph) {
+  const Links links(graph);
+  std::map<std::string, Names> unsupported;
+  for (const Node& node : graph.nodes) {
+    const auto found = table().find(node.op);
+    // Our own operators are not for files to use.
+    if (found == table().end() || node.op.find('.') != std::string::npos) {
+      unsupported[node.op].push_back(node.label());
+      continue;
+    }
+    for (std::size_t i = found->second.most_outputs; i < node.outputs.size(); ++i) {
+      if (links.readers(node.outputs[i]).empty()) continue;
+      unsupported[fmt::format("{} with output {}", node.op, i + 1)].push_back(node.label());
+    }
+  }
+  return unsupported;
+}
+
+void require_supported(const Graph& graph, const std::string& source) {
+  constexpr std::size_t kMostNamed = 8;
+  Names lines;
+  for (const auto& [op, nodes] : unsupported_nodes(graph)) {
+    const auto named = std::span(nodes).first(std::min(nodes.size(), kMostNamed));
+    const std::size_t more = nodes.size() - named.size();
+    lines.push_back(fmt::format("  {}: '{}'{}", op, fmt::join(named, "', '"),
+                                more > 0 ? fmt::format(" and {} more", more) : ""));
+  }
+  if (lines.empty()) return;
+  throw InputError(
+      "model '{}' has unsupported operators; export it without these nodes (docs/models.md lists "
+      "the supported ones):\n{}",
+      source, fmt::join(lines, "\n"));
+}
+
+}  // namespace bitflock

@@ -1,0 +1,195 @@
+// Operators that make, move or select elements without computing on them.
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros.h>
+#include <c10/util/accumulate.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "bitflock/exec/operators.h"
+#include "bitflock/graph/builder.h"
+
+namespace bitflock {
+namespace {
+
+using Call = const OpCall&;
+
+std::int64_t from_front(std::int64_t index, std::int64_t size) {
+  return index < 0 ? index + size : index;
+}
+
+Ints counting(std::size_t count) {
+  Ints values(count);
+  std::iota(values.begin(), values.end(), 0);
+  return values;
+}
+
+Tensors constant(Call call) {
+  const Node& node = call.node;
+  const auto has = [&](const char* key) { return node.attributes.contains(key); };
+  if (has("value_int")) return {at::tensor(node.attribute<std::int64_t>("value_int")).squeeze()};
+  if (has("value_ints")) return {int_tensor(node.attribute<Ints>("value_ints"))};
+  if (has("value_float")) return {at::tensor(node.attribute<float>("value_float")).squeeze()};
+  if (has("value_floats")) return {at::tensor(node.attribute<std::vector<float>>("value_floats"))};
+  return {node.attribute<at::Tensor>("value")};
+}
+
+Tensors constant_of_shape(Call call) {
+  const auto value = call.node.attribute<at::Tensor>("value", at::zeros({1}));
+  return {value.reshape({}).expand(to_ints(call[0])).contiguous()};
+}
+
+Tensors shape(Call call) {
+  const std::int64_t rank = call[0].dim();
+  return {int_tensor(call[0].sizes().vec())
+              .slice(0, call.node.integer("start", 0), call.node.integer("end", rank))};
+}
+
+Tensors reshape(Call call) {
+  Ints sizes = to_ints(call[1]);
+  if (call.baked_batch > 0 && call[0].is_floating_point() && !sizes.empty() &&
+      sizes[0] == call.baked_batch && call[0].dim() > 0) {
+    sizes[0] = call[0].size(0);
+  }
+  for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
+    if (sizes[axis] == 0 && call.node.integer("allowzero", 0) == 0) {
+      sizes[axis] = call[0].size(static_cast<std::int64_t>(axis));
+    }
+  }
+  return {call[0].reshape(sizes)};
+}
+
+Tensors flatten(Call call) {
+  const at::IntArrayRef sizes = call[0].sizes();
+  const std::int64_t axis = from_front(call.node.integer("axis", 1), call[0].dim());
+  return {call[0].reshape(
+      {c10::multiply_integers(sizes.slice(0, axis)), c10::multiply_integers(sizes.slice(axis))})};
+}
+
+Tensors squeeze(Call call) {
+  return {call[1].defined() ? call[0].squeeze(to_ints(call[1])) : call[0].squeeze()};
+}
+
+Tensors unsqueeze(Call call) {
+  Ints axes = to_ints(call[1]);
+  const std::int64_t rank = call[0].dim() + std::ssize(axes);
+  for (std::int64_t& axis : axes) axis = from_front(axis, rank);
+  std::ranges::sort(axes);
+  at::Tensor result = call[0];
+  for (const std::int64_t axis : axes) result = result.unsqueeze(axis);
+  return {result};
+}
+
+Tensors transpose(Call call) {
+  Ints reversed = counting(call[0].dim());
+  std::ranges::reverse(reversed);
+  return {call[0].permute(call.node.attribute<Ints>("perm", reversed))};
+}
+
+Tensors concat(Call call) {
+  return {at::cat(at::TensorList(call.inputs.data(), call.inputs.size()),
+                  call.node.attribute<std::int64_t>("axis"))};
+}
+
+Tensors gather(Call call) {
+  const std::int64_t axis = at::maybe_wrap_dim(call.node.integer("axis", 0), call[0].dim());
+  const at::Tensor given = call[1].reshape(-1).to(call[0].device(), at::kLong);
+  Ints sizes = call[0].sizes().vec();
+  sizes.insert(sizes.erase(sizes.begin() + axis), call[1].sizes().begin(), call[1].sizes().end());
+  const at::Tensor indices = at::where(given < 0, given + call[0].size(axis), given);
+  return {call[0].index_select(axis, indices).reshape(sizes)};
+}
+
+Tensors slice(Call call) {
+  const Ints starts = to_ints(call[1]);
+  const Ints ends = to_ints(call[2]);
+  const Ints axes = call[3].defined() ? to_ints(call[3]) : counting(starts.size());
+  const Ints steps = call[4].defined() ? to_ints(call[4]) : Ints(starts.size(), 1);
+  at::Tensor result = call[0];
+  for (std::size_t i = 0; i < starts.size(); ++i) {
+    const std::int64_t axis = axes.at(i);
+    if (steps.at(i) > 0) {
+      result = result.slice(axis, starts[i], ends.at(i), steps[i]);
+      continue;
+    }
+    const std::int64_t last = result.size(axis) - 1;
+    const std::int64_t start =
+        std::max<std::int64_t>(0, std::min(from_front(starts[i], last + 1), last));
+    const std::int64_t end = std::clamp<std::int64_t>(from_front(ends.at(i), last + 1), -1, last);
+    result = result.flip(axis).slice(axis, last - start, last - end, -steps[i]);
+  }
+  return {result};
+}
+
+// For each position of a padded axis, the position in the input that it repeats.
+at::Tensor repeated_positions(const std::string& mode, std::int64_t size, std::int64_t before,
+                              std::int64_t after) {
+  const at::Tensor positions = at::arange(-before, size + after, at::kLong);
+  if (mode == "edge" || size == 1) return positions.clamp(0, size - 1);
+  if (mode == "wrap") return positions.remainder(size);
+  TORCH_CHECK(mode == "reflect", "its mode '", mode, "' is unknown");
+  return (size - 1) - (positions.remainder(2 * (size - 1)) - (size - 1)).abs();
+}
+
+Tensors pad(Call call) {
+  const std::int64_t rank = call[0].dim();
+  const Ints pads = to_ints(call[1]);
+  const Ints axes = call[3].defined() ? to_ints(call[3]) : counting(rank);
+  TORCH_CHECK(pads.size() == 2 * axes.size(), "it needs two pads for each axis");
+  const auto mode = call.node.attribute<std::string>("mode", "constant");
+  at::Tensor result = call[0];
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    const std::int64_t axis = at::maybe_wrap_dim(axes[i], rank);
+    const std::int64_t before = pads[i];
+    const std::int64_t after = pads[i + axes.size()];
+    if (before == 0 && after == 0) continue;
+    // A negative pad crops: after a constant is added, but before values are repeated.
+    const auto cropped = [&](const at::Tensor& tensor) {
+      return tensor.slice(axis, -std::min<std::int64_t>(before, 0),
+                          tensor.size(axis) + std::min<std::int64_t>(after, 0));
+    };
+    Ints last_axis_first(2 * (rank - 1 - axis), 0);
+    const std::int64_t in_front = last_axis_first.emplace_back(std::max<std::int64_t>(before, 0));
+    const std::int64_t behind = last_axis_first.emplace_back(std::max<std::int64_t>(after, 0));
+    if (mode == "constant") {
+      result = cropped(
+          at::constant_pad_nd(result, last_axis_first, call[2].defined() ? call[2].item() : 0));
+    } else {
+      result = cropped(result);
+      const at::Tensor positions = repeated_positions(mode, result.size(axis), in_front, behind);
+      result = result.index_select(axis, positions.to(result.device()));
+    }
+  }
+  return {result};
+}
+
+Tensors identity(Call call) { return {call[0]}; }
+
+}  // namespace
+
+std::vector<Operator> shape_operators() {
+  return {
+      {"Concat", 1, concat},
+      {"Constant", 0, constant},
+      {"ConstantOfShape", 1, constant_of_shape},
+      {"Dropout", 1, identity},
+      {"Flatten", 1, flatten},
+      {"Gather", 2, gather},
+      {"Identity", 1, identity},
+      {"Pad", 2, pad},
+      {"Reshape", 2, reshape},
+      {"Shape", 1, shape},
+      {"Slice", 3, slice},
+      {"Squeeze", 1, squeeze},
+      {"Transpose", 1, transpose},
+      {"Unsqueeze", 2, unsqueeze},
+  };
+}
+
+}  // namespace bitflock

@@ -1,0 +1,32 @@
+#pragma once
+
+// What the Quantizer and BiasQuantizer nodes mean, in plain tensor arithmetic.
+
+#include "bitflock/graph/graph.h"
+
+namespace bitflock {
+
+/// The attributes of a Quantizer node.
+struct QuantizerSpec {
+  std::int64_t low = 0;
+  std::int64_t high = 255;
+  std::int64_t zero_point = 0;
+  std::int64_t axis = 0;
+
+  static QuantizerSpec of(const Node& node);
+  bool operator==(const QuantizerSpec&) const = default;
+  [[nodiscard]] Attributes attributes() const;
+  [[nodiscard]] at::ScalarType code_type() const { return low < 0 ? at::kChar : at::kByte; }
+};
+
+/// A scalar as it is, or a vector shaped to broadcast along an axis of `tensor`.
+at::Tensor along_axis(const at::Tensor& values, const at::Tensor& tensor, std::int64_t axis);
+
+/// The codes of `values`, in the spec's integer type.
+at::Tensor quantize_to_codes(const at::Tensor& values, const at::Tensor& scale,
+                             const QuantizerSpec& spec);
+
+/// A bias in whole steps, as floats. The limit leaves half of an int32 for the layer's products.
+at::Tensor bias_in_steps(const at::Tensor& bias, const at::Tensor& step);
+
+}  // namespace bitflock

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "bitflock/exec/autograd.h"
+#include "bitflock/graph/graph.h"
+
+namespace bitflock {
+
+/// The elements of a dense CPU tensor, in the order in which they lie in memory.
+template <class T>
+std::span<T> elements(const at::Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  TORCH_INTERNAL_ASSERT(tensor.is_cpu() && tensor.is_non_overlapping_and_dense() &&
+                        tensor.itemsize() == sizeof(T));
+  return {static_cast<T*>(tensor.data_ptr()), static_cast<std::size_t>(tensor.numel())};
+}
+
+/// The tensor in the one layout that weights, codes and their gradients use: channels last.
+at::Tensor channels_last(const at::Tensor& tensor);
+/// An uninitialized CPU tensor in that layout.
+at::Tensor empty_channels_last(at::IntArrayRef sizes, at::ScalarType type);
+
+/// What flows between steps.
+struct Value {
+  /// The real values. For a quantized activation it is a carrier instead: a tensor of the right
+  /// shape without storage, through which autograd routes the gradient.
+  at::Tensor tensor;
+  /// uint8 for a quantized activation, int8 for quantized weights, else undefined.
+  at::Tensor codes;
+  float scale = 1;  // of an activation
+  int zero_point = 0;
+
+  [[nodiscard]] bool is_carried() const {
+    return codes.defined() && codes.scalar_type() == at::kByte;
+  }
+  /// The real values, dequantized if need be.
+  [[nodiscard]] at::Tensor real() const;
+};
+
+/// What a step derives from its parameters once, for all slices.
+struct Packed {
+  virtual ~Packed() = default;
+};
+
+/// One node of the graph, or several fused into one.
+class Step {
+ public:
+  /// `node` gives the step's inputs and outputs, and its name in errors.
+  explicit Step(Node node) : node_(std::move(node)) {}
+  virtual ~Step() = default;
+
+  [[nodiscard]] const Node& node() const { return node_; }
+
+  /// Of `inputs`, only those that do not depend on images are set.
+  [[nodiscard]] virtual std::unique_ptr<const Packed> pack(
+      std::span<const Value> /*inputs*/) const {
+    return nullptr;
+  }
+  [[nodiscard]] virtual std::vector<Value> run(std::span<const Value> inputs,
+                                               const Packed* packed) const = 0;
+
+ private:
+  Node node_;
+};
+
+using Steps = std::vector<std::unique_ptr<const Step>>;
+
+/// A step that runs the node from the operator table.
+std::unique_ptr<const Step> plain_step(Node node, std::int64_t baked_batch);
+
+}  // namespace bitflock

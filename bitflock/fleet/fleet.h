@@ -1,0 +1,175 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <atomic>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "bitflock/base/progress.h"
+#include "bitflock/exec/lanes.h"
+#include "bitflock/fleet/prefetcher.h"
+#include "bitflock/fleet/transport.h"
+#include "bitflock/fleet/tree_sum.h"
+
+namespace bitflock {
+
+/// Slices that are spread over the workers. Every worker has this handle, and its own slices.
+struct SpreadSlices {
+  Prefetcher* source;
+  std::int64_t batch;
+  std::int64_t count;
+  /// Whether the machine's size decided where this batch ends.
+  bool cut_by_fleet;
+};
+
+template <class Slice>
+struct Batch : SpreadSlices {};
+
+template <class Slice>
+class Stream {
+ public:
+  [[nodiscard]] bool done() const { return next_ == batches_; }
+  /// Each batch must go to one verb before the next is taken.
+  Batch<Slice> next() {
+    const std::int64_t batch = next_++;
+    return {{source_.get(), batch, slices_in_(batch), cut_by_fleet_}};
+  }
+
+ private:
+  friend class Fleet;
+  std::unique_ptr<Prefetcher> source_;
+  std::function<std::int64_t(std::int64_t)> slices_in_;
+  std::int64_t batches_ = 0;
+  std::int64_t next_ = 0;
+  bool cut_by_fleet_ = false;
+};
+
+/// The workers of a run. All of them run the same program, and meet in these verbs. An exception
+/// inside a verb is thrown on every worker, and a verb inside another is an error.
+class Fleet {
+ public:
+  /// `threads` is the number of lanes; 0 shares the host's cores among its workers.
+  Fleet(std::unique_ptr<Transport> transport, int threads, at::Device device = at::kCPU);
+
+  [[nodiscard]] at::Device device() const { return device_; }
+  /// For work that every worker does alike.
+  Lanes& lanes() { return lanes_; }
+  /// `shown` on the one worker that talks to the user, and a silent stand-in on the others.
+  Progress& voice(Progress& shown);
+  /// For messages and reports only, such as "2 workers with 4 threads each".
+  [[nodiscard]] std::string describe() const;
+  /// For messages only: how many lanes have nothing to do in a batch of so many slices.
+  [[nodiscard]] std::int64_t idle_lanes(std::int64_t slices) const;
+  /// Refuses a job that has another size than the user asked for.
+  void require_workers(int count) const;
+
+  /// Runs the program and returns the exit status. If it fails on any worker it fails on all, and
+  /// one of them passes the message to `report`.
+  int run(const std::function<void()>& program,
+          const std::function<void(const std::string&)>& report);
+
+  /// Batches of `slices_in(batch)` slices, each made by `load(batch, slice)` where it is needed.
+  template <class Load>
+  auto stream(std::int64_t batches, std::function<std::int64_t(std::int64_t)> slices_in,
+              Load load) {
+    Stream<std::invoke_result_t<Load, std::int64_t, std::int64_t>> stream;
+    stream.source_ = prefetch(batches, slices_in, std::move(load));
+    stream.slices_in_ = std::move(slices_in);
+    stream.batches_ = batches;
+    return stream;
+  }
+
+  /// One pass over slices made by `load(slice)`, in batches that keep all lanes busy. Since those
+  /// depend on the machine, `sum` takes only merges whose order does not matter.
+  template <class Load>
+  auto sweep(std::int64_t slices, Load load) {
+    const std::int64_t round = sweep_round();
+    auto swept =
+        stream((slices + round - 1) / round,
+               [=](std::int64_t batch) { return std::min(round, slices - batch * round); },
+               [=](std::int64_t batch, std::int64_t slice) { return load(batch * round + slice); });
+    swept.cut_by_fleet_ = true;
+    return swept;
+  }
+
+  /// Merges `compute(slice)`, a fresh one-dimensional tensor, over all slices in a fixed order.
+  template <class Slice, class Compute>
+  at::Tensor sum(const Batch<Slice>& batch, Compute compute, Merge merge = Merge::add) {
+    return sum_any(batch, merge, [&](const std::any& slice) {
+      return compute(std::any_cast<const Slice&>(slice));
+    });
+  }
+
+  /// `compute(slice)` of all slices, in order. A result is a string or a vector of numbers.
+  template <class Slice, class Compute>
+  auto gather(const Batch<Slice>& batch, Compute compute) {
+    using Result = std::invoke_result_t<Compute, const Slice&>;
+    using Item = typename Result::value_type;
+    static_assert(std::is_arithmetic_v<Item>);
+    const auto as_bytes = [&](const std::any& slice) {
+      const Result result = compute(std::any_cast<const Slice&>(slice));
+      return std::string(reinterpret_cast<const char*>(result.data()),
+                         result.size() * sizeof(Item));
+    };
+    std::vector<Result> results;
+    for (const std::string& bytes : gather_any(batch, as_bytes)) {
+      Result& result = results.emplace_back(bytes.size() / sizeof(Item), Item{});
+      if (!bytes.empty()) std::memcpy(result.data(), bytes.data(), bytes.size());
+    }
+    return results;
+  }
+
+  /// One worker does the work; all get its string, if it returns one, or its error.
+  template <class Work>
+  auto once(Work work) {
+    if constexpr (std::is_void_v<std::invoke_result_t<Work>>) {
+      once_any([&] {
+        work();
+        return std::string();
+      });
+    } else {
+      return once_any(work);
+    }
+  }
+
+ private:
+  enum class Verb : std::uint8_t { sum, gather, once, finish };
+  /// What the workers tell each other before any data moves.
+  struct Header {
+    std::int64_t verb = 0;
+    std::int64_t slices = 0;
+    std::int64_t size = 0;    // elements of a sum, else bytes of the payload
+    std::int64_t type = 0;    // of a sum's elements
+    std::int64_t status = 0;  // the exit status, if the worker failed
+  };
+
+  [[nodiscard]] std::int64_t sweep_round() const;
+  [[nodiscard]] Share share_of(std::int64_t slices) const;
+  [[nodiscard]] std::string worker_name() const;
+  std::unique_ptr<Prefetcher> prefetch(std::int64_t batches,
+                                       const std::function<std::int64_t(std::int64_t)>& slices_in,
+                                       Prefetcher::Load load);
+  std::vector<Header> meet(Verb verb, std::int64_t slices,
+                           const std::function<void(Header&)>& own_work);
+  std::vector<std::string> share_payloads(const std::vector<Header>& headers,
+                                          const std::string& own);
+  at::Tensor sum_any(const SpreadSlices& batch, Merge merge,
+                     const std::function<at::Tensor(const std::any&)>& compute);
+  std::vector<std::string> gather_any(const SpreadSlices& batch,
+                                      const std::function<std::string(const std::any&)>& compute);
+  std::string once_any(const std::function<std::string()>& work);
+
+  std::unique_ptr<Transport> transport_;
+  at::Device device_;
+  Lanes lanes_;
+  Progress silence_;
+  std::int64_t total_lanes_ = 0;
+  std::atomic<bool> inside_verb_ = false;
+};
+
+}  // namespace bitflock

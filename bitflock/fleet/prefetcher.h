@@ -1,0 +1,56 @@
+#pragma once
+
+#include <any>
+#include <condition_variable>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "bitflock/fleet/tree_sum.h"
+
+namespace bitflock {
+
+/// Loads one worker's slices in order, on threads of its own, a bounded number ahead of their use.
+class Prefetcher {
+ public:
+  using Load = std::function<std::any(std::int64_t batch, std::int64_t slice)>;
+  using ShareOf = std::function<Share(std::int64_t batch)>;
+
+  Prefetcher(std::int64_t batches, ShareOf share_of, Load load, int lanes);
+  Prefetcher(const Prefetcher&) = delete;
+  Prefetcher& operator=(const Prefetcher&) = delete;
+  ~Prefetcher();
+
+  /// Waits for a slice and hands it over, or throws what loading it threw. Lanes ask in order.
+  std::any take(std::int64_t batch, std::int64_t slice);
+
+ private:
+  using Position = std::pair<std::int64_t, std::int64_t>;
+  struct Loaded {
+    std::any value;
+    std::exception_ptr failure;
+  };
+
+  std::optional<Position> claim_next();
+  void keep_loading();
+
+  std::int64_t batches_;
+  ShareOf share_of_;
+  Load load_;
+  int room_;  // slices that may still be started
+  std::int64_t batch_ = -1;
+  Share unclaimed_{0, 0};
+  std::map<Position, Loaded> ready_;
+  bool closing_ = false;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<std::jthread> threads_;
+};
+
+}  // namespace bitflock

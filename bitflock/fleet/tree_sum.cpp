@@ -1,0 +1,103 @@
+#include "bitflock/fleet/tree_sum.h"
+
+#include <ATen/ops/empty.h>
+
+namespace bitflock {
+namespace {
+
+void merge_into(const at::Tensor& total, const at::Tensor& other, Merge merge) {
+  if (merge == Merge::add) total.add_(other);
+  if (merge == Merge::min) total.clamp_max_(other);
+  if (merge == Merge::max) total.clamp_min_(other);
+}
+
+std::byte* bytes_of(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
+
+}  // namespace
+
+std::vector<Subtree> subtrees_of(Share share) {
+  std::vector<Subtree> subtrees;
+  for (std::int64_t begin = share.begin; begin < share.end;) {
+    std::int64_t length = 1;
+    while (begin % (2 * length) == 0 && begin + 2 * length <= share.end) length *= 2;
+    subtrees.push_back({begin, length});
+    begin += length;
+  }
+  return subtrees;
+}
+
+void TreeSum::add(Subtree subtree, at::Tensor value) {
+  while (true) {
+    std::unique_lock lock(mutex_);
+    const bool is_left = subtree.begin % (2 * subtree.length) == 0;
+    const std::int64_t sibling_begin = subtree.begin + (is_left ? subtree.length : -subtree.length);
+    auto sibling = waiting_.extract({sibling_begin, subtree.length});
+    if (sibling.empty()) {
+      waiting_.emplace(subtree, std::move(value));
+      return;
+    }
+    lock.unlock();
+    if (!is_left) std::swap(value, sibling.mapped());
+    merge_into(value, sibling.mapped(), merge_);
+    subtree = {std::min(subtree.begin, sibling_begin), 2 * subtree.length};
+  }
+}
+
+std::vector<at::Tensor> TreeSum::take_subtrees() {
+  std::vector<at::Tensor> values;
+  for (auto& [subtree, value] : waiting_) values.push_back(std::move(value));
+  waiting_.clear();
+  return values;
+}
+
+at::Tensor TreeSum::take_total() {
+  // What is left are ever smaller subtrees, each the right child of a node that lacks slices.
+  std::vector<at::Tensor> values = take_subtrees();
+  for (; values.size() > 1; values.pop_back())
+    merge_into(values[values.size() - 2], values.back(), merge_);
+  return values.at(0);
+}
+
+at::Tensor exchange_subtrees(Transport& transport, std::int64_t slices, Merge merge,
+                             std::vector<at::Tensor> own, std::int64_t elements,
+                             at::TensorOptions options) {
+  const int size = transport.size();
+  const at::TensorOptions host = options.device(at::kCPU);
+  const std::size_t element_size = options.dtype().itemsize();
+  std::vector<std::vector<Subtree>> subtrees;
+  std::vector<std::size_t> shard_bytes;
+  std::size_t rounds = 0;
+  for (int rank = 0; rank < size; ++rank) {
+    subtrees.push_back(subtrees_of(Share::of(slices, rank, size)));
+    shard_bytes.push_back(Share::of(elements, rank, size).size() * element_size);
+    rounds = std::max(rounds, subtrees.back().size());
+  }
+  const Parts shards = Parts::adjoining(shard_bytes);
+  const Parts nothing = Parts::adjoining(std::vector<std::size_t>(size, 0));
+  const Share mine = Share::of(elements, transport.rank(), size);
+
+  TreeSum tree(merge);
+  for (std::size_t round = 0; round < rounds; ++round) {
+    std::vector<std::size_t> incoming;
+    for (const auto& held : subtrees)
+      incoming.push_back(round < held.size() ? mine.size() * element_size : 0);
+    const Parts parts = Parts::adjoining(incoming);
+    const at::Tensor received =
+        at::empty({static_cast<std::int64_t>(parts.total() / element_size)}, host);
+    const bool sending = round < own.size();
+    const at::Tensor sent =
+        sending ? std::exchange(own[round], at::Tensor()).cpu() : at::empty({1}, host);
+    transport.all_to_all(bytes_of(sent), sending ? shards : nothing, bytes_of(received), parts);
+    for (int rank = 0; rank < size; ++rank) {
+      if (round >= subtrees[rank].size()) continue;
+      const auto first = static_cast<std::int64_t>(parts.offsets[rank] / element_size);
+      tree.add(subtrees[rank][round], received.narrow(0, first, mine.size()));
+    }
+  }
+  const at::Tensor total = at::empty({elements}, host);
+  total.narrow(0, mine.begin, mine.size()).copy_(tree.take_total());
+  transport.all_gather(bytes_of(total), shards);
+  return total.to(options);
+}
+
+}  // namespace bitflock

@@ -1,0 +1,67 @@
+#pragma once
+
+// Slice results are merged along one binary tree over the slice index. Float addition is not
+// associative, so only a fixed tree gives the same bits whoever computes which slice.
+
+#include <ATen/core/Tensor.h>
+
+#include <compare>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "bitflock/fleet/transport.h"
+
+namespace bitflock {
+
+enum class Merge : std::uint8_t { add, min, max };
+
+/// The slices [begin, end).
+struct Share {
+  std::int64_t begin;
+  std::int64_t end;
+
+  /// What worker `rank` of `size` takes of `count` things.
+  static Share of(std::int64_t count, int rank, int size) {
+    return {count * rank / size, count * (rank + 1) / size};
+  }
+  [[nodiscard]] std::int64_t size() const { return end - begin; }
+};
+
+/// The node above `length` slices from `begin` on. Its length is a power of two that divides
+/// `begin`.
+struct Subtree {
+  std::int64_t begin;
+  std::int64_t length;
+  auto operator<=>(const Subtree&) const = default;
+};
+
+/// The fewest subtrees that make up a share, in order.
+std::vector<Subtree> subtrees_of(Share share);
+
+/// Merges two subtrees as soon as both are there, so it holds few whatever their number.
+class TreeSum {
+ public:
+  explicit TreeSum(Merge merge) : merge_(merge) {}
+
+  /// Takes `value` over, and may write into it. Threads may call this at once, in any order.
+  void add(Subtree subtree, at::Tensor value);
+  /// The subtrees that are still apart, in order.
+  std::vector<at::Tensor> take_subtrees();
+  /// The root, once all slices are in.
+  at::Tensor take_total();
+
+ private:
+  Merge merge_;
+  std::mutex mutex_;
+  std::map<Subtree, at::Tensor> waiting_;
+};
+
+/// The root over all `slices`, on every worker, from the subtrees of this worker's share. Each
+/// worker finishes the tree for one part of the elements, and the parts are then gathered.
+at::Tensor exchange_subtrees(Transport& transport, std::int64_t slices, Merge merge,
+                             std::vector<at::Tensor> own, std::int64_t elements,
+                             at::TensorOptions options);
+
+}  // namespace bitflock

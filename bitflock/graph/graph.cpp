@@ -1,0 +1,79 @@
+#include "bitflock/graph/graph.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <ranges>
+#include <set>
+
+namespace bitflock {
+
+std::string Port::shape_text() const {
+  if (!shape) return "(shape not declared)";
+  Names sizes;
+  for (const Dimension& dimension : *shape) {
+    const std::string symbol = dimension.name.empty() ? "?" : dimension.name;
+    sizes.push_back(dimension.size >= 0 ? std::to_string(dimension.size) : symbol);
+  }
+  return fmt::format("[{}]", fmt::join(sizes, ","));
+}
+
+Names Graph::output_names() const {
+  Names names;
+  for (const Port& output : outputs) names.push_back(output.name);
+  return names;
+}
+
+at::Tensor Graph::constant(const Node& node, std::size_t input) const {
+  if (!node.has_input(input)) return {};
+  const auto found = initializers.find(node.inputs[input]);
+  return found == initializers.end() ? at::Tensor() : found->second;
+}
+
+bool Graph::uses(std::string_view op) const {
+  return std::ranges::find(nodes, op, &Node::op) != nodes.end();
+}
+
+Links::Links(const Graph& graph) {
+  for (const Node& node : graph.nodes) {
+    for (const std::string& input : node.inputs) entries_[input].readers.push_back(&node);
+    for (const std::string& output : node.outputs) entries_[output].producer = &node;
+  }
+  for (const Port& output : graph.outputs) entries_[output.name].is_output = true;
+  entries_.erase("");
+}
+
+const Links::Entry& Links::entry(const std::string& tensor) const {
+  static const Entry unknown;
+  const auto found = entries_.find(tensor);
+  return found == entries_.end() ? unknown : found->second;
+}
+
+const Node* Links::producer(const std::string& tensor) const { return entry(tensor).producer; }
+
+const std::vector<const Node*>& Links::readers(const std::string& tensor) const {
+  return entry(tensor).readers;
+}
+
+const Node* Links::sole_reader(const std::string& tensor) const {
+  const Entry& found = entry(tensor);
+  return found.readers.size() == 1 && !found.is_output ? found.readers.front() : nullptr;
+}
+
+void prune(Graph& graph) {
+  std::set<std::string> needed;
+  for (const Port& output : graph.outputs) needed.insert(output.name);
+  const auto is_needed = [&](const std::string& name) {
+    return !name.empty() && needed.contains(name);
+  };
+  for (const Node& node : graph.nodes | std::views::reverse) {
+    if (std::ranges::any_of(node.outputs, is_needed)) {
+      needed.insert(node.inputs.begin(), node.inputs.end());
+    }
+  }
+  std::erase_if(graph.nodes,
+                [&](const Node& node) { return std::ranges::none_of(node.outputs, is_needed); });
+  std::erase_if(graph.initializers, [&](const auto& entry) { return !is_needed(entry.first); });
+}
+
+}  // namespace bitflock

@@ -1,0 +1,101 @@
+#include <onnx/onnx_pb.h>
+
+#include "bitflock/graph/onnx_file.h"
+
+namespace bitflock {
+namespace {
+
+using onnx::AttributeProto;
+
+void write_tensor(const at::Tensor& tensor, onnx::TensorProto& proto) {
+  const at::Tensor host = tensor.detach().cpu().contiguous();
+  for (const std::int64_t size : host.sizes()) proto.add_dims(size);
+  proto.set_data_type(onnx_type_of(host.scalar_type()));
+  proto.set_raw_data(host.const_data_ptr(), host.nbytes());
+}
+
+struct AttributeWriter {
+  AttributeProto* proto;
+
+  auto operator()(std::int64_t value) const {
+    proto->set_i(value);
+    return AttributeProto::INT;
+  }
+  auto operator()(float value) const {
+    proto->set_f(value);
+    return AttributeProto::FLOAT;
+  }
+  auto operator()(const std::string& value) const {
+    proto->set_s(value);
+    return AttributeProto::STRING;
+  }
+  auto operator()(const Ints& values) const {
+    proto->mutable_ints()->Add(values.begin(), values.end());
+    return AttributeProto::INTS;
+  }
+  auto operator()(const std::vector<float>& values) const {
+    proto->mutable_floats()->Add(values.begin(), values.end());
+    return AttributeProto::FLOATS;
+  }
+  auto operator()(const at::Tensor& value) const {
+    write_tensor(value, *proto->mutable_t());
+    return AttributeProto::TENSOR;
+  }
+};
+
+void write_node(const Node& node, onnx::NodeProto& proto) {
+  if (node.op.find('.') != std::string::npos) {
+    throw std::logic_error(fmt::format("{} is not standard ONNX; freeze the graph first", node.op));
+  }
+  proto.set_op_type(node.op);
+  if (!node.name.empty()) proto.set_name(node.name);
+  for (const std::string& input : node.inputs) proto.add_input(input);
+  for (const std::string& output : node.outputs) proto.add_output(output);
+  for (const auto& [key, value] : node.attributes) {
+    AttributeProto* attribute = proto.add_attribute();
+    attribute->set_name(key);
+    attribute->set_type(std::visit(AttributeWriter{attribute}, value));
+  }
+}
+
+void write_port(const Port& port, onnx::ValueInfoProto& proto) {
+  proto.set_name(port.name);
+  auto* type = proto.mutable_type()->mutable_tensor_type();
+  type->set_elem_type(onnx_type_of(port.type));
+  if (!port.shape) return;
+  auto* shape = type->mutable_shape();
+  for (const Dimension& dimension : *port.shape) {
+    auto* written = shape->add_dim();
+    if (dimension.size >= 0) written->set_dim_value(dimension.size);
+    if (dimension.size < 0 && !dimension.name.empty()) written->set_dim_param(dimension.name);
+  }
+}
+
+}  // namespace
+
+std::string serialize_onnx(const Graph& graph) {
+  onnx::ModelProto model;
+  model.set_ir_version(graph.ir_version);
+  model.set_producer_name("bitflock");
+  model.add_opset_import()->set_version(graph.opset);
+  for (const auto& [key, value] : graph.metadata) {
+    auto* entry = model.add_metadata_props();
+    entry->set_key(key);
+    entry->set_value(value);
+  }
+  onnx::GraphProto& proto = *model.mutable_graph();
+  proto.set_name(graph.name.empty() ? "model" : graph.name);
+  for (const Port& input : graph.inputs) write_port(input, *proto.add_input());
+  for (const Port& output : graph.outputs) write_port(output, *proto.add_output());
+  for (const Node& node : graph.nodes) write_node(node, *proto.add_node());
+  for (const auto& [name, value] : graph.initializers) {
+    onnx::TensorProto* tensor = proto.add_initializer();
+    tensor->set_name(name);
+    write_tensor(value, *tensor);
+  }
+  if (model.ByteSizeLong() > kMaxFileBytes)
+    throw RunError("the model exceeds ONNX's limit of 2 GiB");
+  return model.SerializeAsString();
+}
+
+}  // namespace bitflock

@@ -1,0 +1,32 @@
+#pragma once
+
+// Choosing an activation's range from its histogram.
+
+#include <cstdint>
+#include <vector>
+
+#include "bitflock/kernels/statistics.h"
+
+namespace bitflock {
+
+using kernels::Extent;
+
+struct Histogram {
+  static constexpr std::int64_t kBins = 4096;
+
+  Extent extent;                     // holds zero; fixed before counting starts
+  std::vector<std::int64_t> counts;  // [kBins] over the extent, without the exact zeros
+  std::int64_t zeros = 0;
+};
+
+/// Leaves (100 - percentile)% of all values outside, at each end that has a tail.
+Extent percentile_range(const Histogram& histogram, double percentile);
+
+/// The range of least squared error from clipping and rounding to `levels` levels.
+Extent mse_range(const Histogram& histogram, int levels);
+
+/// The range whose rounded distribution is closest, by Kullback-Leibler divergence, to the clipped
+/// one.
+Extent entropy_range(const Histogram& histogram, int levels);
+
+}  // namespace bitflock

@@ -1,0 +1,47 @@
+#include "bitflock/quant/saturation.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/constant_pad_nd.h>
+
+#include "bitflock/exec/step.h"
+#include "bitflock/kernels/parameters.h"
+
+namespace bitflock {
+namespace {
+
+// Rounding adds at most one step to a pair's sum, so the codes add up to at most 128.
+constexpr float kMostPairSteps = 127.9F;
+
+// A view with one filter after the other, each in the order in which a runtime reads it.
+at::Tensor in_reading_order(const at::Tensor& weights, std::int64_t axis) {
+  return weights.dim() == 4 ? weights.permute({0, 2, 3, 1}) : weights.movedim(axis, 0);
+}
+
+}  // namespace
+
+bool can_saturate(const Node& layer, const at::Tensor& weights) {
+  const std::int64_t groups = layer.integer("group", 1);
+  return groups == 1 || weights.size(0) != groups || weights.size(1) != 1;
+}
+
+at::Tensor smallest_safe_scales(const at::Tensor& weights, std::int64_t axis) {
+  const at::Tensor rows = in_reading_order(weights, axis).flatten(1);
+  const at::Tensor pairs =
+      at::constant_pad_nd(rows, {0, rows.size(1) % 2}).reshape({rows.size(0), -1, 2});
+  return pairs.sum(2).abs().amax(1) / kMostPairSteps;
+}
+
+void limit_pairs(const at::Tensor& weights, const at::Tensor& scale, std::int64_t axis) {
+  const at::Tensor view = in_reading_order(weights, axis);
+  const at::Tensor rows = view.contiguous();
+  const at::Tensor limits = (scale * kMostPairSteps).expand({rows.size(0)}).contiguous();
+  const std::size_t size = rows.numel() / rows.size(0);
+  std::size_t first = 0;
+  for (const float limit : elements<float>(limits)) {
+    kernels::limit_pair_sums(elements<float>(rows).subspan(first, size), limit);
+    first += size;
+  }
+  if (!view.is_contiguous()) view.copy_(rows);
+}
+
+}  // namespace bitflock

@@ -1,0 +1,26 @@
+#pragma once
+
+// Which images of a data folder a command trains on and scores on.
+
+#include "bitflock/data/dataset.h"
+#include "bitflock/run/job.h"
+#include "bitflock/run/subject.h"
+
+namespace bitflock {
+
+/// Lists the job's data folder, and `data.val`, on one worker.
+Listing list_job_data(const Job& job, Fleet& fleet, Progress& progress);
+
+/// The dataset, with labels if the task reads them. They must fit the model, which learns their
+/// names.
+Dataset dataset_for(Subject& subject, const Listing& listing, const Job& job, Progress& progress);
+
+struct DataChoice {
+  Samples training;  // may be empty
+  Samples scoring;   // empty if scoring is skipped
+};
+
+/// Fills `eval.split` and `eval.images`. Only a command that `trains` must keep the two apart.
+DataChoice choose_samples(const Dataset& dataset, Job& job, bool trains, Progress& progress);
+
+}  // namespace bitflock

@@ -1,0 +1,106 @@
+#include <fmt/ranges.h>
+
+#include <set>
+
+#include "bitflock/exec/operators.h"
+#include "bitflock/passes/passes.h"
+#include "bitflock/run/commands.h"
+#include "bitflock/run/report.h"
+#include "bitflock/run/workspace.h"
+#include "bitflock/train/trainable.h"
+
+namespace bitflock {
+namespace {
+
+Json describe_ports(const std::vector<Port>& ports) {
+  Json described = Json::array();
+  for (const Port& port : ports) {
+    Json shape;
+    for (const Dimension& dimension : port.shape.value_or(std::vector<Dimension>{})) {
+      shape.push_back(dimension.size >= 0 ? Json(dimension.size) : Json(dimension.name));
+    }
+    described.push_back(
+        {{"name", port.name}, {"type", c10::getDtypeNames(port.type).first}, {"shape", shape}});
+  }
+  return described;
+}
+
+void describe_layers(const Graph& graph, Json& facts) {
+  std::int64_t parameters = 0;
+  std::set<std::string> counted;
+  for (const LayerWeight& weight : layer_weights(graph)) {
+    const at::Tensor& values = graph.initializers.at(weight.name);
+    if (counted.insert(weight.name).second) parameters += values.numel();
+    if (values.dim() < 2) continue;
+    facts["layers"].push_back({{"node", weight.layer->label()},
+                               {"operator", weight.layer->op},
+                               {"weights", weight.name},
+                               {"shape", values.sizes().vec()},
+                               {"bits", weight.quantizer != nullptr ? 8 : 32}});
+  }
+  facts["parameters"] = parameters;
+}
+
+Json describe_data(const Job& job, Fleet& fleet, Progress& progress) {
+  const Workspace work = Workspace::open(job, false, fleet, progress);
+  const Settings& settings = work.job.settings;
+  return {{"task", settings.text("task")},
+          {"training_images", work.data.training.size()},
+          {"scoring_images", work.data.scoring.size()},
+          {"scoring_split", settings.text("eval.split")},
+          {"classes", work.data.scoring.labelled() ? work.subject.classes.size() : 0}};
+}
+
+std::string plain(const Json& value) {
+  constexpr std::size_t kLongest = 100;
+  const std::string text = value.is_string()
+                               ? value.get<std::string>()
+                               : value.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return text.size() > kLongest ? text.substr(0, kLongest) + "..." : text;
+}
+
+std::string as_text(const Json& facts) {
+  std::string text;
+  for (const auto& fact : facts.items()) {
+    if (fact.value().is_primitive()) {
+      text += fmt::format("{}: {}\n", fact.key(), plain(fact.value()));
+      continue;
+    }
+    text += fmt::format("{}:{}\n", fact.key(), fact.value().empty() ? " none" : "");
+    for (const auto& entry : fact.value().items()) {
+      Names cells = {entry.key() + ":", plain(entry.value())};
+      if (fact.value().is_array()) {
+        cells.clear();
+        for (const auto& cell : entry.value().items())
+          cells.push_back(plain(cell.value()) + (cell.key() == "bits" ? " bits" : ""));
+      }
+      text += fmt::format("  {}\n", fmt::join(cells, " "));
+    }
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string run_inspect(const Job& job, Fleet& fleet, Progress& progress) {
+  const ModelFile file = read_model(job.model, fleet);
+  std::map<std::string, int> operators;
+  for (const Node& node : file.graph.nodes) ++operators[node.op];
+  const auto unsupported = unsupported_nodes(file.graph);
+  Json facts = {{"format", 1},
+                {"size_bytes", file.size_bytes},
+                {"opset", file.graph.opset},
+                {"quantized", is_quantized(file.graph)},
+                {"parameters", 0},
+                {"inputs", describe_ports(file.graph.inputs)},
+                {"outputs", describe_ports(file.graph.outputs)},
+                {"metadata", file.graph.metadata},
+                {"operators", operators},
+                {"unsupported", unsupported},
+                {"layers", Json::array()}};
+  describe_layers(unsupported.empty() ? import_graph(file.graph, job.model) : file.graph, facts);
+  if (!job.data.empty()) facts["data"] = describe_data(job, fleet, progress);
+  return job.json ? json_text(facts) : as_text(facts);
+}
+
+}  // namespace bitflock

@@ -1,0 +1,82 @@
+#include "bitflock/run/model_file.h"
+
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "bitflock/graph/onnx_file.h"
+#include "bitflock/passes/passes.h"
+#include "bitflock/zoo/zoo.h"
+
+namespace bitflock {
+namespace {
+
+constexpr const char* kFormat = "1";
+constexpr const char* kFormatKey = "bitflock.format";
+constexpr const char* kClassesKey = "bitflock.classes";
+constexpr std::array kStoredSettings = {"task",           "data.mean", "data.std",
+                                        "data.channels",  "data.size", "data.resize",
+                                        "data.crop_ratio"};
+
+std::string metadata_key(const char* setting) { return fmt::format("bitflock.{}", setting); }
+
+}  // namespace
+
+ModelFile read_model(const std::string& path, Fleet& fleet) {
+  if (path.starts_with(kZooPrefix))
+    throw InputError("{} has no weights yet; run 'bitflock train' on it first", path);
+  const std::string bytes = fleet.once([&] { return read_onnx_bytes(path); });
+  return {parse_onnx(bytes, path), std::ssize(bytes)};
+}
+
+ModelFile load_model(const std::string& path, Fleet& fleet) {
+  ModelFile file = read_model(path, fleet);
+  const auto format = file.graph.metadata.find(kFormatKey);
+  if (format != file.graph.metadata.end() && format->second != kFormat) {
+    throw InputError("model '{}' has bitflock format {}; upgrade bitflock to open it", path,
+                     format->second);
+  }
+  file.graph = import_graph(std::move(file.graph), path);
+  return file;
+}
+
+bool is_quantized(const Graph& graph) {
+  return graph.uses(kQuantizer) || graph.uses("DequantizeLinear");
+}
+
+void fill_from_metadata(Settings& settings, const Graph& graph) {
+  for (const char* setting : kStoredSettings) {
+    const auto found = graph.metadata.find(metadata_key(setting));
+    if (found == graph.metadata.end()) continue;
+    try {
+      settings.fill(setting, found->second);
+    } catch (const InputError& error) {
+      throw InputError("in the model's metadata, {}; give the setting yourself", error.what());
+    }
+  }
+}
+
+Names classes_in_metadata(const Graph& graph) {
+  const auto found = graph.metadata.find(kClassesKey);
+  if (found == graph.metadata.end()) return {};
+  try {
+    return nlohmann::json::parse(found->second).get<Names>();
+  } catch (const nlohmann::json::exception&) {
+    throw InputError("the model's metadata {} is not a JSON list of names", kClassesKey);
+  }
+}
+
+void write_classes(Graph& graph, const Names& classes) {
+  if (!classes.empty()) graph.metadata[kClassesKey] = nlohmann::json(classes).dump();
+}
+
+void write_metadata(Graph& graph, const Settings& settings, const Names& classes) {
+  graph.metadata[kFormatKey] = std::string(kFormat);
+  for (const char* setting : kStoredSettings) {
+    // Distilling says how this run trained, not what the model is for.
+    const std::string value = settings.spelled(setting);
+    if (value != "distill") graph.metadata[metadata_key(setting)] = value;
+  }
+  write_classes(graph, classes);
+}
+
+}  // namespace bitflock

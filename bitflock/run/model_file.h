@@ -1,0 +1,32 @@
+#pragma once
+
+// Model files, and what bitflock keeps in their metadata so that later commands need no flags.
+
+#include <string>
+
+#include "bitflock/base/settings.h"
+#include "bitflock/fleet/fleet.h"
+#include "bitflock/graph/graph.h"
+
+namespace bitflock {
+
+struct ModelFile {
+  Graph graph;
+  std::int64_t size_bytes = 0;  // with its external data
+};
+
+/// The graph as the file has it. One worker reads the file.
+ModelFile read_model(const std::string& path, Fleet& fleet);
+/// Its working graph.
+ModelFile load_model(const std::string& path, Fleet& fleet);
+
+bool is_quantized(const Graph& graph);
+
+/// Fills the task and the preprocessing from the metadata, where the user has not set them.
+void fill_from_metadata(Settings& settings, const Graph& graph);
+/// Empty if the metadata names none.
+Names classes_in_metadata(const Graph& graph);
+void write_classes(Graph& graph, const Names& classes);
+void write_metadata(Graph& graph, const Settings& settings, const Names& classes);
+
+}  // namespace bitflock

@@ -1,0 +1,187 @@
+#include <cctype>
+#include <set>
+
+#include "bitflock/base/text.h"
+#include "bitflock/data/listing.h"
+#include "bitflock/data/npy.h"
+#include "bitflock/passes/passes.h"
+#include "bitflock/run/commands.h"
+#include "bitflock/run/model_file.h"
+#include "bitflock/run/report.h"
+#include "bitflock/run/subject.h"
+#include "bitflock/train/sweep.h"
+
+namespace bitflock {
+namespace {
+
+bool is_array(const std::string& path) { return lower_case(path).ends_with(".npy"); }
+
+// Writes raw outputs as .npy files, under names that are safe and that differ.
+class ArrayWriter {
+ public:
+  ArrayWriter(const Job& job, const Graph& graph) : job_(job), outputs_(graph.output_names()) {}
+
+  /// `input` goes in front of the names, unless it is empty. Returns a line for each file.
+  std::string write(const std::string& input, const Names& arrays) {
+    std::string written;
+    for (std::size_t i = 0; i < arrays.size(); ++i) {
+      const fs::path path = fresh_path(
+          input.empty() ? outputs_[i] : fs::path(input).stem().string() + "_" + outputs_[i]);
+      write_file(path, arrays[i]);
+      written += fmt::format("wrote {}\n", path.string());
+    }
+    return written;
+  }
+
+ private:
+  fs::path fresh_path(std::string base) {
+    constexpr std::size_t kLongest = 200;
+    base.resize(std::min(base.size(), kLongest));
+    std::ranges::replace_if(
+        base,
+        [](unsigned char letter) {
+          return letter < 0x80 && std::isalnum(letter) == 0 && letter != '-';
+        },
+        '_');
+    for (int number = 1;; ++number) {
+      fs::path path = fs::path(job_.out) /
+                      (number == 1 ? base + ".npy" : fmt::format("{}_{}.npy", base, number));
+      std::error_code missing;
+      const bool is_input =
+          fs::exists(path, missing) && std::ranges::any_of(job_.inputs, [&](const auto& input) {
+            return fs::equivalent(input, path, missing);
+          });
+      if (!is_input && taken_.insert(path).second) return path;
+    }
+  }
+
+  const Job& job_;
+  Names outputs_;
+  std::set<fs::path> taken_;
+};
+
+Tensors run_on_array(Model model, const at::Tensor& array, const std::string& name, Fleet& fleet) {
+  if (model.graph.inputs.size() != 1)
+    throw InputError("the model has {} inputs; only models with one are supported",
+                     model.graph.inputs.size());
+  const Port& port = model.graph.inputs.front();
+  const auto fits = [&](std::int64_t axis) {
+    return (*port.shape)[axis].size < 0 || (*port.shape)[axis].size == array.size(axis);
+  };
+  if (port.shape) {
+    bool rest_fits = std::ssize(*port.shape) == array.dim();
+    for (std::int64_t axis = 1; rest_fits && axis < array.dim(); ++axis) rest_fits = fits(axis);
+    if (!rest_fits)
+      throw InputError("array '{}' is {}, but the model's input is {}", name, array.sizes().vec(),
+                       port.shape_text());
+    if (array.dim() > 0 && !fits(0)) model.runtime.batching = {port.shape->front().size, false};
+  }
+  return FixedModel(model, fleet.lanes())(array.to(port.type));
+}
+
+std::string predict_arrays(const Job& job, const Names& paths, const Model& model,
+                           ArrayWriter& writer, Fleet& fleet) {
+  return fleet.once([&] {
+    std::string written;
+    for (const std::string& path : paths) {
+      Names arrays;
+      for (const at::Tensor& output :
+           run_on_array(model, parse_npy(read_file(path, "array"), path), path, fleet)) {
+        arrays.push_back(serialize_npy(output));
+      }
+      make_output_folder(job.out);
+      written += writer.write(job.inputs.size() > 1 ? path : "", arrays);
+    }
+    return written;
+  });
+}
+
+Names find_images(const Names& inputs, Fleet& fleet) {
+  const std::string listed = fleet.once([&] {
+    Listing listing;
+    Names& files = listing.splits["all"].files;
+    for (const std::string& input : inputs) {
+      const Names found = fs::is_directory(input) ? list_images(input) : Names{input};
+      if (found.empty()) throw InputError("folder '{}' holds no images", input);
+      files.insert(files.end(), found.begin(), found.end());
+    }
+    return listing.serialize();
+  });
+  return Listing::deserialize(listed).splits.at("all").files;
+}
+
+// For each image, the task's description or else the raw outputs.
+Json predict_slice(const Slice& slice, const FixedModel& model, const Graph& graph,
+                   const Task& task) {
+  const Tensors outputs = model(slice.images);
+  Json images = Json::array();
+  for (const std::string& description : task.describe(graph, outputs))
+    images.push_back(Json::parse(description));
+  for (std::int64_t image = std::ssize(images); image < slice.size(); ++image) {
+    Names arrays;
+    for (const at::Tensor& output : outputs)
+      arrays.push_back(serialize_npy(output.slice(0, image, image + 1)));
+    images.push_back(arrays);
+  }
+  return images;
+}
+
+std::string predict_images(const Job& job, const Names& inputs, Graph graph, ArrayWriter& writer,
+                           Fleet& fleet, Progress& progress) {
+  Settings settings = job.settings;
+  const Subject subject = Subject::open(std::move(graph), settings, fleet);
+  const std::unique_ptr<Task> task = subject.task(settings);
+  const FixedModel model(subject.model, fleet.lanes());
+  const Names files = find_images(inputs, fleet);
+  fleet.once([&] { make_output_folder(job.out); });
+
+  Json predictions = Json::array();
+  std::string lines;
+  auto file = files.begin();
+  const auto record = [&](const Json& image) {
+    if (image.is_array()) return writer.write(*file, image.get<Names>());
+    Json& entry = predictions.emplace_back(Json{{"image", as_utf8(*file)}});
+    entry.update(image);
+    return fmt::format(
+        "{}: {} ({:.1f}%)\n", *file, image["name"].get<std::string>(),
+        image["probability"].is_number() ? 100 * image["probability"].get<double>() : NAN);
+  };
+  const PlainSlices slices{Samples(image_files(files), {}), subject.how,
+                           settings.integer("train.slice")};
+  sweep_samples(slices, fleet, progress, "predicting", [&](const Batch<Slice>& batch) {
+    const auto results = fleet.gather(batch, [&](const Slice& slice) {
+      return Json::to_msgpack(predict_slice(slice, model, subject.model.graph, *task));
+    });
+    fleet.once([&] {
+      for (const auto& result : results) {
+        for (const Json& image : Json::from_msgpack(result)) {
+          lines += record(image);
+          ++file;
+        }
+      }
+    });
+  });
+  return fleet.once([&] {
+    if (predictions.empty()) return lines;
+    const fs::path path = fs::path(job.out) / "predictions.json";
+    write_file(path, json_text({{"format", 1}, {"predictions", predictions}}));
+    return fmt::format("{}wrote {}\n", lines, path.string());
+  });
+}
+
+}  // namespace
+
+std::string run_predict(const Job& job, Fleet& fleet, Progress& progress) {
+  const Graph graph = fold_batch_norm(load_model(job.model, fleet).graph);
+  Names arrays;
+  Names images;
+  for (const std::string& input : job.inputs) (is_array(input) ? arrays : images).push_back(input);
+  ArrayWriter writer(job, graph);
+  Settings settings = job.settings;
+  std::string result =
+      predict_arrays(job, arrays, {graph, runtime_for(settings, fleet)}, writer, fleet);
+  if (!images.empty()) result += predict_images(job, images, graph, writer, fleet, progress);
+  return result;
+}
+
+}  // namespace bitflock

@@ -1,0 +1,59 @@
+#include "bitflock/run/progress_display.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+
+namespace bitflock {
+namespace {
+
+constexpr std::string_view kClearLine = "\r\x1b[K";
+// A bar that is wider than the terminal is cut off; wrapped, it could not be redrawn.
+constexpr std::string_view kNoWrap = "\x1b[?7l";
+constexpr std::string_view kWrap = "\x1b[?7h";
+
+std::string clock_time(double seconds) {
+  const std::int64_t whole = std::llround(seconds);
+  if (whole < 3600) return fmt::format("{}:{:02}", whole / 60, whole % 60);
+  return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+}
+
+}  // namespace
+
+void ProgressDisplay::begin(std::string_view activity, std::int64_t total) {
+  activity_ = activity;
+  total_ = total;
+  began_ = shown_ = Clock::now();
+}
+
+void ProgressDisplay::advance(std::int64_t done, std::string_view detail) {
+  using namespace std::chrono_literals;
+  const auto now = Clock::now();
+  const bool finished = done >= total_;
+  if (!finished && now - shown_ < (terminal_ ? 100ms : 5s)) return;
+  shown_ = now;
+  const double elapsed = std::chrono::duration<double>(now - began_).count();
+  const double rate = static_cast<double>(done) / elapsed;
+  const std::string time = finished
+                               ? "took " + clock_time(elapsed)
+                               : clock_time(static_cast<double>(total_ - done) / rate) + " left";
+  const std::string figures =
+      fmt::format("{}/{} images, {:.{}f}/s, {}{}{}", done, total_, rate, rate < 100 ? 1 : 0, time,
+                  detail.empty() ? "" : ", ", detail);
+  if (finished || !terminal_) {
+    note(fmt::format("{}: {}", activity_, figures));
+    return;
+  }
+  constexpr std::int64_t kWidth = 16;
+  out_ << fmt::format("{}{}{} [{:<{}}] {}{}", kClearLine, kNoWrap, activity_,
+                      std::string(kWidth * done / total_, '='), kWidth, figures, kWrap)
+       << std::flush;
+  bar_on_screen_ = true;
+}
+
+void ProgressDisplay::note(std::string_view message) {
+  out_ << fmt::format("{}{}\n", bar_on_screen_ ? kClearLine : "", message) << std::flush;
+  bar_on_screen_ = false;
+}
+
+}  // namespace bitflock

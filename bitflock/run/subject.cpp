@@ -1,0 +1,141 @@
+#include "bitflock/run/subject.h"
+
+#include "bitflock/run/model_file.h"
+#include "bitflock/tasks/tasks.h"
+
+namespace bitflock {
+namespace {
+
+// What a model's input declares; negative where it is dynamic.
+struct ImagePort {
+  std::int64_t channels = -1;
+  std::int64_t height = -1;
+  std::int64_t width = -1;
+  bool nhwc = false;
+};
+
+ImagePort image_port(const Graph& graph) {
+  if (graph.inputs.size() != 1)
+    throw InputError("the model has {} inputs; only models with one are supported",
+                     graph.inputs.size());
+  const Port& input = graph.inputs.front();
+  if (input.type != at::kFloat) {
+    throw InputError("the model's input '{}' is {}; export the model in float32", input.name,
+                     c10::toString(input.type));
+  }
+  if (!input.shape) return {};
+  const auto is_colours = [&](std::size_t axis) {
+    return (*input.shape)[axis].size == 1 || (*input.shape)[axis].size == 3;
+  };
+  const auto size = [&](std::size_t axis) { return (*input.shape)[axis].size; };
+  if (input.shape->size() == 4) {
+    if (!is_colours(1) && is_colours(3)) return {size(3), size(1), size(2), true};
+    if (is_colours(1) || size(1) < 0) return {size(1), size(2), size(3), false};
+  }
+  throw InputError("the model's input '{}' is {}, which is no batch of images with 1 or 3 channels",
+                   input.name, input.shape_text());
+}
+
+Preprocessing preprocessing_for(const Graph& graph, Settings& settings) {
+  const ImagePort port = image_port(graph);
+  fill_from_metadata(settings, graph);
+  settings.fill("data.channels", port.channels == 1 ? "gray" : "rgb");
+  const std::string channels = settings.text("data.channels");
+  const std::string declared = graph.inputs.front().shape_text();
+  if (port.channels > 0 && (port.channels == 1) != (channels == "gray")) {
+    throw InputError("data.channels={} does not fit the model's input {}", channels, declared);
+  }
+  const auto imagenet = [&](const char* gray, const char* rgb, const char* bgr) {
+    if (channels == "gray") return gray;
+    return channels == "rgb" ? rgb : bgr;
+  };
+  settings.fill("data.mean", imagenet("0.449", "[0.485,0.456,0.406]", "[0.406,0.456,0.485]"));
+  settings.fill("data.std", imagenet("0.226", "[0.229,0.224,0.225]", "[0.225,0.224,0.229]"));
+  settings.fill("data.resize", "crop");
+  settings.fill("data.crop_ratio", "0.875");
+  if (port.height > 0 && port.width > 0)
+    settings.fill("data.size", fmt::format("[{},{}]", port.height, port.width));
+  if (!settings.has("data.size")) {
+    throw InputError(
+        "the model's input {} has no fixed size; give one, such as data.size=[224,224]", declared);
+  }
+  Preprocessing how = Preprocessing::of(settings);
+  if ((port.height > 0 && port.height != how.height) ||
+      (port.width > 0 && port.width != how.width)) {
+    throw InputError("data.size={} does not fit the model's input {}",
+                     settings.spelled("data.size"), declared);
+  }
+  settings.set("data.size", fmt::format("[{},{}]", how.height, how.width));
+  how.model_takes_nhwc = port.nhwc;
+  return how;
+}
+
+// These follow from the model alone. A count of cores or workers would change the result.
+void fill_batch_sizes(const Preprocessing& how, Settings& settings) {
+  const auto at_most = [&](std::int64_t side) { return how.height * how.width <= side * side; };
+  settings.fill("train.batch", at_most(64) ? "64" : "32");
+  if (at_most(64)) settings.fill("train.slice", "16");
+  settings.fill("train.slice", at_most(320) ? "8" : "2");
+}
+
+Model probed(Graph graph, Runtime runtime, const Preprocessing& how, Fleet& fleet) {
+  runtime.batching = probe_batching(graph, runtime, blank_input(how, 1), fleet.lanes());
+  return {std::move(graph), runtime};
+}
+
+Tensors outputs_for_one_image(const Model& model, const Preprocessing& how, Fleet& fleet) {
+  return FixedModel(model, fleet.lanes())(blank_input(how, 1));
+}
+
+}  // namespace
+
+Runtime runtime_for(Settings& settings, const Fleet& fleet) {
+  settings.fill("train.gradients", computes_in_bfloat16() ? "bfloat16" : "float32");
+  return {
+      .device = fleet.device(),
+      .integer = settings.text("quant.arithmetic") == "integer",
+      .engine = fastest_conv_engine(),
+      .gradient_type = settings.text("train.gradients") == "bfloat16" ? at::kBFloat16 : at::kFloat};
+}
+
+Subject Subject::open(Graph graph, Settings& settings, Fleet& fleet) {
+  const Preprocessing how = preprocessing_for(graph, settings);
+  fill_batch_sizes(how, settings);
+  Subject subject{probed(std::move(graph), runtime_for(settings, fleet), how, fleet), how};
+  subject.class_count = bitflock::class_count(outputs_for_one_image(subject.model, how, fleet));
+  subject.classes = classes_in_metadata(subject.model.graph);
+  if (std::ssize(subject.classes) != subject.class_count) subject.classes.clear();
+  settings.fill("task", subject.class_count ? "classify" : "distill");
+  if (settings.text("task") == "classify" && !subject.class_count) {
+    const Port& output = subject.model.graph.outputs.front();
+    throw InputError(
+        "task classify needs one output with a score for each class, but the model has {}, the "
+        "first being "
+        "'{}' {}; use task=distill",
+        subject.model.graph.outputs.size(), output.name, output.shape_text());
+  }
+  return subject;
+}
+
+Model Subject::counterpart(Graph graph, const std::string& name, Fleet& fleet) const {
+  const auto signature = [&](const Model& of) {
+    std::vector<Ints> sizes;
+    for (const at::Tensor& output : outputs_for_one_image(of, how, fleet))
+      sizes.push_back(output.sizes().vec());
+    return sizes;
+  };
+  try {
+    image_port(graph);
+    Model other = probed(std::move(graph), model.runtime, how, fleet);
+    if (signature(other) == signature(model)) return other;
+    throw InputError("its outputs are {}, not {}", signature(other), signature(model));
+  } catch (const InputError& error) {
+    throw InputError("'{}' does not fit the model: {}", name, error.what());
+  }
+}
+
+std::unique_ptr<Task> Subject::task(const Settings& settings) const {
+  return settings.text("task") == "classify" ? classify_task(classes) : distill_task();
+}
+
+}  // namespace bitflock

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "bitflock/fleet/fleet.h"
+#include "bitflock/train/task.h"
+
+namespace bitflock {
+
+/// The model that a command works on, with all that it takes to show it images.
+struct Subject {
+  Model model;
+  Preprocessing how;
+  std::optional<std::int64_t> class_count;  // if it is a classifier
+  Names classes;                            // empty if their names are unknown
+
+  /// Fills the settings that derive from the model, and tries it on an image.
+  static Subject open(Graph graph, Settings& settings, Fleet& fleet);
+
+  /// Another graph, such as a teacher, that must take and give the same as this one.
+  [[nodiscard]] Model counterpart(Graph graph, const std::string& name, Fleet& fleet) const;
+
+  [[nodiscard]] std::unique_ptr<Task> task(const Settings& settings) const;
+};
+
+/// How graphs run with these settings. It fills those that derive from the machine.
+Runtime runtime_for(Settings& settings, const Fleet& fleet);
+
+}  // namespace bitflock

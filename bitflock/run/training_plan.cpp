@@ -1,0 +1,72 @@
+#include "bitflock/run/training_plan.h"
+
+#include <algorithm>
+#include <array>
+
+namespace bitflock {
+namespace {
+
+struct Defaults {
+  const char* rate;
+  const char* weight_decay;
+};
+
+// By Start.
+constexpr std::array<Defaults, 3> kAdamW = {
+    {{"0.003", "0.05"}, {"0.0002", "0.05"}, {"0.00002", "0"}}};
+constexpr std::array<Defaults, 3> kSgd = {
+    {{"0.1", "0.0005"}, {"0.003", "0.0005"}, {"0.0001", "0"}}};
+
+std::int64_t fill_length(Start start, Settings& settings, std::int64_t steps_per_epoch) {
+  if (settings.has("train.steps") && settings.has("train.epochs")) {
+    throw InputError("train.steps and train.epochs both set the length of training; give only one");
+  }
+  if (start == Start::quantized && !settings.has("train.epochs")) {
+    settings.fill("train.steps",
+                  std::to_string(std::clamp<std::int64_t>(3 * steps_per_epoch, 150, 2000)));
+  }
+  if (settings.has("train.steps")) return settings.integer("train.steps");
+  settings.fill("train.epochs", "10");
+  return settings.integer("train.epochs") * steps_per_epoch;
+}
+
+double fill_teacher_share(Start start, Settings& settings, const Samples& samples) {
+  const bool has_teacher = start == Start::quantized || settings.has("train.teacher") ||
+                           settings.text("task") == "distill";
+  settings.fill("train.distill", has_teacher ? "1" : "0");
+  const double share = settings.real("train.distill");
+  if (share < 1 && !samples.labelled()) {
+    throw InputError(
+        "training with train.distill={} needs labels, and {}; use one folder for each class, or "
+        "train.distill=1",
+        share,
+        settings.text("task") == "distill" ? "task distill reads none"
+                                           : "the training images have none");
+  }
+  return share;
+}
+
+}  // namespace
+
+Training plan_training(Start start, Settings& settings, const Samples& samples,
+                       const Preprocessing& how) {
+  const Defaults& defaults = (settings.text("train.optimizer") == "adamw" ? kAdamW : kSgd)
+                                 .at(static_cast<std::size_t>(start));
+  settings.fill("train.lr", defaults.rate);
+  settings.fill("train.weight_decay", defaults.weight_decay);
+  const Key key = Key(settings.integer("seed")).with(static_cast<std::int64_t>(start));
+  const TrainingBatches batches{samples,
+                                how,
+                                Augmentation::of(settings),
+                                key,
+                                settings.integer("train.batch"),
+                                settings.integer("train.slice")};
+  return {
+      .teacher_share = fill_teacher_share(start, settings, samples),
+      .batches = batches,
+      .optimizer = OptimizerOptions::of(settings),
+      .schedule = Schedule::of(settings, fill_length(start, settings, batches.steps_per_epoch())),
+      .fresh_statistics = start == Start::scratch};
+}
+
+}  // namespace bitflock

@@ -1,0 +1,94 @@
+#include "bitflock/run/workspace.h"
+
+#include "bitflock/graph/onnx_file.h"
+#include "bitflock/tasks/tasks.h"
+#include "bitflock/zoo/zoo.h"
+
+namespace bitflock {
+namespace {
+
+Key initial_key(const Job& job) {
+  return Key(job.settings.integer("seed")).with(Purpose::initialize);
+}
+
+Dataset labelled_dataset(const Listing& listing, const Job& job) {
+  Dataset dataset = open_dataset(listing, {}, true);
+  if (dataset.classes.size() < 2) {
+    throw InputError("training a classifier needs labels, but '{}' has no two class folders",
+                     job.data);
+  }
+  return dataset;
+}
+
+// A built-in model takes its channels and size from the first few images, unless they are set.
+void fill_from_images(Settings& settings, const Samples& samples, Fleet& fleet) {
+  const std::string found = fleet.once([&] {
+    constexpr std::int64_t kLooks = 16;
+    constexpr std::int64_t kLargestKept = 128;
+    const Samples some = samples.draw(kLooks, Key(0).with(Purpose::probe)).first;
+    const Image first = some.image(0);
+    bool gray = true;
+    bool keep_size = std::max(first.height, first.width) <= kLargestKept;
+    for (std::int64_t index = 0; index < some.size(); ++index) {
+      const Image image = some.image(index);
+      gray &= image.channels == 1;
+      keep_size &= image.height == first.height && image.width == first.width;
+    }
+    return fmt::format("{} [{},{}]", gray ? "gray" : "rgb", keep_size ? first.height : 64,
+                       keep_size ? first.width : 64);
+  });
+  settings.fill("data.channels", found.substr(0, found.find(' ')));
+  settings.fill("data.size", found.substr(found.find(' ')));
+}
+
+ModelFile build_for_data(Job& job, const Listing& listing, Fleet& fleet) {
+  const Dataset dataset = labelled_dataset(listing, job);
+  fill_from_images(job.settings,
+                   dataset.splits.contains("train") ? dataset.splits.at("train")
+                                                    : dataset.splits.begin()->second,
+                   fleet);
+  const auto size = job.settings.list<std::int64_t>("data.size");
+  const Graph graph =
+      build_zoo_model(job.model.substr(kZooPrefix.size()),
+                      {job.settings.text("data.channels") == "gray" ? 1 : 3, size.front(),
+                       size.back(), std::ssize(dataset.classes), initial_key(job)});
+  return {graph, std::ssize(serialize_onnx(graph))};
+}
+
+}  // namespace
+
+Workspace Workspace::open(Job job, bool trains, Fleet& fleet, Progress& progress) {
+  const bool from_zoo = job.command == "train" && job.model.starts_with(kZooPrefix);
+  const bool new_head = job.settings.text("train.head") == "new" && !from_zoo;
+  if (new_head && job.command != "train") {
+    throw InputError(
+        "train.head=new works only with 'bitflock train'; run that first, and {} on its model",
+        job.command);
+  }
+  ModelFile file = from_zoo ? ModelFile{} : load_model(job.model, fleet);
+  const Listing listing = list_job_data(job, fleet, progress);
+  if (from_zoo) file = build_for_data(job, listing, fleet);
+
+  Workspace work{.size_bytes = file.size_bytes};
+  if (new_head) {
+    const Names classes = labelled_dataset(listing, job).classes;
+    work.new_weights = replace_head(file.graph, std::ssize(classes), initial_key(job));
+    write_classes(file.graph, classes);
+  }
+  work.subject = Subject::open(std::move(file.graph), job.settings, fleet);
+  work.data =
+      choose_samples(dataset_for(work.subject, listing, job, progress), job, trains, progress);
+  work.task = work.subject.task(job.settings);
+  if (job.settings.has("train.teacher")) {
+    const std::string path = job.settings.text("train.teacher");
+    work.teacher = work.subject.counterpart(load_model(path, fleet).graph, path, fleet);
+  }
+  const Settings& settings = job.settings;
+  progress.note(fmt::format("input: {} {}, mean {}, std {}; {}", settings.spelled("data.size"),
+                            settings.text("data.channels"), settings.spelled("data.mean"),
+                            settings.spelled("data.std"), fleet.describe()));
+  work.job = std::move(job);
+  return work;
+}
+
+}  // namespace bitflock

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "bitflock/base/random.h"
+#include "bitflock/train/task.h"
+
+namespace bitflock {
+
+/// One score for each class. `classes` may be empty if their names are unknown.
+std::unique_ptr<Task> classify_task(Names classes);
+
+/// Any model, without labels: all that counts is staying close to the float model's outputs.
+std::unique_ptr<Task> distill_task();
+
+/// The number of classes, if these outputs of one image are a classifier's.
+std::optional<std::int64_t> class_count(const Tensors& outputs);
+
+/// Gives a classifier's last layer fresh weights for `classes` classes, and returns their names.
+Names replace_head(Graph& graph, std::int64_t classes, Key key);
+
+}  // namespace bitflock

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "bitflock/data/samples.h"
+
+namespace bitflock {
+
+/// Which images each step trains on. Everything follows from the step's number.
+struct TrainingBatches {
+  Samples samples;
+  Preprocessing how;
+  Augmentation augmentation;
+  Key key;
+  std::int64_t batch_size;
+  std::int64_t slice_size;
+
+  [[nodiscard]] std::int64_t steps_per_epoch() const {
+    return (samples.size() + batch_size - 1) / batch_size;
+  }
+  /// The images of all steps before this one. An epoch's last batch may be short.
+  [[nodiscard]] std::int64_t images_before(std::int64_t step) const {
+    return step / steps_per_epoch() * samples.size() + step % steps_per_epoch() * batch_size;
+  }
+  [[nodiscard]] Slicing slicing(std::int64_t step) const {
+    return {images_before(step + 1) - images_before(step), slice_size};
+  }
+  [[nodiscard]] Slice load(std::int64_t step, std::int64_t slice) const;
+};
+
+}  // namespace bitflock

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "bitflock/base/settings.h"
+#include "bitflock/exec/autograd.h"
+#include "bitflock/exec/lanes.h"
+#include "bitflock/train/trainable.h"
+
+namespace bitflock {
+
+/// The learning rate over a run: a linear warm-up, then a half cosine or a constant.
+struct Schedule {
+  double peak;
+  std::int64_t steps;
+  std::int64_t warmup_steps;
+  bool cosine;
+
+  static Schedule of(const Settings& settings, std::int64_t steps);
+  /// Steps count from 0.
+  [[nodiscard]] double rate(std::int64_t step) const;
+};
+
+struct OptimizerOptions {
+  bool adamw = true;  // else SGD with Nesterov momentum
+  double momentum = 0.9;
+  double weight_decay = 0;
+
+  static OptimizerOptions of(const Settings& settings);
+};
+
+class Optimizer {
+ public:
+  /// Updates `weights` in place; there is one for each of `trainable`.
+  Optimizer(OptimizerOptions options, std::vector<Trainable> trainable, Tensors weights);
+
+  /// `gradients` have the weights' layout.
+  void step(const Tensors& gradients, double rate, Lanes& lanes);
+
+ private:
+  void update(std::size_t index, const at::Tensor& gradient, double rate) const;
+
+  OptimizerOptions options_;
+  std::vector<Trainable> trainable_;
+  Tensors weights_;
+  Tensors means_;
+  Tensors powers_;
+  std::int64_t steps_ = 0;
+};
+
+}  // namespace bitflock

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string_view>
+
+#include "bitflock/base/progress.h"
+#include "bitflock/data/samples.h"
+#include "bitflock/fleet/fleet.h"
+
+namespace bitflock {
+
+/// Shows every sample to the fleet exactly once. `use(batch)` passes each batch to a verb.
+template <class Use>
+void sweep_samples(const PlainSlices& slices, Fleet& fleet, Progress& progress,
+                   std::string_view activity, Use use) {
+  const std::int64_t count = slices.count();
+  auto batches = fleet.sweep(count, [&slices, device = fleet.device()](std::int64_t slice) {
+    return slices.load(slice).to(device);
+  });
+  progress.begin(activity, slices.samples.size());
+  for (std::int64_t done = 0; !batches.done();) {
+    const Batch<Slice> batch = batches.next();
+    use(batch);
+    done += batch.count;
+    progress.advance(Slicing{slices.samples.size(), slices.slice_size}.end(done - 1), "");
+  }
+}
+
+}  // namespace bitflock
