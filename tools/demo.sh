@@ -12,7 +12,7 @@ run() {
 }
 
 run build/bitflock train zoo:resnet20 --data $data --out $out/float --force \
-  train.steps=250 'data.augment=[]' eval.images=2000
+  train.steps=200 'data.augment=[]' eval.images=2000
 for workers in 1 2; do
   run build/bitflock qat $out/float/model.onnx --data $data --out $out/int8-on-$workers --force \
     --workers $workers train.steps=40 eval.images=2000

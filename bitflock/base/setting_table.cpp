@@ -44,7 +44,7 @@ std::span<const SettingSpec> setting_specs() {
     {.key = "train.optimizer", .type = text, .fallback = "adamw",
      .help = "The update rule; sgd uses Nesterov momentum.", .choices = {"adamw", "sgd"}},
     {.key = "train.lr", .type = real,
-     .derived = "for adamw 0.003 from scratch, 0.0002 to fine-tune and 0.00002 in qat; for sgd 0.1, 0.003 and 0.0001",
+     .derived = "for adamw 0.003 from scratch, 0.0002 to fine-tune and 0.00002 in qat; for sgd 0.1, 0.003 and 0.00001",
      .help = "The peak learning rate. In qat it is relative to each filter's range.", .min = 0},
     {.key = "train.momentum", .type = real, .fallback = "0.9",
      .help = "The momentum of sgd, or the first beta of adamw.", .min = 0, .max = 0.999},

@@ -42,12 +42,10 @@ void declare(CLI::App& app, const Command& command, Job& job, Resources& resourc
   const CLI::Validator filled(
       [](const std::string& text) { return text.empty() ? "must not be empty" : ""; }, "");
   CLI::App& parser = *app.add_subcommand(name, command.help);
-  parser
-      .add_option("MODEL", words,
-                  fmt::format("{}, then any key=value settings",
-                              name == "train"     ? "An ONNX file or zoo:resnet20"
-                              : name == "predict" ? "An ONNX file, then the inputs"
-                                                  : "An ONNX file"))
+  std::string words_help = "An ONNX file";
+  if (name == "train") words_help += " or zoo:resnet20";
+  if (name == "predict") words_help += ", then the inputs";
+  parser.add_option("MODEL", words, words_help + ", then any key=value settings")
       ->required()
       ->type_name("");
   if (command.data != Need::none) {

@@ -18,6 +18,7 @@
 #include "bitflock/base/text.h"
 #include "bitflock/data/image.h"
 
+// NOLINTBEGIN(modernize-avoid-setjmp-longjmp)
 namespace bitflock {
 namespace {
 
@@ -164,3 +165,4 @@ bool has_image_extension(std::string_view file_name) {
 }
 
 }  // namespace bitflock
+// NOLINTEND(modernize-avoid-setjmp-longjmp)

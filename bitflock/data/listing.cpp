@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
-#include <regex>
 #include <set>
 
 #include "bitflock/base/error.h"
@@ -33,10 +32,8 @@ Entries entries_of(const fs::path& folder) {
     const std::string name = entry.path().filename();
     if (name.starts_with('.') || name == "__MACOSX") continue;
     std::error_code broken_link;
-    auto& kind = entry.is_directory(broken_link) ? entries.folders
-                 : has_image_extension(name)     ? entries.images
-                                                 : entries.others;
-    kind.push_back(entry.path());
+    auto& files = has_image_extension(name) ? entries.images : entries.others;
+    (entry.is_directory(broken_link) ? entries.folders : files).push_back(entry.path());
   }
   if (error) throw InputError("cannot read data folder '{}': {}", folder.string(), error.message());
   for (auto* kind : {&entries.folders, &entries.images, &entries.others}) std::ranges::sort(*kind);
@@ -53,7 +50,7 @@ void add_images(const fs::path& folder, std::set<fs::path>& above,
   above.erase(place);
 }
 
-std::string split_named(const std::string& name) {
+std::string_view split_named(const std::string& name) {
   const std::string word = lower_case(name);
   if (word == "train" || word == "training") return "train";
   if (word == "val" || word == "valid" || word == "validation") return "val";
@@ -81,19 +78,23 @@ SplitListing list_split(const fs::path& folder, std::vector<std::string>& notes)
 }
 
 void add_idx_splits(const std::vector<std::string>& files, Listing& listing) {
-  static const std::regex images_name(
-      R"(((?:.*[-_])?([a-z0-9]+)[-_])images([-.])idx3-ubyte(\.gz)?)");
   for (const std::string& file : files) {
-    const std::string name = name_of(file);
-    std::smatch parts;
-    if (!std::regex_match(name, parts, images_name)) continue;
-    const std::string split_name = split_named(parts[2]);
+    // Such as train-images-idx3-ubyte.gz, t10k-images.idx3-ubyte or
+    // emnist-digits-test-images-idx3-ubyte.
+    std::string name = name_of(file);
+    if (name.ends_with(".gz")) name.resize(name.size() - 3);
+    const std::vector<std::string> words = split(name, "-_.");
+    if (words.size() < 4 || !name.ends_with("idx3-ubyte") || words[words.size() - 3] != "images")
+      continue;
+    const std::string split_name(split_named(words[words.size() - 4]));
     // Sorted, a plain file comes before its gzipped twin.
     if (split_name.empty() || listing.splits.contains(split_name)) continue;
-    SplitListing& split = listing.splits[split_name] = {.idx_file = file};
-    const fs::path labels = fs::path(file).replace_filename(parts.format("$1labels$3idx1-ubyte"));
+    SplitListing& found = listing.splits[split_name] = {.idx_file = file};
+    name[name.rfind('3')] = '1';
+    name.replace(name.rfind("images"), std::string_view("images").size(), "labels");
+    const fs::path labels = fs::path(file).replace_filename(name);
     for (const fs::path& candidate : {labels, fs::path(labels.string() + ".gz")}) {
-      if (split.labels.empty() && fs::exists(candidate)) split.labels = read_idx_labels(candidate);
+      if (found.labels.empty() && fs::exists(candidate)) found.labels = read_idx_labels(candidate);
     }
   }
 }
@@ -135,14 +136,14 @@ Listing list_data(const fs::path& root) {
   Listing listing;
   const Entries entries = entries_of(root);
   for (const std::string& folder : entries.folders) {
-    const std::string name = split_named(name_of(folder));
+    const std::string name(split_named(name_of(folder)));
     if (name.empty() || listing.splits.contains(name)) continue;
     SplitListing split = list_split(folder, listing.notes);
     if (!split.files.empty()) listing.splits[name] = std::move(split);
   }
   if (listing.splits.empty()) add_idx_splits(entries.others, listing);
-  if (listing.splits.empty() &&
-      (listing.splits["all"] = list_split(root, listing.notes)).files.empty()) {
+  if (listing.splits.empty()) listing.splits["all"] = list_split(root, listing.notes);
+  if (listing.splits.contains("all") && listing.splits["all"].files.empty()) {
     throw InputError("data folder '{}' holds no images; it needs JPEG or PNG files, or IDX files",
                      root.string());
   }

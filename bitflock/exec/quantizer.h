@@ -20,7 +20,7 @@ struct QuantizerSpec {
 };
 
 /// A scalar as it is, or a vector shaped to broadcast along an axis of `tensor`.
-at::Tensor along_axis(const at::Tensor& values, const at::Tensor& tensor, std::int64_t axis);
+at::Tensor along_axis(const at::Tensor& factors, const at::Tensor& tensor, std::int64_t axis);
 
 /// The codes of `values`, in the spec's integer type.
 at::Tensor quantize_to_codes(const at::Tensor& values, const at::Tensor& scale,

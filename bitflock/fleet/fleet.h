@@ -109,7 +109,7 @@ class Fleet {
   template <class Slice, class Compute>
   auto gather(const Batch<Slice>& batch, Compute compute) {
     using Result = std::invoke_result_t<Compute, const Slice&>;
-    using Item = typename Result::value_type;
+    using Item = Result::value_type;
     static_assert(std::is_arithmetic_v<Item>);
     const auto as_bytes = [&](const std::any& slice) {
       const Result result = compute(std::any_cast<const Slice&>(slice));

@@ -20,7 +20,29 @@ constexpr const char* kTerminalVariable = "BITFLOCK_TERMINAL";
 constexpr int kSignalStatus = 128;
 constexpr int kNotFoundStatus = 127;
 
-std::vector<std::string> mpirun_command(int workers, const std::vector<std::string>& arguments) {
+// Runs that share Open MPI's usual folder can remove it under each other as they start and end.
+class SessionFolder {
+ public:
+  SessionFolder() : path_(std::filesystem::temp_directory_path() / "bitflock-XXXXXX") {
+    if (::mkdtemp(path_.data()) == nullptr) {
+      throw RunError("cannot make '{}' for the workers: {}; set TMPDIR", path_,
+                     std::strerror(errno));
+    }
+  }
+  SessionFolder(const SessionFolder&) = delete;
+  SessionFolder& operator=(const SessionFolder&) = delete;
+  ~SessionFolder() {
+    std::error_code ignored;
+    std::filesystem::remove_all(path_, ignored);
+  }
+  [[nodiscard]] const char* path() const { return path_.c_str(); }
+
+ private:
+  std::string path_;
+};
+
+std::vector<std::string> mpirun_command(int workers, const SessionFolder& session,
+                                        const std::vector<std::string>& arguments) {
   std::vector<std::string> command = {BITFLOCK_MPIRUN,
                                       "-n",
                                       std::to_string(workers),
@@ -40,6 +62,7 @@ std::vector<std::string> mpirun_command(int workers, const std::vector<std::stri
   } else {
     set("btl", "self,vader");
     set("plm", "isolated");
+    set("orte_tmpdir_base", session.path());
     set("oob_tcp_if_include", "lo");
     // Containers often forbid reading another process's memory.
     set("btl_vader_single_copy_mechanism", "none");
@@ -78,9 +101,10 @@ int launch_workers(int workers, const std::vector<std::string>& arguments) {
   for (const int number : {SIGINT, SIGTERM, SIGCHLD}) ::sigaddset(&watched, number);
   ::sigprocmask(SIG_BLOCK, &watched, &previous);
   ::signal(SIGCHLD, SIG_DFL);
+  const SessionFolder session;
   const pid_t mpirun = ::fork();
   if (mpirun < 0) throw RunError("cannot start workers: {}", std::strerror(errno));
-  if (mpirun == 0) become(mpirun_command(workers, arguments), previous);
+  if (mpirun == 0) become(mpirun_command(workers, session, arguments), previous);
 
   int stopped_by = 0;
   int result = 0;

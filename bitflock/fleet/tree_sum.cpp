@@ -5,15 +5,15 @@
 namespace bitflock {
 namespace {
 
+std::byte* bytes_of(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
+
+}  // namespace
+
 void merge_into(const at::Tensor& total, const at::Tensor& other, Merge merge) {
   if (merge == Merge::add) total.add_(other);
   if (merge == Merge::min) total.clamp_max_(other);
   if (merge == Merge::max) total.clamp_min_(other);
 }
-
-std::byte* bytes_of(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
-
-}  // namespace
 
 std::vector<Subtree> subtrees_of(Share share) {
   std::vector<Subtree> subtrees;

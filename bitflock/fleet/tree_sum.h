@@ -17,6 +17,8 @@ namespace bitflock {
 
 enum class Merge : std::uint8_t { add, min, max };
 
+void merge_into(const at::Tensor& total, const at::Tensor& other, Merge merge);
+
 /// The slices [begin, end).
 struct Share {
   std::int64_t begin;

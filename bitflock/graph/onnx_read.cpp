@@ -40,7 +40,7 @@ onnx::ModelProto parse_message(const std::string& bytes, const std::string& sour
     return model;
   }
   if (bytes.empty()) throw InputError("model '{}' is an empty file", source);
-  if (bytes.starts_with("PK") || bytes.starts_with("\x80")) {
+  if (bytes.starts_with("PK") || bytes.starts_with('\x80')) {
     throw InputError(
         "model '{}' is not an ONNX file; if it is a PyTorch checkpoint, export it with "
         "torch.onnx.export",

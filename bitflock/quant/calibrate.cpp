@@ -59,10 +59,10 @@ class Observer {
  private:
   // Merges over all slices the rows that measure(tensor's index, its values, its row) fills.
   template <class T, class Measure>
-  at::Tensor merged(std::string_view activity, Merge merge, std::int64_t row_size,
-                    Measure measure) const {
+  [[nodiscard]] at::Tensor merged(std::string_view activity, Merge merge, std::int64_t row_size,
+                                  Measure measure) const {
     const auto measure_slice = [&](const Slice& slice) {
-      const at::Tensor rows =
+      at::Tensor rows =
           at::zeros({std::ssize(tensors_) * row_size}, c10::CppTypeToScalarType<T>::value);
       const Tensors activations = model_(slice.images);
       for (std::size_t i = 0; i < activations.size(); ++i) {
@@ -76,7 +76,8 @@ class Observer {
     at::Tensor total;
     sweep_samples(slices_, fleet_, progress_, activity, [&](const Batch<Slice>& batch) {
       const at::Tensor part = fleet_.sum(batch, measure_slice, merge).cpu();
-      total = !total.defined() ? part : merge == Merge::max ? total.maximum(part) : total.add(part);
+      if (total.defined()) merge_into(part, total, merge);
+      total = part;
     });
     return total;
   }

@@ -8,6 +8,7 @@ namespace bitflock {
 
 struct QatOptions {
   bool adamw;
+  double rate;
   bool avoid_saturation;
 };
 

@@ -76,6 +76,11 @@ DataChoice choose_samples(const Dataset& dataset, Job& job, bool trains, Progres
         choice.scoring.size(), all));
   }
 
+  if (choice.training.labelled() && choice.scoring.size() > 0 && !choice.scoring.labelled()) {
+    progress.note(fmt::format(
+        "note: the {} images lie in no class folders; eval.split=holdout would measure accuracy",
+        split));
+  }
   settings.fill("eval.images", std::to_string(choice.scoring.size()));
   choice.scoring =
       choice.scoring.draw(settings.integer("eval.images"), Key(0).with(Purpose::subset)).first;

@@ -32,6 +32,10 @@ class Run {
     const bool from_zoo = work_.job.model.starts_with(kZooPrefix);
     Training training =
         plan(from_zoo ? Start::scratch : Start::pretrained, work_.teacher.value_or(input()));
+    if (training.teacher && !work_.teacher && (from_zoo || !work_.new_weights.empty())) {
+      throw InputError(
+          "an untrained model cannot teach itself; give train.teacher, or train.distill=0");
+    }
     const FrozenLayers frozen(input().graph, settings().list<std::string>("train.freeze"),
                               work_.new_weights);
     const Graph live = make_batch_norm_live(
@@ -48,7 +52,7 @@ class Run {
 
   std::string calibrate_only() {
     require_float_input("give the float model");
-    folder_.start(work_.job);
+    start();
     return finish(calibrated(), work_.teacher.value_or(input()));
   }
 
@@ -65,9 +69,9 @@ class Run {
     const FrozenLayers frozen(input().graph, settings().list<std::string>("train.freeze"));
     start_training(training);
     training.student = {calibrate_first ? calibrated() : input().graph, input().runtime};
-    training.trainable =
-        qat_trainables(training.student.graph, frozen,
-                       {training.optimizer.adamw, settings().boolean("quant.avoid_saturation")});
+    training.trainable = qat_trainables(training.student.graph, frozen,
+                                        {training.optimizer.adamw, training.schedule.peak,
+                                         settings().boolean("quant.avoid_saturation")});
     return finish(run_training(training), original);
   }
 
@@ -93,14 +97,14 @@ class Run {
     return {import_graph(parse_onnx(bytes, name), name), input().runtime};
   }
 
-  Training plan(Start start, const Model& teacher) {
+  Training plan(Start from, const Model& teacher) {
     Samples judged;
     if (settings().text("train.keep") == "best") {
       std::tie(judged, work_.data.training) = hold_out(Samples(work_.data.training));
       if (judged.size() == 0)
         throw InputError("train.keep=best needs at least two training images");
     }
-    Training training = plan_training(start, settings(), work_.data.training, work_.subject.how);
+    Training training = plan_training(from, settings(), work_.data.training, work_.subject.how);
     if (training.teacher_share > 0)
       training.teacher = {fold_batch_norm(teacher.graph), teacher.runtime};
     if (judged.size() == 0) return training;
@@ -116,14 +120,24 @@ class Run {
     return training;
   }
 
+  void check_images(const Samples& samples, std::string_view activity) {
+    sweep_samples(work_.slices(samples), fleet_, progress_, activity,
+                  [&](const Batch<Slice>& batch) {
+                    fleet_.gather(batch, [](const Slice&) { return std::string(); });
+                  });
+  }
+
+  // A damaged image is better found now than after the work. A large training set would delay
+  // the start too much, and shows its faults within one epoch anyway.
+  void start() {
+    constexpr std::int64_t kQuicklyChecked = 1000;
+    if (work_.data.training.size() <= kQuicklyChecked)
+      check_images(work_.data.training, "checking training images");
+    check_images(work_.data.scoring, "checking images to score");
+    folder_.start(work_.job);
+  }
+
   void start_training(const Training& training) {
-    // A damaged image is better found now than after hours of training.
-    if (work_.data.scoring.size() > 0) {
-      sweep_samples(work_.slices(work_.data.scoring), fleet_, progress_, "checking images",
-                    [&](const Batch<Slice>& batch) {
-                      fleet_.gather(batch, [](const Slice&) { return std::string(); });
-                    });
-    }
     const std::int64_t slices = training.batches.slicing(0).count();
     if (fleet_.idle_lanes(slices) > 0) {
       progress_.note(
@@ -132,7 +146,7 @@ class Run {
                       "train.batch would use them",
                       slices, fleet_.idle_lanes(slices)));
     }
-    folder_.start(work_.job);
+    start();
   }
 
   Graph run_training(const Training& training) {

@@ -1,5 +1,7 @@
 #include "bitflock/run/subject.h"
 
+#include <fmt/ranges.h>
+
 #include "bitflock/run/model_file.h"
 #include "bitflock/tasks/tasks.h"
 

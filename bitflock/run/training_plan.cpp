@@ -15,7 +15,7 @@ struct Defaults {
 constexpr std::array<Defaults, 3> kAdamW = {
     {{"0.003", "0.05"}, {"0.0002", "0.05"}, {"0.00002", "0"}}};
 constexpr std::array<Defaults, 3> kSgd = {
-    {{"0.1", "0.0005"}, {"0.003", "0.0005"}, {"0.0001", "0"}}};
+    {{"0.1", "0.0005"}, {"0.003", "0.0005"}, {"0.00001", "0"}}};
 
 std::int64_t fill_length(Start start, Settings& settings, std::int64_t steps_per_epoch) {
   if (settings.has("train.steps") && settings.has("train.epochs")) {

@@ -29,8 +29,8 @@ class Learner {
       if (node.op == kLiveBatchNorm)
         statistics_.insert(statistics_.end(), {node.inputs[3], node.inputs[4]});
     }
-    if (training.teacher_share > 0) {
-      const Model& teacher = training.teacher.value();
+    if (training.teacher) {
+      const Model& teacher = *training.teacher;
       teacher_.emplace(teacher, fleet.lanes(), task.loss_tensors(teacher.graph));
     }
   }
@@ -108,7 +108,7 @@ class Learner {
     const Tensors tensors(computed.begin(), first_statistic);
     const double share = training_.teacher_share;
     at::Tensor loss = at::scalar_tensor(0, slice.images.options());
-    if (share > 0) loss = loss + task_.teacher_loss(tensors, taught) * (share / batch_images);
+    if (teacher_) loss = loss + task_.teacher_loss(tensors, taught) * (share / batch_images);
     if (share < 1) loss = loss + task_.label_loss(tensors, slice) * ((1 - share) / batch_images);
 
     Tensors results = gradients_of(loss, at::ones_like(loss), parameters.leaves());

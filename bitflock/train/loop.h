@@ -22,7 +22,7 @@ struct StepRecord {
 struct Training {
   Model student;
   std::vector<Trainable> trainable;
-  std::optional<Model> teacher;  // needed if teacher_share is not 0
+  std::optional<Model> teacher;  // exactly if teacher_share is not 0
   double teacher_share = 0;
   TrainingBatches batches;
   OptimizerOptions optimizer;

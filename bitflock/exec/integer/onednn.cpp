@@ -83,7 +83,7 @@ at::Tensor OneDnnFilters::sums(const kernels::ConvShape& shape, const at::Tensor
 }
 
 ConvEngine fastest_conv_engine() {
-#if defined(__x86_64__)
+#ifdef __x86_64__
   static const bool exact = [] {
     try {
       return is_exact(32, 3, 1, 0) && is_exact(64, 1, 1, 0) && is_exact(3, 7, 2, 114);
@@ -97,7 +97,7 @@ ConvEngine fastest_conv_engine() {
 }
 
 bool computes_in_bfloat16() {
-#if defined(__x86_64__)
+#ifdef __x86_64__
   // LibTorch's own answer includes the AVX-512 CPUs that only emulate it.
   if (!__builtin_cpu_supports("avx512bf16")) return false;
   for (const char* variable : {"ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"}) {

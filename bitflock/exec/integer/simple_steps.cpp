@@ -51,9 +51,11 @@ Value add(Inputs inputs, const Encoding& encoding) {
   kernels::AddFactors factors{left.scale / encoder.scale(), right.scale / encoder.scale(), 0};
   factors.constant = range.offset - std::fma(factors.left, static_cast<float>(left.zero_point),
                                              factors.right * static_cast<float>(right.zero_point));
-  kernels::add_codes(elements<std::uint8_t>(left.codes), elements<std::uint8_t>(right.codes),
-                     factors, {range.low + range.offset, range.high + range.offset, 0},
-                     encoder.output());
+  // Two zeros add up to a rounding error, which a Relu must still treat as zero.
+  constexpr float kRoundingError = 1e-4F;
+  kernels::add_codes(
+      elements<std::uint8_t>(left.codes), elements<std::uint8_t>(right.codes), factors,
+      {range.low + range.offset + kRoundingError, range.high + range.offset, 0}, encoder.output());
   return encoder.finish(
       [](const Passed& passed, Wanted) { return Tensors{passed.gradient, passed.gradient}; });
 }

@@ -74,7 +74,8 @@ at::Tensor normalize(Call call, const at::Tensor& mean, const at::Tensor& varian
 
 void check_channels(Call call) {
   for (const at::Tensor& per_channel : call.inputs.subspan(1)) {
-    TORCH_CHECK(per_channel.numel() == call[0].size(1), "its parameters do not fit its input");
+    TORCH_CHECK(per_channel.dim() == 1 && per_channel.size(0) == call[0].size(1),
+                "its parameters do not fit its input");
   }
 }
 

@@ -73,11 +73,11 @@ Attributes QuantizerSpec::attributes() const {
   return {{"low", low}, {"high", high}, {"zero_point", zero_point}, {"axis", axis}};
 }
 
-at::Tensor along_axis(const at::Tensor& values, const at::Tensor& tensor, std::int64_t axis) {
-  if (values.numel() == 1) return values.reshape({});
+at::Tensor along_axis(const at::Tensor& factors, const at::Tensor& tensor, std::int64_t axis) {
+  if (factors.numel() == 1) return factors.reshape({});
   Ints sizes(tensor.dim(), 1);
-  sizes[at::maybe_wrap_dim(axis, tensor.dim())] = -1;
-  return values.reshape(sizes);
+  sizes[at::maybe_wrap_dim(axis, tensor.dim(), /*wrap_scalar=*/false)] = -1;
+  return factors.reshape(sizes);
 }
 
 at::Tensor quantize_to_codes(const at::Tensor& values, const at::Tensor& scale,

@@ -98,7 +98,8 @@ Tensors concat(Call call) {
 }
 
 Tensors gather(Call call) {
-  const std::int64_t axis = at::maybe_wrap_dim(call.node.integer("axis", 0), call[0].dim());
+  const std::int64_t axis =
+      at::maybe_wrap_dim(call.node.integer("axis", 0), call[0].dim(), /*wrap_scalar=*/false);
   const at::Tensor given = call[1].reshape(-1).to(call[0].device(), at::kLong);
   Ints sizes = call[0].sizes().vec();
   sizes.insert(sizes.erase(sizes.begin() + axis), call[1].sizes().begin(), call[1].sizes().end());
@@ -145,7 +146,7 @@ Tensors pad(Call call) {
   const auto mode = call.node.attribute<std::string>("mode", "constant");
   at::Tensor result = call[0];
   for (std::size_t i = 0; i < axes.size(); ++i) {
-    const std::int64_t axis = at::maybe_wrap_dim(axes[i], rank);
+    const std::int64_t axis = at::maybe_wrap_dim(axes[i], rank, /*wrap_scalar=*/false);
     const std::int64_t before = pads[i];
     const std::int64_t after = pads[i + axes.size()];
     if (before == 0 && after == 0) continue;

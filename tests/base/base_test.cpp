@@ -1,0 +1,110 @@
+#include <gmock/gmock.h>
+
+#include <set>
+
+#include "bitflock/base/files.h"
+#include "bitflock/base/random.h"
+#include "bitflock/base/settings.h"
+#include "bitflock/base/text.h"
+#include "tests/support.h"
+
+namespace bitflock {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+TEST(Random, FirstKeyIsSplitMix64sFirstOutput) { EXPECT_EQ(Key(0).bits(), 0xe220a8397b1dcdafU); }
+
+TEST(Random, EveryPathGivesAnotherKey) {
+  std::set<std::uint64_t> seen;
+  for (int seed = 0; seed < 20; ++seed) {
+    for (int step = 0; step < 20; ++step) {
+      for (int place = 0; place < 20; ++place) seen.insert(Key(seed).with(step).with(place).bits());
+    }
+  }
+  EXPECT_EQ(seen.size(), 8000);
+}
+
+TEST(Random, PermutationsHoldEveryIndexOnce) {
+  for (const std::int64_t count : {1, 2, 3, 16, 17, 255, 1000}) {
+    std::set<std::int64_t> seen;
+    for (std::int64_t index = 0; index < count; ++index)
+      seen.insert(permuted(Key(count), count, index));
+    EXPECT_EQ(seen.size(), count);
+    EXPECT_EQ(*seen.rbegin(), count - 1);
+  }
+}
+
+TEST(Random, PermutationsFavourNoPlace) {
+  std::vector<int> firsts(10);
+  for (int seed = 0; seed < 10000; ++seed) ++firsts[permuted(Key(seed), 10, 0)];
+  for (const int count : firsts) EXPECT_NEAR(count, 1000, 120);  // four standard deviations
+}
+
+TEST(Random, NormalNumbersHaveUnitVariance) {
+  const at::Tensor values = noise({40000}, 1);
+  EXPECT_NEAR(values.mean().item<double>(), 0, 0.02);
+  EXPECT_NEAR(values.std().item<double>(), 1, 0.02);
+}
+
+TEST(Settings, TakesTheSpellingsThatPeopleType) {
+  Settings settings;
+  settings.assign("++train.lr=1e-3");
+  settings.assign("+data.mean=[0.5, 0.25,1]");
+  settings.assign("data.size=224,160");
+  settings.assign("quant.per_channel=False");
+  settings.assign("quant.calibrator='MAX'");
+  settings.assign("data.augment=[]");
+  EXPECT_EQ(settings.real("train.lr"), 0.001);
+  EXPECT_THAT(settings.list<double>("data.mean"), ElementsAre(0.5, 0.25, 1));
+  EXPECT_THAT(settings.list<std::int64_t>("data.size"), ElementsAre(224, 160));
+  EXPECT_FALSE(settings.boolean("quant.per_channel"));
+  EXPECT_EQ(settings.text("quant.calibrator"), "max");
+  EXPECT_TRUE(settings.list<std::string>("data.augment").empty());
+}
+
+TEST(Settings, SuggestsTheNearestKey) {
+  for (const char* typed : {"train.epoch=1", "trian.epochs=1", "epochs=1", "Train.Epochs=1"}) {
+    EXPECT_THAT(error_of([&] { Settings().assign(typed); }), HasSubstr("'train.epochs'?"));
+  }
+}
+
+TEST(Settings, RefusesBadValuesByName) {
+  for (const std::string typed :
+       {"train.batch=0", "train.batch=1.5", "train.lr=nan", "train.lr=", "data.std=[1,0,1]",
+        "quant.calibrator=best", "seed=99999999999999999999"}) {
+    EXPECT_THAT(error_of([&] { Settings().assign(typed); }),
+                HasSubstr(typed.substr(0, typed.find('=')) + " must be"));
+  }
+}
+
+TEST(Settings, FillingKeepsWhatTheUserSet) {
+  Settings settings;
+  settings.assign("train.batch=7");
+  settings.fill("train.batch", "64");
+  settings.fill("train.slice", "16");
+  EXPECT_EQ(settings.integer("train.batch"), 7);
+  EXPECT_EQ(settings.integer("train.slice"), 16);
+}
+
+TEST(Text, DecodesTheUsualEncodings) {
+  using namespace std::string_view_literals;
+  for (const std::string_view bytes : {"n\xc3\xa9"sv, "\xef\xbb\xbfn\xc3\xa9"sv, "n\xe9"sv,
+                                       "\xff\xfen\0\xe9\0"sv, "\xfe\xff\0n\0\xe9"sv}) {
+    EXPECT_EQ(decode_text(bytes), "n\xc3\xa9");
+  }
+}
+
+TEST(Files, AFailedWriteKeepsTheOldContent) {
+  const fs::path path = fs::path(testing::TempDir()) / fmt::format("bitflock-{}", ::getpid());
+  write_file(path, "old");
+  fs::create_directory(path.string() + ".partial");
+  EXPECT_THAT(error_of([&] { write_file(path, "new"); }), HasSubstr(path.string()));
+  EXPECT_EQ(read_file(path, "file"), "old");
+  fs::remove(path.string() + ".partial");
+  fs::remove(path);
+}
+
+}  // namespace
+}  // namespace bitflock

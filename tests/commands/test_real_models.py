@@ -1,0 +1,87 @@
+"""Pretrained models on real images. These are not in the repository; see docs/development.md."""
+
+import os
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from support import ROOT, evaluate, float_convolutions, load_images, run_in_onnxruntime, run_stage
+
+SHARED = Path(os.environ.get("BITFLOCK_TEST_DATA", ROOT.parent / "shared/data"))
+RESNET = SHARED / "cifar10/resnet20_cifar10.onnx"
+MOBILENET = SHARED / "models/mobilenet_v1_0.25_128.onnx"
+SIGNED = ["data.mean=0.5", "data.std=0.5"]
+
+pytestmark = pytest.mark.skipif(
+    not RESNET.exists(), reason=f"needs real models and images in {SHARED}"
+)
+
+
+@pytest.fixture(scope="module")
+def sets(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sets")
+    for archive in [*SHARED.glob("cifar10/*.tar"), SHARED / "imagenet/imagenet.tar"]:
+        with tarfile.open(archive) as opened:
+            opened.extractall(folder)
+    return folder
+
+
+def top1_in_onnxruntime(run, data, float_layers, **preprocessing):
+    onnx.checker.check_model(run / "model.onnx", full_check=True)
+    classes = (data / "classes.txt").read_text().split()
+    files = sorted(data.glob("val/*/*"))
+    scores = run_in_onnxruntime(
+        run / "model.onnx", load_images(files, **preprocessing), run / "optimized.onnx"
+    )
+    assert float_convolutions(run / "optimized.onnx") == float_layers
+    return 100 * np.mean(scores.argmax(1) == [classes.index(file.parent.name) for file in files])
+
+
+def test_float_models_score_as_published(sets):
+    for model in (RESNET, RESNET.with_stem("resnet20_cifar10_bn")):
+        assert evaluate(model, sets / "cifar10")["top1"] == pytest.approx(91.73, abs=0.02)
+    assert evaluate(MOBILENET, sets / "imagenet", *SIGNED)["top1"] == pytest.approx(55.8, abs=0.5)
+
+
+def test_an_nhwc_model_of_opset_9_scores_as_in_onnxruntime(sets):
+    model = SHARED / "models/squeezenet_cifar10.onnx"
+    assert evaluate(model, sets / "cifar10", "data.mean=0", "data.std=1")["top1"] == pytest.approx(
+        77.06, abs=0.02
+    )
+
+
+def test_resnet20_keeps_its_accuracy_in_int8(sets, tmp_path):
+    data = sets / "cifar10"
+    sqnr = {}
+    for command in ("calibrate", "qat"):
+        metrics = run_stage(
+            command, RESNET, data, tmp_path / command, "train.epochs=1", "--workers=2"
+        )["metrics"]
+        assert metrics["top1"] >= 91.5
+        assert (tmp_path / command / "model.onnx").stat().st_size < 340_000
+        theirs = top1_in_onnxruntime(
+            tmp_path / command, data, 0, mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225]
+        )
+        assert theirs == pytest.approx(metrics["top1"], abs=0.1)
+        sqnr[command] = metrics["sqnr"]
+    assert sqnr["qat"] > sqnr["calibrate"]
+
+
+def test_qat_repairs_mobilenet(sets, tmp_path):
+    def fit(image):
+        return image.resize((146, 146), Image.BILINEAR).crop((9, 9, 137, 137))
+
+    data = sets / "imagenet"
+    sqnr = {}
+    for command in ("calibrate", "qat"):
+        metrics = run_stage(
+            command, MOBILENET, data, tmp_path / command, *SIGNED, "quant.calibrator=max"
+        )["metrics"]
+        theirs = top1_in_onnxruntime(tmp_path / command, data, 1, mean=0.5, std=0.5, fit=fit)
+        assert theirs == pytest.approx(metrics["top1"], abs=0.1)
+        sqnr[command] = metrics["sqnr"]
+    assert sqnr["qat"] >= sqnr["calibrate"] + 1

@@ -1,0 +1,195 @@
+#include "bitflock/fleet/fleet.h"
+
+#include <gmock/gmock.h>
+
+#include <barrier>
+#include <bit>
+
+#include "tests/support.h"
+
+namespace bitflock {
+namespace {
+
+using testing::Each;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+// Workers as threads of this process. Whole commands test the same verbs over MPI.
+class ThreadTransport : public Transport {
+ public:
+  struct Board {
+    explicit Board(int workers) : arrived(workers), buffers(workers), parts(workers) {}
+    std::barrier<> arrived;
+    std::vector<const std::byte*> buffers;
+    std::vector<const Parts*> parts;
+  };
+
+  ThreadTransport(Board& board, int rank) : board_(board), rank_(rank) {}
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int size() const override { return static_cast<int>(board_.buffers.size()); }
+  [[nodiscard]] int local_size() const override { return size(); }
+  [[noreturn]] void abort(const std::string& message) override { throw std::logic_error(message); }
+
+  void all_gather(std::byte* buffer, const Parts& parts) override {
+    exchange(buffer, parts, buffer, parts, false);
+  }
+  void all_to_all(const std::byte* sent, const Parts& sent_parts, std::byte* received,
+                  const Parts& parts) override {
+    exchange(sent, sent_parts, received, parts, true);
+  }
+
+ private:
+  void exchange(const std::byte* sent, const Parts& sent_parts, std::byte* received,
+                const Parts& parts, bool addressed) {
+    board_.buffers[rank_] = sent;
+    board_.parts[rank_] = &sent_parts;
+    board_.arrived.arrive_and_wait();
+    for (int from = 0; from < size(); ++from) {
+      const int part = addressed ? rank_ : from;
+      EXPECT_EQ(board_.parts[from]->sizes[part], parts.sizes[from]);
+      if (addressed || from != rank_) {
+        std::copy_n(board_.buffers[from] + board_.parts[from]->offsets[part], parts.sizes[from],
+                    received + parts.offsets[from]);
+      }
+    }
+    board_.arrived.arrive_and_wait();
+  }
+
+  Board& board_;
+  int rank_;
+};
+
+struct Ending {
+  std::vector<int> statuses;
+  Names messages;
+};
+
+Ending run_on(int workers, int threads, const std::function<void(Fleet&, int rank)>& program) {
+  ThreadTransport::Board board(workers);
+  Ending ending{std::vector<int>(workers)};
+  std::vector<std::jthread> running;
+  for (int rank = 0; rank < workers; ++rank) {
+    running.emplace_back([&, rank] {
+      Fleet fleet(std::make_unique<ThreadTransport>(board, rank), threads);
+      ending.statuses[rank] = fleet.run([&] { program(fleet, rank); },
+                                        [&](const auto& text) { ending.messages.push_back(text); });
+    });
+  }
+  running.clear();
+  return ending;
+}
+
+auto one_batch(Fleet& fleet, std::int64_t slices) {
+  return fleet.stream(
+      1, [=](std::int64_t) { return slices; },
+      [](std::int64_t, std::int64_t slice) { return slice; });
+}
+
+// Magnitudes that differ widely, so that any other order of additions changes the bits.
+at::Tensor slice_result(std::int64_t slice) {
+  return noise({13}, slice) * (noise({13}, 1000 + slice) * 3).exp();
+}
+
+at::Tensor serial_tree(std::int64_t begin, std::int64_t count) {
+  if (count == 1) return slice_result(begin);
+  const auto left =
+      static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(count - 1)));
+  return serial_tree(begin, left) + serial_tree(begin + left, count - left);
+}
+
+TEST(Fleet, SumsAsASerialTreeBitForBit) {
+  for (int workers = 1; workers <= 16; ++workers) {
+    const Ending ending = run_on(workers, 1 + workers % 3, [&](Fleet& fleet, int) {
+      for (std::int64_t slices = 1; slices <= 40; ++slices) {
+        EXPECT_TRUE(
+            fleet.sum(one_batch(fleet, slices).next(), slice_result).equal(serial_tree(0, slices)))
+            << slices << " slices on " << workers << " workers";
+      }
+    });
+    EXPECT_THAT(ending.statuses, Each(0));
+  }
+}
+
+TEST(Fleet, MergesByMinimumAndMaximum) {
+  const Ending ending = run_on(4, 2, [](Fleet& fleet, int) {
+    const auto signed_pair = [](std::int64_t slice) { return int_tensor({slice, -slice}); };
+    EXPECT_THAT(to_ints(fleet.sum(one_batch(fleet, 7).next(), signed_pair, Merge::max)),
+                ElementsAre(6, 0));
+    EXPECT_THAT(to_ints(fleet.sum(one_batch(fleet, 7).next(), signed_pair, Merge::min)),
+                ElementsAre(0, -6));
+  });
+  EXPECT_THAT(ending.statuses, Each(0));
+}
+
+TEST(Fleet, ASweepGathersEverySliceOnceAndInOrder) {
+  for (const int workers : {1, 3, 11}) {
+    std::atomic<int> loads = 0;
+    run_on(workers, 2, [&](Fleet& fleet, int) {
+      Ints seen;
+      for (auto sweep = fleet.sweep(100, [&](std::int64_t slice) { return ++loads, slice; });
+           !sweep.done();) {
+        for (const Ints& result :
+             fleet.gather(sweep.next(), [](std::int64_t slice) { return Ints{slice}; }))
+          seen.push_back(result.at(0));
+      }
+      EXPECT_EQ(seen, to_ints(at::arange(100)));
+    });
+    EXPECT_EQ(loads, 100);
+  }
+}
+
+TEST(Fleet, OneWorkerActsForAll) {
+  std::atomic<int> calls = 0;
+  run_on(3, 1, [&](Fleet& fleet, int) {
+    EXPECT_EQ(fleet.once([&] { return std::to_string(++calls); }), "1");
+  });
+  EXPECT_EQ(calls, 1);
+}
+
+void expect_ending(const Ending& ending, int status, const std::string& message) {
+  EXPECT_THAT(ending.statuses, Each(status));
+  EXPECT_THAT(ending.messages, ElementsAre(HasSubstr(message)));
+}
+
+TEST(Fleet, AFailureInOneSliceEndsAllWorkersWithOneMessage) {
+  const auto load = [](std::int64_t slice) {
+    return slice == 4 ? throw InputError("bad slice") : slice;
+  };
+  expect_ending(run_on(3, 2,
+                       [&](Fleet& fleet, int) {
+                         fleet.gather(fleet.sweep(6, load).next(),
+                                      [](std::int64_t) { return Ints{}; });
+                       }),
+                2, "bad slice (worker 2 on ");
+}
+
+TEST(Fleet, AFailureOutsideAnyVerbDoesNotHangTheOthers) {
+  expect_ending(run_on(3, 1,
+                       [](Fleet& fleet, int rank) {
+                         if (rank == 1) throw std::bad_alloc();
+                         fleet.sum(one_batch(fleet, 3).next(), slice_result);
+                       }),
+                1, "out of memory; lower train.slice or --threads (worker 1 on ");
+}
+
+TEST(Fleet, ASkippedVerbIsAnErrorAndNoHang) {
+  expect_ending(run_on(3, 1,
+                       [](Fleet& fleet, int rank) {
+                         if (rank != 2) fleet.once([] {});
+                       }),
+                1, "worker 2 is out of step");
+}
+
+TEST(Fleet, RefusesWhatWouldDependOnTheWorkers) {
+  expect_ending(run_on(2, 1, [](Fleet& fleet, int) { fleet.once([&] { fleet.once([] {}); }); }), 1,
+                "inside another");
+  expect_ending(run_on(2, 1,
+                       [](Fleet& fleet, int) {
+                         fleet.sum(fleet.sweep(4, [](std::int64_t slice) { return slice; }).next(),
+                                   slice_result);
+                       }),
+                1, "float sum over a sweep");
+}
+
+}  // namespace
+}  // namespace bitflock

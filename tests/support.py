@@ -1,0 +1,160 @@
+"""Running the program, and making small models and datasets for it."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+from PIL import Image
+
+ROOT = Path(__file__).resolve().parent.parent
+PROGRAM = ROOT / "build" / "bitflock"
+CLASSES = ["blue", "green", "red"]
+SIZE = 16
+PLAIN = ["data.mean=0", "data.std=1"]
+
+
+def attempt(*arguments, timeout=300):
+    command = [PROGRAM, *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, errors="replace", timeout=timeout
+    )
+
+
+def bitflock(*arguments):
+    result = attempt(*arguments)
+    assert result.returncode == 0, (arguments, result.stderr)
+    return result
+
+
+def run_stage(command, model, data, out, *arguments):
+    """Returns the run's summary."""
+    bitflock(command, model, "--data", data, "--out", out, *arguments)
+    return json.loads((out / "summary.json").read_text())
+
+
+def evaluate(model, data, *arguments):
+    return json.loads(bitflock("eval", model, "--data", data, "--json", *arguments).stdout)
+
+
+def predict_array(model, array, folder):
+    np.save(folder / "input.npy", array)
+    bitflock("predict", model, folder / "input.npy", "--out", folder / "outputs")
+    (written,) = (folder / "outputs").iterdir()
+    output = np.load(written)
+    written.unlink()
+    return output
+
+
+def run_in_onnxruntime(model, images, optimized=None, batch=100, widen_weights=False):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.optimized_model_filepath = str(optimized or "")
+    options.add_session_config_entry("session.x64quantprecision", str(int(widen_weights)))
+    session = onnxruntime.InferenceSession(model, options)
+    name = session.get_inputs()[0].name
+    starts = range(0, len(images), batch)
+    return np.concatenate([session.run(None, {name: images[i : i + batch]})[0] for i in starts])
+
+
+def operators_in(model):
+    return [node.op_type for node in onnx.load(model).graph.node]
+
+
+def float_convolutions(optimized):
+    return sum("Conv" in op and op != "QLinearConv" for op in operators_in(optimized))
+
+
+def weights_of(model):
+    return {w.name: numpy_helper.to_array(w) for w in onnx.load(model).graph.initializer}
+
+
+def load_images(files, mean=0.0, std=1.0, fit=lambda image: image):
+    pixels = np.stack([np.asarray(fit(Image.open(file).convert("RGB"))) for file in files])
+    normalized = (pixels.astype(np.float32) / 255 - np.float32(mean)) / np.float32(std)
+    return np.ascontiguousarray(normalized.transpose(0, 3, 1, 2))
+
+
+def write_pictures(folder, count, seed=0, classes=CLASSES):
+    """Noise, tinted by class."""
+    random = np.random.default_rng(seed)
+    for index in range(count):
+        label = index % len(classes)
+        pixels = random.integers(0, 160, (SIZE, SIZE, 3), np.uint8)
+        pixels[..., 2 - label % 3] += 90
+        path = folder / classes[label] / f"{index:03}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(path)
+    return folder
+
+
+class Net:
+    """An ONNX graph under construction, whose input is "x"."""
+
+    def __init__(self, shape=("N", 3, SIZE, SIZE), opset=17):
+        self.shape, self.opset = shape, opset
+        self.nodes, self.constants = [], []
+        self.random = np.random.default_rng(0)
+
+    def constant(self, values, name=None, dtype=np.float32):
+        name = name or f"c{len(self.constants)}"
+        self.constants.append(numpy_helper.from_array(np.asarray(values, dtype), name))
+        return name
+
+    def node(self, op, *inputs, name=None, **attributes):
+        name = name or f"{op.lower()}{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op, inputs, [name + "_out"], name, **attributes))
+        return name + "_out"
+
+    def conv(self, x, inputs, outputs, name, kernel=3, stride=1, group=1, gain=2.0):
+        shape = (outputs, inputs // group, kernel, kernel)
+        weights = self.random.normal(0, np.sqrt(gain / np.prod(shape[1:])), shape)
+        bias = self.constant(self.random.normal(0, 0.1, outputs), f"{name}.bias")
+        layout = {"pads": [kernel // 2] * 4, "strides": [stride] * 2, "group": group}
+        return self.node(
+            "Conv", x, self.constant(weights, f"{name}.weight"), bias, name=name, **layout
+        )
+
+    def norm(self, x, channels, name):
+        ranges = {"weight": (0.5, 1.5), "bias": (-0.2, 0.2), "mean": (-0.2, 0.2), "var": (0.5, 1.5)}
+        parameters = [
+            self.constant(self.random.uniform(*span, channels), f"{name}.{key}")
+            for key, span in ranges.items()
+        ]
+        return self.node("BatchNormalization", x, *parameters, name=name)
+
+    def classify(self, x, channels, classes=3):
+        features = self.node("Flatten", self.node("GlobalAveragePool", x))
+        weights = self.constant(self.random.normal(0, 0.3, (classes, channels)), "fc.weight")
+        bias = self.constant(np.zeros(classes), "fc.bias")
+        return self.node("Gemm", features, weights, bias, name="fc", transB=1)
+
+    def save(self, path, output, shape=None):
+        def port(name, sizes):
+            return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, sizes)
+
+        graph = helper.make_graph(
+            self.nodes, "test", [port("x", self.shape)], [port(output, shape)], self.constants
+        )
+        opsets = [helper.make_opsetid("", self.opset)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
+        if shape is None:
+            model = onnx.shape_inference.infer_shapes(model)
+        onnx.save(model, path)
+        return path
+
+
+def save_classifier(path, classes=3, softmax=False):
+    """Has batch normalization, a residual, a pool and a depthwise layer with ReLU6."""
+    net = Net()
+    stem = net.node("Relu", net.norm(net.conv("x", 3, 16, "stem.conv"), 16, "stem.norm"))
+    pooled = net.node("MaxPool", stem, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    residual = net.norm(net.conv(pooled, 16, 16, "block.conv"), 16, "block.norm")
+    block = net.node("Relu", net.node("Add", residual, pooled))
+    depthwise = net.conv(block, 16, 16, "depthwise", stride=2, group=16)
+    clipped = net.node("Clip", depthwise, net.constant(0), net.constant(6))
+    logits = net.classify(clipped, 16, classes)
+    return net.save(path, net.node("Softmax", logits) if softmax else logits)

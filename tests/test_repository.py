@@ -1,0 +1,55 @@
+"""The rules of the source tree, and the pages that must match the program."""
+
+import re
+
+import pytest
+
+from support import ROOT, bitflock
+
+FOLDERS = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+SOURCES = [path for path in (ROOT / "bitflock").rglob("*") if path.is_file()]
+
+
+def includes():
+    for source in SOURCES:
+        folder = source.relative_to(ROOT / "bitflock").parts[0]
+        for header in re.findall(r'^#include [<"](.+)[>"]', source.read_text(), re.MULTILINE):
+            yield source, folder, header
+
+
+def test_a_folder_includes_only_those_above_it():
+    assert sorted(FOLDERS) == sorted(path.name for path in (ROOT / "bitflock").iterdir())
+    for source, folder, header in includes():
+        if header.startswith("bitflock/"):
+            assert FOLDERS.index(header.split("/")[1]) <= FOLDERS.index(folder), (source, header)
+
+
+@pytest.mark.parametrize(
+    ("headers", "allowed"),
+    [
+        (("mpi.h", "nccl.h", "bitflock/fleet/transport.h"), ["fleet"]),
+        (("hwy/",), ["kernels"]),
+        (("onnx/",), ["graph"]),
+        (("ATen/", "c10/", "torch/"), FOLDERS[2:-1]),
+        (("torch/torch.h", "ATen/ATen.h"), []),  # each costs seconds in every file
+    ],
+)
+def test_libraries_stay_in_their_folders(headers, allowed):
+    assert [
+        s
+        for s, folder, header in includes()
+        if header.startswith(headers) and folder not in allowed
+    ] == []
+
+
+def test_the_settings_page_is_current():
+    assert (ROOT / "docs/settings.md").read_text() == bitflock("settings", "--markdown").stdout
+
+
+@pytest.mark.parametrize("command", ["train", "calibrate", "qat", "eval", "predict", "inspect"])
+def test_help_shows_an_example_and_the_settings(command):
+    assert re.search(
+        rf"Example:\n  bitflock {command} .*data\.mean",
+        bitflock(command, "--help").stdout,
+        re.DOTALL,
+    )

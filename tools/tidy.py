@@ -1,0 +1,71 @@
+"""Runs clang-tidy on every C++ source, skipping those whose content has passed before."""
+
+import hashlib
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+TIDY = Path(sys.executable).with_name("clang-tidy")
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "bitflock-tidy"
+INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
+
+
+def clang_flags(command: str) -> list[str]:
+    """The flags that decide what the source means. GCC's precompiled header is of no use here."""
+    words = shlex.split(command)
+    flags = [word for word in words if word.startswith(("-D", "-I", "-std="))]
+    return flags + [f"-isystem{words[i + 1]}" for i, word in enumerate(words) if word == "-isystem"]
+
+
+def with_own_headers(source: Path) -> list[Path]:
+    files = [source]
+    for file in files:
+        headers = [ROOT / name for name in INCLUDE.findall(file.read_text())]
+        files += [header for header in dict.fromkeys(headers) if header not in files]
+    return files
+
+
+def check(source: Path, flags: list[str]) -> bool:
+    rules = [ROOT / ".clang-tidy", *ROOT.glob("*/.clang-tidy"), *ROOT.glob("*/*/.clang-tidy")]
+    digest = hashlib.sha256(str(source.relative_to(ROOT)).encode())
+    for file in [
+        *sorted(rules),
+        *sorted(ROOT.glob("tools/requirements*")),
+        *with_own_headers(source),
+    ]:
+        digest.update(file.read_bytes())
+    passed = CACHE / digest.hexdigest()
+    if passed.exists():
+        return True
+    command = [str(TIDY), "--quiet", str(source), "--", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode == 0:
+        passed.touch()
+    else:
+        print(result.stdout or result.stderr, flush=True)
+    return result.returncode == 0
+
+
+def main() -> int:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    entries = json.loads((ROOT / "build/compile_commands.json").read_text())
+    flags = {Path(entry["file"]).resolve(): clang_flags(entry["command"]) for entry in entries}
+    sources = [Path(name).resolve() for name in sys.argv[1:]] or [
+        source
+        for folder in ("bitflock", "tests")
+        for source in sorted((ROOT / folder).rglob("*.cpp"))
+    ]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        results = list(pool.map(lambda source: check(source, flags[source]), sources))
+    print(f"clang-tidy: {results.count(False)} of {len(results)} files have findings")
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
