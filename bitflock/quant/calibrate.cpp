@@ -76,8 +76,11 @@ class Observer {
     at::Tensor total;
     sweep_samples(slices_, fleet_, progress_, activity, [&](const Batch<Slice>& batch) {
       const at::Tensor part = fleet_.sum(batch, measure_slice, merge).cpu();
-      if (total.defined()) merge_into(part, total, merge);
-      total = part;
+      if (total.defined()) {
+        merge_into(total, part, merge);
+      } else {
+        total = part;
+      }
     });
     return total;
   }
