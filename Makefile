@@ -2,7 +2,7 @@
 # make demo   trains and quantizes a small model on Fashion-MNIST
 # make test   runs all tests
 # make lint   checks format, clang-tidy, ruff and mypy; `make format` rewrites the format
-# make bench  measures speed and memory
+# make bench  measures speed and memory; `make bench-faults` disturbs runs and times their ends
 #
 # TORCH_ROOT=DIR uses an existing PyTorch (its `torch` folder) or LibTorch instead of downloading
 # one. The choice is remembered in build/.
@@ -13,7 +13,7 @@ WERROR ?= OFF
 JOBS ?= $(shell nproc)
 VENV := .venv/bin
 
-.PHONY: all configure demo test lint format bench clean
+.PHONY: all configure demo test lint format bench bench-faults clean
 .NOTPARALLEL:
 
 all: configure
@@ -27,7 +27,7 @@ demo: all
 	@tools/demo.sh
 
 test: all
-	cmake --build build --parallel $(JOBS) --target unit_tests
+	cmake --build build --parallel $(JOBS) --target unit_tests file_faults
 	build/unit_tests --gtest_brief=1
 	$(VENV)/python -m pytest
 
@@ -46,6 +46,11 @@ bench: all
 	@tools/install-packages.sh time
 	$(VENV)/python bench/qat_speed.py
 	$(VENV)/python bench/calibration_memory.py
+
+bench-faults: all
+	cmake --build build --target file_faults
+	$(VENV)/python bench/watch_cost.py
+	$(VENV)/python bench/chaos.py
 
 clean:
 	rm -rf build

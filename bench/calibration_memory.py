@@ -5,7 +5,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from workloads import PROGRAM, RESNET20
+from running import PROGRAM
+from workloads import RESNET20
 
 FEW, MANY = 512, 8192
 MOST_GROWTH = 0.10

@@ -15,7 +15,8 @@ import torch
 from torch.ao.quantization import get_default_qat_qconfig_mapping
 from torch.ao.quantization.quantize_fx import prepare_qat_fx
 
-from workloads import CLASSES, PROGRAM, RESNET18, RESNET20, Workload
+from running import PROGRAM
+from workloads import CLASSES, RESNET18, RESNET20, Workload
 
 TARGET = 3.0
 RATE = 1e-4

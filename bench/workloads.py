@@ -10,7 +10,6 @@ import torchvision
 from PIL import Image
 from torch import nn
 
-PROGRAM = Path(__file__).resolve().parent.parent / "build" / "bitflock"
 CLASSES = 10
 
 

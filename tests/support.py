@@ -10,8 +10,9 @@ import onnxruntime
 from onnx import helper, numpy_helper
 from PIL import Image
 
+from running import PROGRAM, Running, file_fault
+
 ROOT = Path(__file__).resolve().parent.parent
-PROGRAM = ROOT / "build" / "bitflock"
 CLASSES = ["blue", "green", "red"]
 SIZE = 16
 PLAIN = ["data.mean=0", "data.std=1"]
@@ -24,16 +25,55 @@ def attempt(*arguments, timeout=300):
     )
 
 
+def under_mpirun(*arguments):
+    """The words that start a user's own job on this host."""
+    words = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "plm", "isolated"]
+    return [*words, "--mca", "pml", "ob1", "--mca", "btl", "self,vader", *arguments]
+
+
 def bitflock(*arguments):
     result = attempt(*arguments)
     assert result.returncode == 0, (arguments, result.stderr)
     return result
 
 
+def error_of(*arguments, status=2, **options):
+    """The one message of a command that must fail."""
+    with Running(*arguments, **options) as run:
+        assert (run.finish(), run.file("output").read_text()) == (status, ""), run.messages()
+        before, message = run.messages().split("error: ")
+    assert "mpi" not in (before + message.split("'")[-1]).lower()
+    assert all(line.startswith("  ") for line in message.splitlines()[1:]), message
+    return message
+
+
+def summary_of(out):
+    return json.loads((out / "summary.json").read_text())
+
+
+def results_in(out):
+    """All of a finished run that must not depend on where or in how many pieces it ran."""
+    summary = summary_of(out)
+    for figures in (summary, *summary.get("stages", [])):
+        del figures["images_per_second"]
+    files = ("model.onnx", "metrics.jsonl", "recipe.yaml")
+    return {"summary": summary} | {name: (out / name).read_bytes() for name in files}
+
+
+def logged_steps(out):
+    log = out / "metrics.jsonl"
+    return log.read_text().count("\n") if log.exists() else 0
+
+
+def at_step(step, action, amount):
+    """A file fault for when a command logs its so-manieth step."""
+    return file_fault("*/metrics.jsonl", action, amount, nth=step)
+
+
 def run_stage(command, model, data, out, *arguments):
     """Returns the run's summary."""
     bitflock(command, model, "--data", data, "--out", out, *arguments)
-    return json.loads((out / "summary.json").read_text())
+    return summary_of(out)
 
 
 def evaluate(model, data, *arguments):

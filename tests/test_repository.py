@@ -46,7 +46,10 @@ def test_the_settings_page_is_current():
     assert (ROOT / "docs/settings.md").read_text() == bitflock("settings", "--markdown").stdout
 
 
-@pytest.mark.parametrize("command", ["train", "calibrate", "qat", "eval", "predict", "inspect"])
+@pytest.mark.parametrize(
+    "command",
+    ["train", "calibrate", "qat", "run", "resume", "eval", "predict", "inspect", "doctor"],
+)
 def test_help_shows_an_example_and_the_settings(command):
     assert re.search(
         rf"Example:\n  bitflock {command} .*data\.mean",

@@ -2,8 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <cstring>
 #include <stdexcept>
 #include <string>
+#include <string_view>
+#include <system_error>
 #include <utility>
 
 namespace bitflock {
@@ -33,10 +36,39 @@ using RunError = ErrorWithStatus<1>;
 /// Bad usage or bad input.
 using InputError = ErrorWithStatus<2>;
 
+/// A signal stopped the run.
+class Stopped : public Error {
+ public:
+  static constexpr int kStatusBase = 128;
+  explicit Stopped(int signal)
+      : Error(kStatusBase + signal, fmt::format("stopped by SIG{}", ::sigabbrev_np(signal))) {}
+};
+
 /// The first line of an exception's text. LibTorch appends a stack trace to its own.
 inline std::string first_line(const std::exception& error) {
   const std::string text = error.what();
   return text.substr(0, text.find('\n'));
+}
+
+/// Whether this is one of the ways in which C++, LibTorch and oneDNN say that memory ran out.
+inline bool means_out_of_memory(const std::exception& error) {
+  const std::string text = first_line(error);
+  // A thread's stack is memory too.
+  const auto* system = dynamic_cast<const std::system_error*>(&error);
+  return (system != nullptr && system->code() == std::errc::resource_unavailable_try_again) ||
+         text == "std::bad_alloc" || text.find("allocate memory") != std::string::npos ||
+         text == "could not create a primitive" || text == "could not execute a primitive";
+}
+
+/// Fewer threads leave the result as it is, so a run can be resumed with them.
+inline constexpr std::string_view kMemoryAdvice =
+    "use fewer --threads or workers on a host, or start again with a lower train.slice";
+
+/// Any exception, as the user is told of it.
+inline Error as_error(const std::exception& error) {
+  if (const auto* known = dynamic_cast<const Error*>(&error)) return *known;
+  if (means_out_of_memory(error)) return RunError("out of memory; {}", kMemoryAdvice);
+  return RunError("{}", first_line(error));
 }
 
 }  // namespace bitflock

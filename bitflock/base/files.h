@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -15,12 +16,18 @@ inline constexpr std::uint64_t kMaxFileBytes = (std::uint64_t{1} << 31U) - 1;
 /// The whole file. `kind` ("model", "image") says in an InputError what it was meant to be.
 std::string read_file(const fs::path& path, std::string_view kind);
 
+std::uint64_t size_of_file(const fs::path& path, std::string_view kind);
+
 /// Exactly `size` bytes, from `offset` on.
 std::string read_file_part(const fs::path& path, std::string_view kind, std::uint64_t offset,
                            std::uint64_t size);
 
 /// Replaces the file in one step: a reader, or a crash, finds the old content or the new.
 void write_file(const fs::path& path, std::string_view content);
+void write_file_in_pieces(const fs::path& path, std::span<const std::string_view> pieces);
+
+/// Follows a file's name until it is complete.
+inline constexpr std::string_view kPartialSuffix = ".partial";
 
 void append_to_file(const fs::path& path, std::string_view content);
 

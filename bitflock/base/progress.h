@@ -9,8 +9,9 @@ namespace bitflock {
 class Progress {
  public:
   virtual ~Progress() = default;
-  /// Starts an activity over `total` images; it ends when they are all done.
-  virtual void begin(std::string_view /*activity*/, std::int64_t /*total*/) {}
+  /// Starts an activity over `total` images, of which some may be `done`; it ends when all are.
+  virtual void begin(std::string_view /*activity*/, std::int64_t /*total*/, std::int64_t /*done*/) {
+  }
   virtual void advance(std::int64_t /*done*/, std::string_view /*detail*/) {}
   /// Something the user should know, on a line of its own.
   virtual void note(std::string_view /*message*/) {}

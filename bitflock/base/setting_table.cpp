@@ -98,6 +98,16 @@ std::span<const SettingSpec> setting_specs() {
      .choices = {"val", "test", "train", "holdout"}},
     {.key = "eval.images", .type = integer, .derived = "all",
      .help = "How many of them are scored; 0 skips scoring.", .min = 0},
+
+    {.key = "checkpoint.steps", .type = integer,
+     .derived = "by time: each minute, or rarer if that would cost over 2%",
+     .help = "Training steps between checkpoints.", .min = 1, .changes_result = false},
+    {.key = "fleet.timeout", .type = real, .fallback = "60",
+     .help = "Seconds of silence after which a worker counts as lost. A busy worker is not silent.",
+     .min = 1, .max = 1000000, .changes_result = false},
+    {.key = "fleet.stall", .type = real, .fallback = "900",
+     .help = "Seconds that a worker may spend on one file or one slice before it counts as stuck.",
+     .min = 1, .max = 1000000, .changes_result = false},
   };
   // clang-format on
   return specs;

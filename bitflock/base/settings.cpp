@@ -12,20 +12,6 @@
 namespace bitflock {
 namespace {
 
-const SettingSpec& spec_of(std::string_view key) {
-  const auto specs = setting_specs();
-  const auto found = std::ranges::find(specs, key, &SettingSpec::key);
-  if (found != specs.end()) return *found;
-  const std::string typed = lower_case(key.substr(0, 100));
-  const auto& nearest = *std::ranges::min_element(specs, {}, [&](const SettingSpec& spec) {
-    // "epochs" is as near to train.epochs as "train.epoch" is.
-    const std::string_view last_part = spec.key.substr(spec.key.find('.') + 1);
-    return std::min(edit_distance(typed, spec.key), edit_distance(typed, last_part) + 1);
-  });
-  throw InputError("unknown setting '{}'; did you mean '{}'? 'bitflock settings' lists them all",
-                   key, nearest.key);
-}
-
 [[noreturn]] void refuse(const SettingSpec& spec, std::string_view text) {
   throw InputError("setting {} must be {}, not '{}'", spec.key, spec.accepts(), text);
 }
@@ -69,32 +55,10 @@ std::string parse_text(const SettingSpec& spec, std::string_view text) {
 }
 
 template <class Parse>
-auto parse_list(const SettingSpec& spec, std::string_view text, Parse parse_item) {
-  std::vector<decltype(parse_item(spec, text))> items;
-  const std::string_view inner = unwrapped(text, {"[]", "()"});
-  if (inner.empty() && spec.type == SettingType::texts) return items;
-  for (const std::string& item : split(inner, ",")) items.push_back(parse_item(spec, item));
-  return items;
-}
-
-Settings::Value parse(const SettingSpec& spec, std::string_view text) {
-  switch (spec.type) {
-    case SettingType::integer:
-      return parse_number<std::int64_t>(spec, text);
-    case SettingType::real:
-      return parse_number<double>(spec, text);
-    case SettingType::boolean:
-      return parse_boolean(spec, text);
-    case SettingType::integers:
-      return parse_list(spec, text, parse_number<std::int64_t>);
-    case SettingType::reals:
-      return parse_list(spec, text, parse_number<double>);
-    case SettingType::texts:
-      return parse_list(spec, text, parse_text);
-    case SettingType::text:
-      break;
-  }
-  return parse_text(spec, text);
+auto parse_each(const SettingSpec& spec, const std::vector<std::string>& items, Parse parse_item) {
+  std::vector<decltype(parse_item(spec, ""))> values;
+  for (const std::string& item : items) values.push_back(parse_item(spec, item));
+  return values;
 }
 
 template <class T>
@@ -108,6 +72,20 @@ std::string spell(const std::vector<T>& items) {
 }
 
 }  // namespace
+
+const SettingSpec& spec_of(std::string_view key) {
+  const auto specs = setting_specs();
+  const auto found = std::ranges::find(specs, key, &SettingSpec::key);
+  if (found != specs.end()) return *found;
+  const std::string typed = lower_case(key.substr(0, 100));
+  const auto& nearest = *std::ranges::min_element(specs, {}, [&](const SettingSpec& spec) {
+    // "epochs" is as near to train.epochs as "train.epoch" is.
+    const std::string_view last_part = spec.key.substr(spec.key.find('.') + 1);
+    return std::min(edit_distance(typed, spec.key), edit_distance(typed, last_part) + 1);
+  });
+  throw InputError("unknown setting '{}'; did you mean '{}'? 'bitflock settings' lists them all",
+                   key, nearest.key);
+}
 
 std::string SettingSpec::accepts() const {
   std::string range;
@@ -134,13 +112,37 @@ std::string SettingSpec::accepts() const {
   return choices.size() == 1 ? options : "one of " + options;
 }
 
-Settings::Settings() {
+Settings::Settings(const Changes& changes) {
+  for (const auto& [key, value] : changes) {
+    if (value) values_.emplace(key, *value);
+  }
   for (const SettingSpec& spec : setting_specs()) {
-    if (!spec.fallback.empty()) set(spec.key, spec.fallback);
+    if (!spec.fallback.empty()) fill(spec.key, spec.fallback);
   }
 }
 
-void Settings::assign(std::string_view assignment) {
+Settings::Value Settings::parse(std::string_view key, std::string_view text) {
+  const SettingSpec& spec = spec_of(key);
+  text = trimmed(text);
+  if (spec.type == SettingType::integer) return parse_number<std::int64_t>(spec, text);
+  if (spec.type == SettingType::real) return parse_number<double>(spec, text);
+  if (spec.type == SettingType::boolean) return parse_boolean(spec, text);
+  if (spec.type == SettingType::text) return parse_text(spec, text);
+  const std::string_view inner = unwrapped(text, {"[]", "()"});
+  return parse_items(key, inner.empty() ? std::vector<std::string>{} : split(inner, ","));
+}
+
+Settings::Value Settings::parse_items(std::string_view key, const std::vector<std::string>& items) {
+  const SettingSpec& spec = spec_of(key);
+  if (spec.type == SettingType::texts) return parse_each(spec, items, parse_text);
+  if (spec.type == SettingType::integers && !items.empty())
+    return parse_each(spec, items, parse_number<std::int64_t>);
+  if (spec.type == SettingType::reals && !items.empty())
+    return parse_each(spec, items, parse_number<double>);
+  refuse(spec, spell(items));
+}
+
+std::pair<std::string, Settings::Value> Settings::parse_assignment(std::string_view assignment) {
   const std::size_t equals = assignment.find('=');
   if (equals == std::string_view::npos) {
     throw InputError("unexpected argument '{}'; a setting is written key=value, without spaces",
@@ -148,11 +150,11 @@ void Settings::assign(std::string_view assignment) {
   }
   std::string_view key = trimmed(assignment.substr(0, equals));
   for (int plus = 0; plus < 2 && key.starts_with('+'); ++plus) key.remove_prefix(1);
-  set(key, assignment.substr(equals + 1));
+  return {std::string(key), parse(key, assignment.substr(equals + 1))};
 }
 
 void Settings::set(std::string_view key, std::string_view text) {
-  values_.insert_or_assign(std::string(key), parse(spec_of(key), trimmed(text)));
+  values_.insert_or_assign(std::string(key), parse(key, text));
 }
 
 void Settings::fill(std::string_view key, std::string_view text) {
@@ -167,6 +169,17 @@ const Settings::Value& Settings::value(std::string_view key) const {
 
 std::string Settings::spelled(std::string_view key) const {
   return std::visit([](const auto& typed) { return spell(typed); }, value(key));
+}
+
+std::string Settings::comparable(std::string_view key) const {
+  if (!has(key)) return "not set";
+  return spec_of(key).is_path() ? "set" : spelled(key);
+}
+
+Facts Settings::facts() const {
+  Facts facts;
+  for (const SettingSpec& spec : setting_specs()) facts.add(spec.key, comparable(spec.key));
+  return facts;
 }
 
 std::string settings_help() {

@@ -3,11 +3,14 @@
 #include <cstdint>
 #include <limits>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <variant>
 #include <vector>
+
+#include "bitflock/base/facts.h"
 
 namespace bitflock {
 
@@ -25,11 +28,17 @@ struct SettingSpec {
   double min = -std::numeric_limits<double>::infinity();
   double max = std::numeric_limits<double>::infinity();
 
+  /// If not, it only says how a run is looked after, and a resumed run may have another value.
+  bool changes_result = true;
+
+  [[nodiscard]] bool is_path() const { return type == SettingType::text && choices.empty(); }
   /// What a value must be, in words.
   [[nodiscard]] std::string accepts() const;
 };
 
 std::span<const SettingSpec> setting_specs();
+/// An unknown key is an error that suggests the nearest one.
+const SettingSpec& spec_of(std::string_view key);
 
 /// The values of a run's settings. A setting with a derived default has none until it is filled.
 class Settings {
@@ -37,18 +46,33 @@ class Settings {
   using Value = std::variant<std::int64_t, double, bool, std::string, std::vector<std::int64_t>,
                              std::vector<double>, std::vector<std::string>>;
 
-  Settings();
+  /// What one source of settings says. Nothing, as a value, asks for the default.
+  using Changes = std::map<std::string, std::optional<Value>>;
 
+  explicit Settings(const Changes& changes = {});
+
+  static Value parse(std::string_view key, std::string_view text);
+  /// For a list whose items are already apart.
+  static Value parse_items(std::string_view key, const std::vector<std::string>& items);
   /// Takes `key=value`, `+key=value` or `++key=value`.
-  void assign(std::string_view assignment);
+  static std::pair<std::string, Value> parse_assignment(std::string_view assignment);
+
   void set(std::string_view key, std::string_view text);
   /// Sets a derived default: does nothing if the setting has a value.
   void fill(std::string_view key, std::string_view text);
   [[nodiscard]] bool has(std::string_view key) const { return values_.contains(key); }
 
   [[nodiscard]] const Value& value(std::string_view key) const;
+  [[nodiscard]] std::optional<Value> find(std::string_view key) const {
+    return has(key) ? std::optional(value(key)) : std::nullopt;
+  }
   /// The value as `set` would take it.
   [[nodiscard]] std::string spelled(std::string_view key) const;
+
+  /// The value for a comparison. A path is only "set", since what lies there is what counts.
+  [[nodiscard]] std::string comparable(std::string_view key) const;
+  /// Those of all settings.
+  [[nodiscard]] Facts facts() const;
 
   [[nodiscard]] std::int64_t integer(std::string_view key) const { return get<std::int64_t>(key); }
   [[nodiscard]] double real(std::string_view key) const { return get<double>(key); }

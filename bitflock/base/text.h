@@ -16,6 +16,9 @@ std::vector<std::string> split(std::string_view text, std::string_view separator
 /// Insertions, deletions, replacements and swaps of neighbours that turn one text into the other.
 std::size_t edit_distance(std::string_view from, std::string_view to);
 
+/// One word of a shell's command line that stands for exactly this text.
+std::string shell_quoted(std::string_view text);
+
 /// Text with every byte that is not part of valid UTF-8 read as Latin-1.
 std::string as_utf8(std::string_view text);
 

@@ -12,64 +12,102 @@ namespace {
 
 enum class Need : std::uint8_t { none, optional, required };
 
+// What the first word after a command is.
+enum class Operand : std::uint8_t { none, model, recipe, run };
+constexpr std::array kOperandNames = {"SETTINGS", "MODEL", "RECIPE", "RUN"};
+constexpr std::array kOperandHelp = {"", "An ONNX file", "A YAML file of stages and settings",
+                                     "A run folder"};
+
 struct Command {
   const char* name;
   const char* help;
   const char* example;
+  Operand operand;
   Need data;
   bool writes_run;
+
+  [[nodiscard]] const char* operand_name() const {
+    return kOperandNames.at(static_cast<std::size_t>(operand));
+  }
 };
 
-constexpr std::array<Command, 6> kCommands = {{
+constexpr std::array<Command, 9> kCommands = {{
     {"train", "Train or fine-tune a model in float",
-     "zoo:resnet20 --data cifar10 --out run train.epochs=30", Need::required, true},
+     "zoo:resnet20 --data cifar10 --out run train.epochs=30", Operand::model, Need::required, true},
     {"calibrate", "Quantize a model to int8 without training", "model.onnx --data images --out run",
-     Need::required, true},
+     Operand::model, Need::required, true},
     {"qat", "Calibrate if needed, then train the int8 model",
-     "model.onnx --data images --out run --workers 2", Need::required, true},
-    {"eval", "Score a model", "run/model.onnx --data images --json", Need::required, false},
+     "model.onnx --data images --out run --workers 2", Operand::model, Need::required, true},
+    {"run", "Run the stages of a recipe, one after the other",
+     "recipe.yaml --model model.onnx --data images --out run", Operand::recipe, Need::optional,
+     true},
+    {"resume", "Continue a run that was stopped or has failed", "run --workers 3", Operand::run,
+     Need::optional, true},
+    {"eval", "Score a model", "run/model.onnx --data images --json", Operand::model, Need::required,
+     false},
     {"predict", "Run a model on images, folders or .npy arrays",
-     "run/model.onnx cat.jpg photos --out predictions", Need::none, false},
+     "run/model.onnx cat.jpg photos --out predictions", Operand::model, Need::none, false},
     {"inspect", "Describe a model, and how a data folder fits it", "model.onnx --json",
-     Need::optional, false},
+     Operand::model, Need::optional, false},
+    {"doctor", "Check the install, this machine's fast paths, and the workers' exchange",
+     "--hosts a:4,b:4", Operand::none, Need::none, false},
 }};
 
 constexpr int kMostParallel = 4096;
+constexpr int kMostRetries = 1000;
 
-void declare(CLI::App& app, const Command& command, Job& job, Resources& resources,
-             std::vector<std::string>& words) {
-  const std::string name = command.name;
-  const CLI::Validator filled(
-      [](const std::string& text) { return text.empty() ? "must not be empty" : ""; }, "");
-  CLI::App& parser = *app.add_subcommand(name, command.help);
-  std::string words_help = "An ONNX file";
-  if (name == "train") words_help += " or zoo:resnet20";
-  if (name == "predict") words_help += ", then the inputs";
-  parser.add_option("MODEL", words, words_help + ", then any key=value settings")
-      ->required()
-      ->type_name("");
-  if (command.data != Need::none) {
-    parser.add_option("--data", job.data, "Class folders, a plain folder of images, or IDX files")
-        ->required(command.data == Need::required)
-        ->type_name("DIR")
-        ->check(filled);
-  }
-  if (command.writes_run || name == "predict") {
-    parser.add_option("--out", job.out, "The folder to write")
-        ->required()
-        ->type_name("DIR")
-        ->check(filled);
-  } else {
-    parser.add_flag("--json", job.json, "Print JSON");
-  }
-  if (command.writes_run) parser.add_flag("--force", job.force, "Overwrite the run in that folder");
+CLI::Option* add_path(CLI::App& parser, const char* flag, std::string& path, const char* type,
+                      const std::string& help) {
+  return parser.add_option(flag, path, help)->type_name(type)->check([](const std::string& text) {
+    return text.empty() ? "must not be empty" : "";
+  });
+}
+
+void declare_resources(CLI::App& parser, const Command& command, Resources& resources) {
   parser.add_option("--workers", resources.workers, "Worker processes (1, or those of mpirun)")
       ->check(CLI::Range(1, kMostParallel));
+  add_path(parser, "--hosts", resources.hosts, "LIST",
+           "Hosts to reach by ssh, with their workers: a:4,b:4");
   parser
       .add_option("--threads", resources.threads, "Threads in each worker (its share of the cores)")
       ->check(CLI::Range(1, kMostParallel));
   parser.add_option("--device", resources.device, "Where to compute (cpu)")
       ->check(CLI::IsMember({"cpu", "cuda"}));
+  if (!command.writes_run) return;
+  parser
+      .add_option("--retries", resources.retries,
+                  "Times to resume by itself after a worker is lost (0)")
+      ->check(CLI::Range(0, kMostRetries));
+}
+
+void declare(CLI::App& app, const Command& command, Job& job, Resources& resources,
+             std::vector<std::string>& words) {
+  const std::string name = command.name;
+  const bool resumes = command.operand == Operand::run;
+  CLI::App& parser = *app.add_subcommand(name, command.help);
+  std::string words_help = kOperandHelp.at(static_cast<std::size_t>(command.operand));
+  if (name == "train") words_help += " or zoo:resnet20";
+  if (name == "predict") words_help += ", then the inputs";
+  words_help += words_help.empty() ? "Any" : ", then any";
+  parser.add_option(command.operand_name(), words, words_help + " key=value settings")
+      ->required(command.operand != Operand::none)
+      ->type_name("");
+  if (command.operand == Operand::recipe || resumes) {
+    add_path(parser, "--model", job.model, "FILE",
+             resumes ? "The run's model, if it has moved" : "In place of the recipe's");
+  }
+  if (command.data != Need::none) {
+    add_path(parser, "--data", job.data, "DIR",
+             resumes ? "The run's data, if it has moved"
+                     : "Class folders, a plain folder of images, or IDX files")
+        ->required(command.data == Need::required);
+  }
+  const bool starts_run = command.writes_run && !resumes;
+  if (starts_run || name == "predict")
+    add_path(parser, "--out", job.out, "DIR", "The folder to write")->required();
+  if (starts_run) parser.add_flag("--force", job.force, "Overwrite the run in that folder");
+  if (name == "eval" || name == "inspect") parser.add_flag("--json", job.json, "Print JSON");
+  declare_resources(parser, command, resources);
   parser.footer(
       fmt::format("Example:\n  bitflock {} {}\n\n{}", name, command.example, settings_help()));
   parser.callback([&job, name] { job.command = name; });
@@ -82,18 +120,23 @@ bool is_setting(const std::string& word) {
   return equals != std::string::npos && word.find('/') > equals && !fs::exists(word, unreadable);
 }
 
-void sort_words(const std::vector<std::string>& words, Job& job) {
+void sort_words(const std::vector<std::string>& words, const Command& command, Job& job) {
+  const std::array<std::string*, 4> operands = {nullptr, &job.model, &job.recipe, &job.out};
+  std::string* operand = operands.at(static_cast<std::size_t>(command.operand));
   for (const std::string& word : words) {
-    if (!is_setting(word) && job.model.empty()) {
-      job.model = word;
+    if (!is_setting(word) && operand != nullptr && operand->empty()) {
+      *operand = word;
     } else if (!is_setting(word) && job.command == "predict") {
       job.inputs.push_back(word);
     } else {
-      job.settings.assign(word);
+      auto [key, value] = Settings::parse_assignment(word);
+      job.given[key] = std::move(value);
     }
   }
-  if (job.model.empty())
-    throw InputError("MODEL is required; see 'bitflock {} --help'", job.command);
+  job.settings = Settings(job.given);
+  if (operand != nullptr && operand->empty())
+    throw InputError("{} is required; see 'bitflock {} --help'", command.operand_name(),
+                     job.command);
   if (job.command == "predict" && job.inputs.empty())
     throw InputError("predict needs an image, a folder or a .npy file after the model");
 }
@@ -135,7 +178,7 @@ int run(const std::vector<std::string>& arguments) {
     std::cout << (markdown ? settings_reference() : settings_help());
     return 0;
   }
-  sort_words(words, job);
+  sort_words(words, *std::ranges::find(kCommands, job.command, &Command::name), job);
   return execute(job, resources, arguments);
 }
 

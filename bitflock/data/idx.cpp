@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "bitflock/base/activity.h"
 #include "bitflock/base/error.h"
 
 namespace bitflock {
@@ -14,6 +15,7 @@ constexpr std::string_view kKind = "IDX file";
 class IdxFile {
  public:
   IdxFile(fs::path path, std::size_t rank) : path_(std::move(path)), header_size_(4 + 4 * rank) {
+    const UsingFile use("reading", path_);
     const std::unique_ptr<gzFile_s, int (*)(gzFile)> file(gzopen(path_.c_str(), "rb"), gzclose);
     if (!file) refuse("it cannot be opened");
     const std::string header = read(file.get(), header_size_);

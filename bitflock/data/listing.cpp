@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "bitflock/base/activity.h"
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
 #include "bitflock/data/idx.h"
@@ -26,6 +27,7 @@ struct Entries {
 std::string name_of(const std::string& path) { return fs::path(path).filename(); }
 
 Entries entries_of(const fs::path& folder) {
+  const UsingFile use("listing", folder);
   Entries entries;
   std::error_code error;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
@@ -58,11 +60,21 @@ std::string_view split_named(const std::string& name) {
   return "";
 }
 
+// People put their runs beside the classes, and a run must not change the data that it resumes on.
+bool holds_runs(const fs::path& folder) {
+  std::error_code unreadable;
+  return std::ranges::any_of(
+      fs::recursive_directory_iterator(folder, unreadable),
+      [](const fs::directory_entry& entry) { return entry.path().filename() == kRunLockFile; });
+}
+
 SplitListing list_split(const fs::path& folder, std::vector<std::string>& notes) {
   const Entries entries = entries_of(folder);
   SplitListing split;
   for (const std::string& class_folder : entries.folders) {
-    for (std::string& image : list_images(class_folder)) {
+    std::vector<std::string> images = list_images(class_folder);
+    if (images.empty() && holds_runs(class_folder)) continue;
+    for (std::string& image : images) {
       split.files.push_back(std::move(image));
       split.labels.push_back(std::ssize(split.folders));
     }

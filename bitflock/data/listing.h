@@ -1,6 +1,6 @@
 #pragma once
 
-// What a data folder holds. One worker looks, and the others get its listing.
+// What a data folder holds.
 
 #include <cstdint>
 #include <map>
@@ -10,6 +10,9 @@
 #include "bitflock/base/files.h"
 
 namespace bitflock {
+
+/// Every run folder has this file, which tells it from a class folder.
+inline constexpr const char* kRunLockFile = ".bitflock-lock";
 
 struct SplitListing {
   std::vector<std::string> files;  // sorted; or else

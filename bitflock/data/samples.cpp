@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "bitflock/base/activity.h"
 #include "bitflock/base/files.h"
 
 namespace bitflock {
@@ -16,6 +17,7 @@ class ImageFiles : public ImageSource {
   explicit ImageFiles(std::vector<std::string> paths) : paths_(std::move(paths)) {}
   [[nodiscard]] std::int64_t size() const override { return std::ssize(paths_); }
   [[nodiscard]] Image load(std::int64_t index) const override {
+    const UsingFile use("reading", paths_[index]);
     return decode_image(read_file(paths_[index], "image"), paths_[index]);
   }
 

@@ -4,6 +4,8 @@
 
 #include <utility>
 
+#include "bitflock/base/activity.h"
+
 namespace bitflock {
 
 void compute_on_this_thread_only() {
@@ -16,21 +18,12 @@ void compute_on_this_thread_only() {
 Lanes::Lanes(int count) {
   compute_on_this_thread_only();
   for (int lane = 1; lane < count; ++lane) {
-    threads_.emplace_back([this] {
+    threads_.emplace_back([this](const std::stop_token& closing) {
       compute_on_this_thread_only();
       std::unique_lock lock(mutex_);
-      while (!closing_) {
-        changed_.wait(lock, [this] { return closing_ || has_work(); });
-        work_through(lock);
-      }
+      while (changed_.wait(lock, closing, [this] { return has_work(); })) work_through(lock);
     });
   }
-}
-
-Lanes::~Lanes() {
-  const std::scoped_lock lock(mutex_);
-  closing_ = true;
-  changed_.notify_all();
 }
 
 void Lanes::work_through(std::unique_lock<std::mutex>& lock) {
@@ -44,6 +37,7 @@ void Lanes::work_through(std::unique_lock<std::mutex>& lock) {
     } catch (...) {
       failure = std::current_exception();
     }
+    count_move();
     lock.lock();
     if (failure && (!failure_ || index < failed_index_)) {
       failure_ = failure;

@@ -18,9 +18,6 @@ void compute_on_this_thread_only();
 class Lanes {
  public:
   explicit Lanes(int count);
-  Lanes(const Lanes&) = delete;
-  Lanes& operator=(const Lanes&) = delete;
-  ~Lanes();
 
   [[nodiscard]] int count() const { return static_cast<int>(threads_.size()) + 1; }
 
@@ -33,14 +30,13 @@ class Lanes {
   void work_through(std::unique_lock<std::mutex>& lock);
 
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable_any changed_;
   const std::function<void(std::int64_t)>* work_ = nullptr;
   std::int64_t next_ = 0;
   std::int64_t end_ = 0;
   int busy_ = 0;
   std::exception_ptr failure_;
   std::int64_t failed_index_ = 0;
-  bool closing_ = false;
   std::vector<std::jthread> threads_;
 };
 

@@ -25,11 +25,9 @@ void blame(const Node& node) {
   } catch (const Error&) {
     throw;
   } catch (const std::exception& error) {
-    const std::string cause = first_line(error);
-    if (cause.find("alloc") != std::string::npos) {
-      throw RunError("out of memory in node '{}'; lower train.slice or --threads", node.label());
-    }
-    throw InputError("node '{}' ({}) cannot run: {}", node.label(), node.op, cause);
+    if (means_out_of_memory(error))
+      throw RunError("out of memory in node '{}'; {}", node.label(), kMemoryAdvice);
+    throw InputError("node '{}' ({}) cannot run: {}", node.label(), node.op, first_line(error));
   }
 }
 

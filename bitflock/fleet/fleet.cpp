@@ -1,33 +1,15 @@
 #include "bitflock/fleet/fleet.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 
-#include "bitflock/base/error.h"
 #include "bitflock/fleet/cores.h"
+#include "bitflock/fleet/judge.h"
+#include "bitflock/fleet/majority.h"
+#include "bitflock/fleet/signals.h"
 
 namespace bitflock {
 namespace {
-
-// A failure that all workers know of, and are all throwing.
-class SharedError : public Error {
- public:
-  using Error::Error;
-};
-
-Error current_error() {
-  try {
-    throw;
-  } catch (const Error& error) {
-    return error;
-  } catch (const std::bad_alloc&) {
-    return RunError("out of memory; lower train.slice or --threads");
-  } catch (const std::exception& error) {
-    return RunError("{}", first_line(error));
-  }
-}
 
 template <class T>
 std::vector<T> all_gather_values(Transport& transport, const T& own) {
@@ -42,16 +24,24 @@ std::string counted(std::int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
+int workers_on_this_host(const Transport& transport) {
+  return static_cast<int>(
+      std::ranges::count(transport.hosts(), transport.hosts()[transport.rank()]));
+}
+
 }  // namespace
 
 Fleet::Fleet(std::unique_ptr<Transport> transport, int threads, at::Device device)
     : transport_(std::move(transport)),
       device_(device),
-      lanes_(threads > 0 ? threads : cores_for_worker(transport_->local_size())) {
+      lanes_(threads > 0 ? threads : cores_for_worker(workers_on_this_host(*transport_))) {
   for (const int count : all_gather_values(*transport_, lanes_.count())) total_lanes_ += count;
 }
 
-Progress& Fleet::voice(Progress& shown) { return transport_->rank() == 0 ? shown : silence_; }
+Progress& Fleet::voice(Progress& shown) {
+  if (transport_->rank() == 0) voice_ = &shown;
+  return *voice_;
+}
 
 std::string Fleet::describe() const {
   return fmt::format("{}, {} in all", counted(transport_->size(), "worker"),
@@ -78,14 +68,17 @@ Share Fleet::share_of(std::int64_t slices) const {
   return Share::of(slices, transport_->rank(), transport_->size());
 }
 
-std::string Fleet::worker_name() const {
-  std::array<char, 256> host{};
-  ::gethostname(host.data(), host.size() - 1);
-  return fmt::format("worker {} on {}", transport_->rank(), host.data());
+std::string Fleet::name_of(std::size_t worker) const {
+  return worker_name(static_cast<int>(worker), transport_->hosts()[worker]);
+}
+
+void Fleet::abort(const std::exception& error) {
+  transport_->abort(fmt::format("{} ({})", as_error(error).what(), name_of(transport_->rank())));
+  std::terminate();  // the compiler cannot know that no override returns
 }
 
 std::unique_ptr<Prefetcher> Fleet::prefetch(
-    std::int64_t batches, const std::function<std::int64_t(std::int64_t)>& slices_in,
+    Share batches, const std::function<std::int64_t(std::int64_t)>& slices_in,
     Prefetcher::Load load) {
   return std::make_unique<Prefetcher>(
       batches, [this, slices_in](std::int64_t batch) { return share_of(slices_in(batch)); },
@@ -105,63 +98,91 @@ std::vector<std::string> Fleet::share_payloads(const std::vector<Header>& header
     transport_->all_gather(reinterpret_cast<std::byte*>(all.data()), parts);
     for (std::size_t rank = 0; rank < headers.size(); ++rank)
       payloads[rank] = all.substr(parts.offsets[rank], sizes[rank]);
-  } catch (const std::exception&) {
-    transport_->abort(fmt::format("{} ({})", current_error().what(), worker_name()));
+  } catch (const std::exception& error) {
+    abort(error);
   }
   return payloads;
 }
 
 // Every verb starts with the same exchange, so a worker that failed anywhere meets the others in
 // whichever verb they have reached.
-std::vector<Fleet::Header> Fleet::meet(Verb verb, std::int64_t slices,
+std::vector<Fleet::Header> Fleet::meet(Verb verb, const SpreadSlices& batch,
                                        const std::function<void(Header&)>& own_work) {
   if (inside_verb_.exchange(true))
     throw std::logic_error("a verb of the fleet was called inside another");
-  Header own{static_cast<std::int64_t>(verb), slices};
+  Header own{{static_cast<std::int64_t>(verb), batch.batch, batch.count}};
   std::string message;
+  const Clock::time_point began = Clock::now();
   try {
     own_work(own);
-  } catch (const std::exception&) {
-    const Error error = current_error();
+  } catch (const std::exception& cause) {
+    const Error error = as_error(cause);
     own.status = error.exit_status();
     message = error.what();
-  }
-  inside_verb_ = false;
-  if (own.status != 0) {
-    message += fmt::format("\n({})", worker_name());
     own.size = std::ssize(message);
   }
+  inside_verb_ = false;
+  own.signal = noted_stop_signal();
+  own.clock = std::chrono::duration<double>(Clock::now() - started_).count();
+  if (const std::int64_t slices = share_of(batch.count).size(); slices > 0) {
+    own.lap = {(slices + lanes_.count() - 1) / lanes_.count(),
+               std::chrono::duration<double>(Clock::now() - began).count()};
+  }
   std::vector<Header> headers = all_gather_values(*transport_, own);
-
-  const auto has_failed = [](const Header& header) { return header.status != 0; };
-  const auto failed = std::ranges::find_if(headers, has_failed);
-  if (failed != headers.end()) {
-    for (Header& header : headers) header.size = has_failed(header) ? header.size : 0;
-    std::string first = share_payloads(headers, message)[failed - headers.begin()];
-    // The worker's name is noise where all fail alike, or where one worker acts for all.
-    const std::size_t name = first.rfind('\n');
-    const bool for_all = failed->verb == static_cast<std::int64_t>(Verb::once) ||
-                         std::ranges::all_of(headers, has_failed);
-    if (for_all) {
-      first.erase(name);
-    } else {
-      first[name] = ' ';
-    }
-    throw SharedError(static_cast<int>(failed->status), first);
-  }
-  for (std::size_t rank = 1; rank < headers.size(); ++rank) {
-    if (headers[rank].verb != headers[0].verb || headers[rank].slices != headers[0].slices) {
-      throw SharedError(RunError::kStatus,
-                        fmt::format("worker {} is out of step with worker 0; start all workers "
-                                    "with the same program and arguments",
-                                    rank));
-    }
-  }
+  throw_first_failure(headers, message);
+  require_one_step(headers);
+  take_note_of(headers);
   return headers;
 }
 
+void Fleet::throw_first_failure(std::vector<Header> headers, const std::string& own_message) {
+  const auto has_failed = [](const Header& header) { return header.status != 0; };
+  const auto failed = std::ranges::find_if(headers, has_failed);
+  if (failed == headers.end()) return;
+  for (Header& header : headers) header.size = has_failed(header) ? header.size : 0;
+  const std::size_t worker = failed - headers.begin();
+  const std::string message = share_payloads(headers, own_message)[worker];
+  // The worker's name is noise where all fail alike, or where one worker acts for all.
+  const bool for_all = failed->step.verb == static_cast<std::int64_t>(Verb::once) ||
+                       std::ranges::all_of(headers, has_failed);
+  throw SharedError(static_cast<int>(failed->status),
+                    for_all ? message : fmt::format("{} ({})", message, name_of(worker)));
+}
+
+std::string Fleet::Step::text() const {
+  constexpr std::array kVerbs = {"sum", "gather", "once", "ask_each", "the end"};
+  const std::string name = verb < std::ssize(kVerbs) ? kVerbs.at(verb) : "an unknown verb";
+  return slices == 0
+             ? name
+             : fmt::format("{} of batch {} with {}", name, batch + 1, counted(slices, "slice"));
+}
+
+void Fleet::require_one_step(const std::vector<Header>& headers) const {
+  const auto split = odd_one_out(headers, &Header::step);
+  if (!split) return;
+  throw SharedError(RunError::kStatus,
+                    fmt::format("{} is out of step: it has reached {}, but {} {}",
+                                name_of(split->odd), headers[split->odd].step.text(),
+                                name_of(split->usual), headers[split->usual].step.text()));
+}
+
+void Fleet::take_note_of(const std::vector<Header>& headers) {
+  seconds_ = headers.front().clock;
+  std::vector<Pace::Lap> laps;
+  for (const Header& header : headers) {
+    if (stop_signal_ == 0) stop_signal_ = static_cast<int>(header.signal);
+    laps.push_back(header.lap);
+  }
+  if (const auto slow = pace_.add(laps, patience_)) {
+    voice_->note(fmt::format(
+        "warning: {} is slow: it takes {:.1f} times as long as the others, who wait for it",
+        name_of(slow->worker), slow->factor));
+  }
+}
+
 int Fleet::run(const std::function<void()>& program,
-               const std::function<void(const std::string&)>& report) {
+               const std::function<void(int, const std::string&)>& report) {
+  Error ending(0, "");
   try {
     std::exception_ptr failure;
     try {
@@ -171,21 +192,23 @@ int Fleet::run(const std::function<void()>& program,
     } catch (const std::exception&) {
       failure = std::current_exception();
     }
-    meet(Verb::finish, 0, [&](Header&) {
+    meet(Verb::finish, {}, [&](Header&) {
       if (failure) std::rethrow_exception(failure);
     });
-    return 0;
   } catch (const SharedError& error) {
-    if (transport_->rank() == 0) report(error.what());
-    return error.exit_status();
+    ending = error;
   }
+  voice_ = &silence_;
+  if (transport_->rank() == 0) report(ending.exit_status(), ending.what());
+  all_gather_values(*transport_, 0);  // mpirun would end worker 0 before its last words
+  return ending.exit_status();
 }
 
 at::Tensor Fleet::sum_any(const SpreadSlices& batch, Merge merge,
                           const std::function<at::Tensor(const std::any&)>& compute) {
   TreeSum tree(merge);
   std::vector<at::Tensor> subtrees;
-  const std::vector<Header> headers = meet(Verb::sum, batch.count, [&](Header& own) {
+  const std::vector<Header> headers = meet(Verb::sum, batch, [&](Header& own) {
     const Share share = share_of(batch.count);
     lanes_.for_each(share.size(), [&](std::int64_t index) {
       const std::int64_t slice = share.begin + index;
@@ -208,24 +231,24 @@ at::Tensor Fleet::sum_any(const SpreadSlices& batch, Merge merge,
     const bool has_slices = Share::of(batch.count, rank, transport_->size()).size() > 0;
     if (has_slices && (headers[rank].size != model.size || headers[rank].type != model.type)) {
       throw SharedError(RunError::kStatus,
-                        fmt::format("worker {} has a result of another size than worker {}", rank,
-                                    headers.size() - 1));
+                        fmt::format("{} has {} values to add in batch {}, but {} has {}",
+                                    name_of(rank), headers[rank].size, batch.batch + 1,
+                                    name_of(headers.size() - 1), model.size));
     }
   }
   try {
     return exchange_subtrees(
         *transport_, batch.count, merge, std::move(subtrees), model.size,
         at::TensorOptions(static_cast<at::ScalarType>(model.type)).device(device_));
-  } catch (const std::exception&) {
-    transport_->abort(fmt::format("{} ({})", current_error().what(), worker_name()));
+  } catch (const std::exception& error) {
+    abort(error);
   }
-  return {};
 }
 
 std::vector<std::string> Fleet::gather_any(
     const SpreadSlices& batch, const std::function<std::string(const std::any&)>& compute) {
   std::string own;  // each result behind its length
-  const std::vector<Header> headers = meet(Verb::gather, batch.count, [&](Header& header) {
+  const std::vector<Header> headers = meet(Verb::gather, batch, [&](Header& header) {
     const Share share = share_of(batch.count);
     std::vector<std::string> results(share.size());
     lanes_.for_each(share.size(), [&](std::int64_t index) {
@@ -249,11 +272,24 @@ std::vector<std::string> Fleet::gather_any(
 
 std::string Fleet::once_any(const std::function<std::string()>& work) {
   std::string result;
-  const std::vector<Header> headers = meet(Verb::once, 0, [&](Header& header) {
+  const std::vector<Header> headers = meet(Verb::once, {}, [&](Header& header) {
     if (transport_->rank() == 0) result = work();
     header.size = std::ssize(result);
   });
   return transport_->size() == 1 ? result : share_payloads(headers, result).front();
+}
+
+std::vector<std::pair<std::string, std::string>> Fleet::ask_each(
+    const std::function<std::string()>& work) {
+  std::string own;
+  const std::vector<Header> headers = meet(Verb::ask_each, {}, [&](Header& header) {
+    own = work();
+    header.size = std::ssize(own);
+  });
+  std::vector<std::pair<std::string, std::string>> answers;
+  for (std::string& answer : share_payloads(headers, own))
+    answers.emplace_back(name_of(answers.size()), std::move(answer));
+  return answers;
 }
 
 }  // namespace bitflock

@@ -3,15 +3,20 @@
 #include <ATen/core/Tensor.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstring>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <string>
 #include <type_traits>
 #include <vector>
 
+#include "bitflock/base/error.h"
+#include "bitflock/base/facts.h"
 #include "bitflock/base/progress.h"
 #include "bitflock/exec/lanes.h"
+#include "bitflock/fleet/pace.h"
 #include "bitflock/fleet/prefetcher.h"
 #include "bitflock/fleet/transport.h"
 #include "bitflock/fleet/tree_sum.h"
@@ -59,8 +64,12 @@ class Fleet {
   [[nodiscard]] at::Device device() const { return device_; }
   /// For work that every worker does alike.
   Lanes& lanes() { return lanes_; }
-  /// `shown` on the one worker that talks to the user, and a silent stand-in on the others.
+  /// `shown` on the one worker that talks to the user, and a silent stand-in on the others. The
+  /// fleet's own warnings go there too.
   Progress& voice(Progress& shown);
+  /// How many seconds a slow worker may cost before it is named.
+  void set_patience(double seconds) { patience_ = seconds; }
+  [[nodiscard]] double patience() const { return patience_; }
   /// For messages and reports only, such as "2 workers with 4 threads each".
   [[nodiscard]] std::string describe() const;
   /// For messages only: how many lanes have nothing to do in a batch of so many slices.
@@ -68,17 +77,37 @@ class Fleet {
   /// Refuses a job that has another size than the user asked for.
   void require_workers(int count) const;
 
-  /// Runs the program and returns the exit status. If it fails on any worker it fails on all, and
-  /// one of them passes the message to `report`.
+  /// Runs the program and returns the exit status. If it fails on any worker it fails on all. One
+  /// of them passes the status and the message to `report`.
   int run(const std::function<void()>& program,
-          const std::function<void(const std::string&)>& report);
+          const std::function<void(int, const std::string&)>& report);
 
-  /// Batches of `slices_in(batch)` slices, each made by `load(batch, slice)` where it is needed.
+  // These two are as of the last verb, and so the same on every worker.
+
+  /// The signal by which some worker was asked to stop, or 0.
+  [[nodiscard]] int stop_signal() const { return stop_signal_; }
+  /// Seconds since the fleet started.
+  [[nodiscard]] double seconds() const { return seconds_; }
+
+  /// Each worker's name with what `work` returned there, in order.
+  std::vector<std::pair<std::string, std::string>> ask_each(
+      const std::function<std::string()>& work);
+  /// Refuses, by name, any of the facts about `subject` that differs between workers.
+  void require_same(std::string_view subject, const std::function<Facts()>& facts);
+  /// Warns if the workers' machines are not of one `kind`, and may therefore compute other bits.
+  void compare_machines(const std::string& kind);
+  /// Checks that all workers have computed the same `replica` of `subject`. Where their machines
+  /// differ, all take worker 0's instead, and the result says that this was needed.
+  bool unify(std::string_view subject, std::string& replica);
+
+  /// The batches from `first` to before `batches`, of `slices_in(batch)` slices, each made by
+  /// `load(batch, slice)` where it is needed.
   template <class Load>
-  auto stream(std::int64_t batches, std::function<std::int64_t(std::int64_t)> slices_in,
-              Load load) {
+  auto stream(std::int64_t batches, std::function<std::int64_t(std::int64_t)> slices_in, Load load,
+              std::int64_t first = 0) {
     Stream<std::invoke_result_t<Load, std::int64_t, std::int64_t>> stream;
-    stream.source_ = prefetch(batches, slices_in, std::move(load));
+    stream.source_ = prefetch({first, batches}, slices_in, std::move(load));
+    stream.next_ = first;
     stream.slices_in_ = std::move(slices_in);
     stream.batches_ = batches;
     return stream;
@@ -138,24 +167,46 @@ class Fleet {
   }
 
  private:
-  enum class Verb : std::uint8_t { sum, gather, once, finish };
-  /// What the workers tell each other before any data moves.
-  struct Header {
+  using Clock = std::chrono::steady_clock;
+  /// A failure that all workers know of, and are all throwing.
+  class SharedError : public Error {
+   public:
+    using Error::Error;
+  };
+  enum class Verb : std::uint8_t { sum, gather, once, ask_each, finish };
+  /// Where in the program a worker is.
+  struct Step {
     std::int64_t verb = 0;
+    std::int64_t batch = 0;
     std::int64_t slices = 0;
+
+    [[nodiscard]] std::string text() const;
+    bool operator==(const Step&) const = default;
+  };
+  /// What the workers tell each other before any data moves. Different builds must still agree on
+  /// this much, to find out that they differ.
+  struct Header {
+    Step step;
     std::int64_t size = 0;    // elements of a sum, else bytes of the payload
     std::int64_t type = 0;    // of a sum's elements
     std::int64_t status = 0;  // the exit status, if the worker failed
+    std::int64_t signal = 0;
+    double clock = 0;
+    Pace::Lap lap{};
   };
 
   [[nodiscard]] std::int64_t sweep_round() const;
   [[nodiscard]] Share share_of(std::int64_t slices) const;
-  [[nodiscard]] std::string worker_name() const;
-  std::unique_ptr<Prefetcher> prefetch(std::int64_t batches,
+  [[nodiscard]] std::string name_of(std::size_t worker) const;
+  [[noreturn]] void abort(const std::exception& error);
+  std::unique_ptr<Prefetcher> prefetch(Share batches,
                                        const std::function<std::int64_t(std::int64_t)>& slices_in,
                                        Prefetcher::Load load);
-  std::vector<Header> meet(Verb verb, std::int64_t slices,
+  std::vector<Header> meet(Verb verb, const SpreadSlices& batch,
                            const std::function<void(Header&)>& own_work);
+  void throw_first_failure(std::vector<Header> headers, const std::string& own_message);
+  void require_one_step(const std::vector<Header>& headers) const;
+  void take_note_of(const std::vector<Header>& headers);
   std::vector<std::string> share_payloads(const std::vector<Header>& headers,
                                           const std::string& own);
   at::Tensor sum_any(const SpreadSlices& batch, Merge merge,
@@ -168,7 +219,14 @@ class Fleet {
   at::Device device_;
   Lanes lanes_;
   Progress silence_;
+  Progress* voice_ = &silence_;
   std::int64_t total_lanes_ = 0;
+  Clock::time_point started_ = Clock::now();
+  double seconds_ = 0;
+  int stop_signal_ = 0;
+  bool machines_differ_ = false;
+  Pace pace_;
+  double patience_ = std::numeric_limits<double>::infinity();
   std::atomic<bool> inside_verb_ = false;
 };
 

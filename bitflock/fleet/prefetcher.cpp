@@ -4,29 +4,28 @@
 
 namespace bitflock {
 
-Prefetcher::Prefetcher(std::int64_t batches, ShareOf share_of, Load load, int lanes)
-    : batches_(batches), share_of_(std::move(share_of)), load_(std::move(load)), room_(2 * lanes) {
-  for (int thread = 0; thread < lanes; ++thread) threads_.emplace_back([this] { keep_loading(); });
+Prefetcher::Prefetcher(Share batches, ShareOf share_of, Load load, int lanes)
+    : end_(batches.end),
+      share_of_(std::move(share_of)),
+      load_(std::move(load)),
+      room_(2 * lanes),
+      batch_(batches.begin - 1) {
+  for (int thread = 0; thread < lanes; ++thread)
+    threads_.emplace_back([this](const std::stop_token& closing) { keep_loading(closing); });
 }
 
-Prefetcher::~Prefetcher() {
-  const std::scoped_lock lock(mutex_);
-  closing_ = true;
-  changed_.notify_all();
-}
-
-std::optional<Prefetcher::Position> Prefetcher::claim_next() {
+std::optional<Prefetcher::Position> Prefetcher::claim_next(const std::stop_token& closing) {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [this] { return closing_ || room_ > 0; });
-  while (unclaimed_.size() == 0 && batch_ + 1 < batches_) unclaimed_ = share_of_(++batch_);
-  if (closing_ || unclaimed_.size() == 0) return std::nullopt;
+  changed_.wait(lock, closing, [this] { return room_ > 0; });
+  while (unclaimed_.size() == 0 && batch_ + 1 < end_) unclaimed_ = share_of_(++batch_);
+  if (closing.stop_requested() || unclaimed_.size() == 0) return std::nullopt;
   --room_;
   return Position{batch_, unclaimed_.begin++};
 }
 
-void Prefetcher::keep_loading() {
+void Prefetcher::keep_loading(const std::stop_token& closing) {
   compute_on_this_thread_only();
-  while (const std::optional<Position> position = claim_next()) {
+  while (const std::optional<Position> position = claim_next(closing)) {
     Loaded loaded;
     try {
       loaded.value = load_(position->first, position->second);

@@ -22,10 +22,7 @@ class Prefetcher {
   using Load = std::function<std::any(std::int64_t batch, std::int64_t slice)>;
   using ShareOf = std::function<Share(std::int64_t batch)>;
 
-  Prefetcher(std::int64_t batches, ShareOf share_of, Load load, int lanes);
-  Prefetcher(const Prefetcher&) = delete;
-  Prefetcher& operator=(const Prefetcher&) = delete;
-  ~Prefetcher();
+  Prefetcher(Share batches, ShareOf share_of, Load load, int lanes);
 
   /// Waits for a slice and hands it over, or throws what loading it threw. Lanes ask in order.
   std::any take(std::int64_t batch, std::int64_t slice);
@@ -37,19 +34,18 @@ class Prefetcher {
     std::exception_ptr failure;
   };
 
-  std::optional<Position> claim_next();
-  void keep_loading();
+  std::optional<Position> claim_next(const std::stop_token& closing);
+  void keep_loading(const std::stop_token& closing);
 
-  std::int64_t batches_;
+  std::int64_t end_;
   ShareOf share_of_;
   Load load_;
   int room_;  // slices that may still be started
-  std::int64_t batch_ = -1;
+  std::int64_t batch_;
   Share unclaimed_{0, 0};
   std::map<Position, Loaded> ready_;
-  bool closing_ = false;
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable_any changed_;
   std::vector<std::jthread> threads_;
 };
 

@@ -3,15 +3,20 @@
 #include <mpi.h>
 #include <sys/prctl.h>
 
+#include <algorithm>
+#include <array>
 #include <chrono>
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
-#include <iostream>
 #include <limits>
 #include <thread>
 
+#include "bitflock/base/activity.h"
 #include "bitflock/base/error.h"
+#include "bitflock/fleet/heartbeat.h"
+#include "bitflock/fleet/machine.h"
+#include "bitflock/fleet/watch.h"
 
 namespace bitflock {
 namespace {
@@ -19,26 +24,40 @@ namespace {
 class LoneTransport : public Transport {
  public:
   [[nodiscard]] int rank() const override { return 0; }
-  [[nodiscard]] int size() const override { return 1; }
-  [[nodiscard]] int local_size() const override { return 1; }
+  [[nodiscard]] const std::vector<std::string>& hosts() const override { return hosts_; }
   void all_gather(std::byte* /*buffer*/, const Parts& /*parts*/) override {}
   void all_to_all(const std::byte* sent, const Parts& sent_parts, std::byte* received,
                   const Parts& /*received_parts*/) override {
     std::memcpy(received, sent, sent_parts.total());
   }
   [[noreturn]] void abort(const std::string& message) override { throw RunError("{}", message); }
+
+ private:
+  std::vector<std::string> hosts_ = {host_name()};
 };
 
-// MPI's own waits spin, which takes the core from a worker that still computes.
+// MPI's own waits spin, which takes the core from a worker that still computes. The naps grow with
+// the wait, so they add about a hundredth to it.
 void wait_politely(MPI_Request& request) {
-  using std::chrono::microseconds;
+  using namespace std::chrono_literals;
   const auto start = std::chrono::steady_clock::now();
   int done = 0;
   while (MPI_Test(&request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0) {
-    if (std::chrono::steady_clock::now() - start > microseconds(500)) {
-      std::this_thread::sleep_for(microseconds(50));
-    }
+    const auto waited = std::chrono::steady_clock::now() - start;
+    if (waited > 500us)
+      std::this_thread::sleep_for(std::clamp<std::chrono::nanoseconds>(waited / 100, 50us, 20ms));
   }
+}
+
+std::vector<std::string> gather_hosts(int size) {
+  using Name = std::array<char, 256>;
+  Name own{};
+  host_name().copy(own.data(), own.size() - 1);
+  std::vector<Name> all(size);
+  MPI_Allgather(own.data(), own.size(), MPI_CHAR, all.data(), own.size(), MPI_CHAR, MPI_COMM_WORLD);
+  std::vector<std::string> hosts;
+  for (const Name& name : all) hosts.emplace_back(name.data());
+  return hosts;
 }
 
 class MpiTransport : public Transport {
@@ -46,23 +65,30 @@ class MpiTransport : public Transport {
   MpiTransport() {
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);  // no worker outlives its launcher
     int provided = 0;
-    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
+    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
+    if (provided < MPI_THREAD_MULTIPLE)
+      throw RunError("this MPI library lacks MPI_THREAD_MULTIPLE, so workers cannot be watched");
+    int size = 0;
     MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
-    MPI_Comm_size(MPI_COMM_WORLD, &size_);
-    MPI_Comm host = MPI_COMM_NULL;
-    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
-    MPI_Comm_size(host, &local_size_);
-    MPI_Comm_free(&host);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    hosts_ = gather_hosts(size);
+    heartbeat_ = std::make_unique<Heartbeat>(rank_, size);
+    Watch::get().joined(hosts_, [] { MPI_Abort(MPI_COMM_WORLD, RunError::kStatus); });
+    heartbeat_->start();
   }
   MpiTransport(const MpiTransport&) = delete;
   MpiTransport& operator=(const MpiTransport&) = delete;
-  ~MpiTransport() override { MPI_Finalize(); }
+  ~MpiTransport() override {
+    if (std::uncaught_exceptions() > 0) return;  // the others are not leaving
+    heartbeat_->say_goodbye();
+    MPI_Finalize();
+  }
 
   [[nodiscard]] int rank() const override { return rank_; }
-  [[nodiscard]] int size() const override { return size_; }
-  [[nodiscard]] int local_size() const override { return local_size_; }
+  [[nodiscard]] const std::vector<std::string>& hosts() const override { return hosts_; }
 
   void all_gather(std::byte* buffer, const Parts& parts) override {
+    const Waiting waiting;
     // Workers arrive at different times. Once all are here, the data moves at full speed.
     MPI_Request arrived = MPI_REQUEST_NULL;
     MPI_Ibarrier(MPI_COMM_WORLD, &arrived);
@@ -73,21 +99,18 @@ class MpiTransport : public Transport {
 
   void all_to_all(const std::byte* sent, const Parts& sent_parts, std::byte* received,
                   const Parts& received_parts) override {
+    const Waiting waiting;
     MPI_Alltoallv(sent, sent_parts.sizes.data(), sent_parts.offsets.data(), MPI_BYTE, received,
                   received_parts.sizes.data(), received_parts.offsets.data(), MPI_BYTE,
                   MPI_COMM_WORLD);
   }
 
-  [[noreturn]] void abort(const std::string& message) override {
-    std::cerr << "error: " + message + "\n";
-    MPI_Abort(MPI_COMM_WORLD, RunError::kStatus);
-    std::_Exit(RunError::kStatus);
-  }
+  [[noreturn]] void abort(const std::string& message) override { Watch::get().end_run(message); }
 
  private:
   int rank_ = 0;
-  int size_ = 1;
-  int local_size_ = 1;
+  std::vector<std::string> hosts_;
+  std::unique_ptr<Heartbeat> heartbeat_;
 };
 
 }  // namespace
@@ -108,15 +131,18 @@ Parts Parts::adjoining(const std::vector<std::size_t>& sizes) {
 
 std::size_t Parts::total() const { return static_cast<std::size_t>(offsets.back()) + sizes.back(); }
 
-bool started_by_launcher() {
-  return std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr || std::getenv("PMIX_RANK") != nullptr ||
-         std::getenv("PMI_RANK") != nullptr;
+std::optional<int> rank_in_job() {
+  for (const char* variable : {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"}) {
+    if (const char* rank = std::getenv(variable))
+      return static_cast<int>(std::strtol(rank, nullptr, 10));
+  }
+  return std::nullopt;
 }
 
 std::unique_ptr<Transport> lone_transport() { return std::make_unique<LoneTransport>(); }
 
 std::unique_ptr<Transport> join_job() {
-  return started_by_launcher() ? std::make_unique<MpiTransport>() : lone_transport();
+  return rank_in_job() ? std::make_unique<MpiTransport>() : lone_transport();
 }
 
 }  // namespace bitflock

@@ -2,7 +2,7 @@
 
 #include <cstddef>
 #include <memory>
-#include <span>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,9 +23,9 @@ class Transport {
  public:
   virtual ~Transport() = default;
   [[nodiscard]] virtual int rank() const = 0;
-  [[nodiscard]] virtual int size() const = 0;
-  /// Workers on this host.
-  [[nodiscard]] virtual int local_size() const = 0;
+  [[nodiscard]] int size() const { return static_cast<int>(hosts().size()); }
+  /// Each worker's.
+  [[nodiscard]] virtual const std::vector<std::string>& hosts() const = 0;
 
   /// Fills every other worker's part of `buffer`; this worker's part is its contribution.
   virtual void all_gather(std::byte* buffer, const Parts& parts) = 0;
@@ -36,8 +36,8 @@ class Transport {
   [[noreturn]] virtual void abort(const std::string& message) = 0;
 };
 
-/// Whether this process was started as one of several, by mpirun or srun.
-bool started_by_launcher();
+/// This process's number, if mpirun or srun started it as one of a job's.
+std::optional<int> rank_in_job();
 
 /// Joins the job that started this process. A process on its own needs no MPI.
 std::unique_ptr<Transport> join_job();

@@ -174,15 +174,20 @@ void check_links(const Graph& graph) {
   }
 }
 
+NamedTensors read_initializers(const onnx::GraphProto& proto) {
+  NamedTensors tensors;
+  for (const TensorProto& tensor : proto.initializer())
+    tensors[tensor.name()] = read_tensor(tensor);
+  return tensors;
+}
+
 Graph read_graph(const onnx::ModelProto& model) {
   Graph graph{.name = model.graph().name(), .opset = 0, .ir_version = model.ir_version()};
   for (const auto& opset : model.opset_import()) {
     if (is_onnx_domain(opset.domain())) graph.opset = opset.version();
   }
   for (const auto& entry : model.metadata_props()) graph.metadata[entry.key()] = entry.value();
-  for (const TensorProto& tensor : model.graph().initializer()) {
-    graph.initializers[tensor.name()] = read_tensor(tensor);
-  }
+  graph.initializers = read_initializers(model.graph());
   for (const auto& input : model.graph().input()) {
     // Old exporters list the weights as inputs too.
     if (!graph.initializers.contains(input.name())) graph.inputs.push_back(read_port(input));
@@ -224,6 +229,12 @@ std::string read_onnx_bytes(const fs::path& path) {
     throw InputError("model '{}' is larger than the limit of 2 GiB", path.string());
   }
   return model.SerializeAsString();
+}
+
+NamedTensors parse_tensors(const std::string& bytes) {
+  onnx::GraphProto proto;
+  if (!proto.ParseFromString(bytes)) throw InputError("the stored tensors cannot be read");
+  return read_initializers(proto);
 }
 
 Graph parse_onnx(const std::string& bytes, const std::string& source) {

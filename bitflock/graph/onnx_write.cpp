@@ -44,10 +44,9 @@ struct AttributeWriter {
 };
 
 void write_node(const Node& node, onnx::NodeProto& proto) {
-  if (node.op.find('.') != std::string::npos) {
-    throw std::logic_error(fmt::format("{} is not standard ONNX; freeze the graph first", node.op));
-  }
-  proto.set_op_type(node.op);
+  const std::size_t dot = node.op.rfind('.');
+  if (dot != std::string::npos) proto.set_domain(node.op.substr(0, dot));
+  proto.set_op_type(node.op.substr(dot + 1));
   if (!node.name.empty()) proto.set_name(node.name);
   for (const std::string& input : node.inputs) proto.add_input(input);
   for (const std::string& output : node.outputs) proto.add_output(output);
@@ -71,9 +70,37 @@ void write_port(const Port& port, onnx::ValueInfoProto& proto) {
   }
 }
 
+void write_initializers(const NamedTensors& tensors, onnx::GraphProto& proto) {
+  for (const auto& [name, value] : tensors) {
+    onnx::TensorProto* tensor = proto.add_initializer();
+    tensor->set_name(name);
+    write_tensor(value, *tensor);
+  }
+}
+
+std::string bytes_of(const google::protobuf::MessageLite& message) {
+  if (message.ByteSizeLong() > kMaxFileBytes)
+    throw RunError("the model exceeds ONNX's limit of 2 GiB");
+  return message.SerializeAsString();
+}
+
 }  // namespace
 
+std::string serialize_tensors(const NamedTensors& tensors) {
+  onnx::GraphProto proto;
+  write_initializers(tensors, proto);
+  return bytes_of(proto);
+}
+
 std::string serialize_onnx(const Graph& graph) {
+  for (const Node& node : graph.nodes) {
+    if (node.op.find('.') == std::string::npos) continue;
+    throw std::logic_error(fmt::format("{} is not standard ONNX; freeze the graph first", node.op));
+  }
+  return serialize_working_graph(graph);
+}
+
+std::string serialize_working_graph(const Graph& graph) {
   onnx::ModelProto model;
   model.set_ir_version(graph.ir_version);
   model.set_producer_name("bitflock");
@@ -88,14 +115,8 @@ std::string serialize_onnx(const Graph& graph) {
   for (const Port& input : graph.inputs) write_port(input, *proto.add_input());
   for (const Port& output : graph.outputs) write_port(output, *proto.add_output());
   for (const Node& node : graph.nodes) write_node(node, *proto.add_node());
-  for (const auto& [name, value] : graph.initializers) {
-    onnx::TensorProto* tensor = proto.add_initializer();
-    tensor->set_name(name);
-    write_tensor(value, *tensor);
-  }
-  if (model.ByteSizeLong() > kMaxFileBytes)
-    throw RunError("the model exceeds ONNX's limit of 2 GiB");
-  return model.SerializeAsString();
+  write_initializers(graph.initializers, proto);
+  return bytes_of(model);
 }
 
 }  // namespace bitflock

@@ -7,9 +7,10 @@ namespace bitflock {
 
 // Every worker runs these alike. Each returns the text for standard output.
 
-std::string run_train(const Job& job, Fleet& fleet, Progress& progress);
-std::string run_calibrate(const Job& job, Fleet& fleet, Progress& progress);
-std::string run_qat(const Job& job, Fleet& fleet, Progress& progress);
+/// train, calibrate and qat, each a recipe of one stage, and run.
+std::string run_stages(const Job& job, Fleet& fleet, Progress& progress);
+std::string run_resume(const Job& job, Fleet& fleet, Progress& progress);
+std::string run_doctor(const Job& job, Fleet& fleet, Progress& progress);
 std::string run_eval(const Job& job, Fleet& fleet, Progress& progress);
 std::string run_predict(const Job& job, Fleet& fleet, Progress& progress);
 std::string run_inspect(const Job& job, Fleet& fleet, Progress& progress);

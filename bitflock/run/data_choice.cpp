@@ -15,13 +15,10 @@ void add_validation_folder(Listing& listing, const Listing& other) {
 
 }  // namespace
 
-Listing list_job_data(const Job& job, Fleet& fleet, Progress& progress) {
-  Listing listing = Listing::deserialize(fleet.once([&] {
-    Listing found = list_data(job.data);
-    if (job.settings.has("data.val"))
-      add_validation_folder(found, list_data(job.settings.text("data.val")));
-    return found.serialize();
-  }));
+Listing list_job_data(const Job& job, Inputs& inputs, Progress& progress) {
+  Listing listing = inputs.listing("data folder", job.data);
+  if (job.settings.has("data.val"))
+    add_validation_folder(listing, inputs.listing("data.val", job.settings.text("data.val")));
   for (const std::string& note : listing.notes) progress.note("note: " + note);
   return listing;
 }

@@ -3,13 +3,14 @@
 // Which images of a data folder a command trains on and scores on.
 
 #include "bitflock/data/dataset.h"
+#include "bitflock/run/inputs.h"
 #include "bitflock/run/job.h"
 #include "bitflock/run/subject.h"
 
 namespace bitflock {
 
-/// Lists the job's data folder, and `data.val`, on one worker.
-Listing list_job_data(const Job& job, Fleet& fleet, Progress& progress);
+/// The job's data folder, and `data.val`.
+Listing list_job_data(const Job& job, Inputs& inputs, Progress& progress);
 
 /// The dataset, with labels if the task reads them. They must fit the model, which learns their
 /// names.

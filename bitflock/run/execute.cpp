@@ -1,13 +1,14 @@
 #include <malloc.h>
 
-#include <csignal>
-#include <cstdlib>
-#include <iostream>
-
-#include "bitflock/base/error.h"
+#include "bitflock/base/text.h"
+#include "bitflock/fleet/console.h"
 #include "bitflock/fleet/launch.h"
+#include "bitflock/fleet/machine.h"
+#include "bitflock/fleet/worker.h"
 #include "bitflock/run/commands.h"
 #include "bitflock/run/progress_display.h"
+#include "bitflock/run/run_journal.h"
+#include "bitflock/zoo/zoo.h"
 
 namespace bitflock {
 namespace {
@@ -20,45 +21,96 @@ void keep_freed_memory() {
   ::mallopt(M_TOP_PAD, 64 << 20);  // so that a thread's emptied heaps stay mapped too
 }
 
-void exit_on_signals() {
-  constexpr int kSignalStatus = 128;
-  for (const int number : {SIGINT, SIGTERM}) {
-    std::signal(number, [](int received) { std::_Exit(kSignalStatus + received); });
+std::string resume_command(const Job& job, const Resources& resources) {
+  std::string command =
+      "bitflock resume " + shell_quoted(job.out.starts_with('-') ? "./" + job.out : job.out);
+  if (resources.workers > 0) command += fmt::format(" --workers {}", resources.workers);
+  if (!resources.hosts.empty()) command += " --hosts " + shell_quoted(resources.hosts);
+  if (resources.threads > 0) command += fmt::format(" --threads {}", resources.threads);
+  return command;
+}
+
+// The watch starts before the workers have met and shared a recipe, so each process that can
+// read it takes a first look.
+Settings settings_at_start(const Job& job) {
+  if (job.command != "run" && job.command != "resume") return job.settings;
+  const fs::path path =
+      job.command == "run" ? fs::path(job.recipe) : fs::path(job.out) / RunFolder::kRecipe;
+  try {
+    return Recipe::parse(Recipe::read(path), path, job).stages.front().settings;
+  } catch (const Error&) {
+    return job.settings;
+  }
+}
+
+// Paths may differ between hosts; what lies there is compared when it is read.
+Facts command_facts(const Job& job, const Resources& resources) {
+  Facts facts;
+  facts.add("its name", job.command);
+  facts.add("--device", resources.device);
+  facts.add("--data", job.data.empty() ? "not given" : "given");
+  facts.add("the model", job.model.starts_with(kZooPrefix) ? job.model : "a file");
+  for (std::size_t i = 0; i < job.inputs.size(); ++i)
+    facts.add(fmt::format("input {}", i + 1), job.inputs[i]);
+  return facts;
+}
+
+[[noreturn]] void work(const Job& job, const Resources& resources, const Limits& limits) {
+  static const std::map<std::string, std::string (*)(const Job&, Fleet&, Progress&)> commands = {
+      {"train", run_stages},    {"calibrate", run_stages}, {"qat", run_stages},
+      {"run", run_stages},      {"resume", run_resume},    {"eval", run_eval},
+      {"predict", run_predict}, {"inspect", run_inspect},  {"doctor", run_doctor},
+  };
+  keep_freed_memory();
+  ProgressDisplay display;
+  serve(limits, resources.threads, [&](Fleet& fleet) {
+    Progress& progress = fleet.voice(display);
+    if (resources.workers > 0) fleet.require_workers(resources.workers);
+    if (!Launched::of_this_process() && (!resources.hosts.empty() || resources.retries > 0))
+      throw InputError(
+          "--hosts and --retries start the workers themselves; leave out mpirun or srun");
+    fleet.require_same("the command", [&] { return command_facts(job, resources); });
+    fleet.require_same("the settings", [&] { return job.settings.facts(); });
+    if (resources.device != "cpu")
+      throw InputError("this build has no CUDA support; use --device cpu");
+    fleet.compare_machines(machine_kind());
+    const std::string result = commands.at(job.command)(job, fleet, progress);
+    fleet.once([&] { show_result(result); });
+  });
+}
+
+void mark_lost_run(const Job& job, int status) {
+  RunFolder folder(job.out);
+  Progress silence;
+  try {
+    folder.lock(0, false, silence);
+    folder.mark(status_after(status));
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): then the folder is another run's
   }
 }
 
 }  // namespace
 
-int execute(const Job& job, const Resources& resources, const std::vector<std::string>& arguments) {
-  static const std::map<std::string, std::string (*)(const Job&, Fleet&, Progress&)> commands = {
-      {"train", run_train}, {"calibrate", run_calibrate}, {"qat", run_qat},
-      {"eval", run_eval},   {"predict", run_predict},     {"inspect", run_inspect},
-  };
-  if (resources.workers > 1 && !started_by_launcher())
-    return launch_workers(resources.workers, arguments);
-  keep_freed_memory();
-  exit_on_signals();
-
-  Fleet fleet(join_job(), resources.threads);
-  ProgressDisplay display(std::cerr, messages_go_to_terminal());
-  const auto program = [&] {
-    if (resources.workers > 0) fleet.require_workers(resources.workers);
-    if (resources.device != "cpu")
-      throw InputError("this build has no CUDA support; use --device cpu");
-    const std::string result = commands.at(job.command)(job, fleet, fleet.voice(display));
-    fleet.once([&] {
-      if (!(std::cout << result << std::flush)) throw RunError("cannot write to standard output");
-    });
-  };
-  return fleet.run(program, [&](const std::string& message) { display.note("error: " + message); });
+int execute(Job job, const Resources& resources, const std::vector<std::string>& arguments) {
+  job.resume_command = resume_command(job, resources);
+  const Limits limits = Limits::of(settings_at_start(job));
+  if (is_part_of_job()) work(job, resources, limits);
+  if (resources.workers == 0 && resources.hosts.empty()) refuse_unjoined_tasks();
+  return launch({.workers = resources.workers,
+                 .hosts = resources.hosts,
+                 .retries = resources.retries,
+                 .limits = limits,
+                 .arguments = arguments,
+                 .advice = job.command == "resume" ? job.resume_command : "",
+                 .lone_worker = [&] { work(job, resources, limits); },
+                 .after_loss = [&](int status) { mark_lost_run(job, status); }});
 }
 
-int report_early_failure(const std::exception& error) {
-  const auto* known = dynamic_cast<const Error*>(&error);
-  const Error failure = known != nullptr ? *known : RunError("{}", first_line(error));
-  return Fleet(join_job(), 1)
-      .run([&] { throw Error(failure); },
-           [](const std::string& message) { std::cerr << "error: " + message + "\n"; });
+int report_early_failure(const std::exception& cause) {
+  const Error error = as_error(cause);
+  if (is_part_of_job()) serve(Limits::of(Settings()), 1, [&](Fleet&) { throw Error(error); });
+  show_end(error.exit_status(), error.what());
+  return error.exit_status();
 }
 
 }  // namespace bitflock

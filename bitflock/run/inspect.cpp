@@ -42,7 +42,8 @@ void describe_layers(const Graph& graph, Json& facts) {
 }
 
 Json describe_data(const Job& job, Fleet& fleet, Progress& progress) {
-  const Workspace work = Workspace::open(job, false, fleet, progress);
+  Inputs inputs(fleet);
+  const Workspace work = Workspace::open(job, false, inputs, progress);
   const Settings& settings = work.job.settings;
   return {{"task", settings.text("task")},
           {"training_images", work.data.training.size()},

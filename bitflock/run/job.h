@@ -15,22 +15,27 @@ struct Job {
   std::string model;                // a file, or zoo:NAME
   std::vector<std::string> inputs;  // of predict
   std::string data;
-  std::string out;
+  std::string recipe;  // of run
+  std::string out;     // the run folder, also of resume
   bool force = false;
   bool json = false;
-  Settings settings;
+  Settings::Changes given;         // on the command line
+  Settings settings = Settings();  // those, and the defaults
+  std::string resume_command;      // as the user would type it
 };
 
 /// Where a job runs. None of this changes its result on one kind of device.
 struct Resources {
-  int workers = 0;  // 0: one, or as many as the launcher started
+  int workers = 0;  // 0: one, or those of the hosts, or as many as mpirun started
   int threads = 0;  // 0: the host's cores, shared among its workers
+  std::string hosts;
+  int retries = 0;
   std::string device = "cpu";
 };
 
-/// Does the job as one worker, or starts its workers with these command-line `arguments`. Results
-/// go to standard output and messages to standard error. Returns the exit status.
-int execute(const Job& job, const Resources& resources, const std::vector<std::string>& arguments);
+/// Starts the job's workers with these command-line `arguments`, or is one of them. Results go to
+/// standard output and messages to standard error. Returns the exit status.
+int execute(Job job, const Resources& resources, const std::vector<std::string>& arguments);
 
 /// Prints an error from before any job, once even under mpirun, and returns the exit status.
 int report_early_failure(const std::exception& error);

@@ -3,6 +3,8 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "bitflock/base/activity.h"
+#include "bitflock/base/digest.h"
 #include "bitflock/graph/onnx_file.h"
 #include "bitflock/passes/passes.h"
 #include "bitflock/zoo/zoo.h"
@@ -19,13 +21,29 @@ constexpr std::array kStoredSettings = {"task",           "data.mean", "data.std
 
 std::string metadata_key(const char* setting) { return fmt::format("bitflock.{}", setting); }
 
+bool exists_here(const std::string& path) {
+  const UsingFile use("looking for", path);
+  std::error_code unreadable;
+  return fs::exists(path, unreadable);
+}
+
+Facts facts_of(const std::string& bytes) {
+  Facts facts;
+  facts.add("the file", fmt::format("{} bytes, digest {}", bytes.size(), digest(bytes)));
+  return facts;
+}
+
 }  // namespace
 
 ModelFile read_model(const std::string& path, Fleet& fleet) {
   if (path.starts_with(kZooPrefix))
     throw InputError("{} has no weights yet; run 'bitflock train' on it first", path);
-  const std::string bytes = fleet.once([&] { return read_onnx_bytes(path); });
-  return {parse_onnx(bytes, path), std::ssize(bytes)};
+  set_activity("reading the model");
+  std::optional<std::string> own;
+  if (exists_here(path)) own = read_onnx_bytes(path);
+  const std::string bytes = fleet.once([&] { return own ? *own : read_onnx_bytes(path); });
+  fleet.require_same("the model", [&] { return facts_of(own.value_or(bytes)); });
+  return {parse_onnx(bytes, path), std::ssize(bytes), facts_of(bytes)};
 }
 
 ModelFile load_model(const std::string& path, Fleet& fleet) {

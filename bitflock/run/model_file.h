@@ -13,9 +13,10 @@ namespace bitflock {
 struct ModelFile {
   Graph graph;
   std::int64_t size_bytes = 0;  // with its external data
+  Facts facts;
 };
 
-/// The graph as the file has it. One worker reads the file.
+/// The graph as the file has it. Only worker 0 needs the file; others that have it must agree.
 ModelFile read_model(const std::string& path, Fleet& fleet);
 /// Its working graph.
 ModelFile load_model(const std::string& path, Fleet& fleet);

@@ -7,7 +7,6 @@
 namespace bitflock {
 namespace {
 
-constexpr std::string_view kClearLine = "\r\x1b[K";
 // A bar that is wider than the terminal is cut off; wrapped, it could not be redrawn.
 constexpr std::string_view kNoWrap = "\x1b[?7l";
 constexpr std::string_view kWrap = "\x1b[?7h";
@@ -20,9 +19,10 @@ std::string clock_time(double seconds) {
 
 }  // namespace
 
-void ProgressDisplay::begin(std::string_view activity, std::int64_t total) {
+void ProgressDisplay::begin(std::string_view activity, std::int64_t total, std::int64_t done) {
   activity_ = activity;
   total_ = total;
+  done_before_ = done;
   began_ = shown_ = Clock::now();
 }
 
@@ -33,7 +33,7 @@ void ProgressDisplay::advance(std::int64_t done, std::string_view detail) {
   if (!finished && now - shown_ < (terminal_ ? 100ms : 5s)) return;
   shown_ = now;
   const double elapsed = std::chrono::duration<double>(now - began_).count();
-  const double rate = static_cast<double>(done) / elapsed;
+  const double rate = static_cast<double>(done - done_before_) / elapsed;
   const std::string time = finished
                                ? "took " + clock_time(elapsed)
                                : clock_time(static_cast<double>(total_ - done) / rate) + " left";
@@ -45,15 +45,10 @@ void ProgressDisplay::advance(std::int64_t done, std::string_view detail) {
     return;
   }
   constexpr std::int64_t kWidth = 16;
-  out_ << fmt::format("{}{}{} [{:<{}}] {}{}", kClearLine, kNoWrap, activity_,
-                      std::string(kWidth * done / total_, '='), kWidth, figures, kWrap)
-       << std::flush;
-  bar_on_screen_ = true;
+  show(fmt::format("{}{}{} [{:<{}}] {}{}", kClearLine, kNoWrap, activity_,
+                   std::string(kWidth * done / total_, '='), kWidth, figures, kWrap));
 }
 
-void ProgressDisplay::note(std::string_view message) {
-  out_ << fmt::format("{}{}\n", bar_on_screen_ ? kClearLine : "", message) << std::flush;
-  bar_on_screen_ = false;
-}
+void ProgressDisplay::note(std::string_view message) { show_line(message); }
 
 }  // namespace bitflock

@@ -1,6 +1,7 @@
 #include "bitflock/run/report.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace bitflock {
 namespace {
@@ -16,6 +17,35 @@ std::string cell(const Metrics& metrics, const std::string& name) {
   const auto found = std::ranges::find(metrics, name, &Metrics::value_type::first);
   return found == metrics.end() ? "-"
                                 : fmt::format("{:.{}f}", found->second, is_count(name) ? 0 : 2);
+}
+
+std::string before_and_after_table(const Outcome& outcome) {
+  const auto row = [](const auto& label, const auto& before, const auto& after) {
+    return fmt::format("{:<14}{:>12}{:>12}\n", label, before, after);
+  };
+  std::string table = row("", "before", "after");
+  for (const auto& [name, value] : outcome.metrics) {
+    table += row(label_of(name), cell(outcome.baseline, name), cell(outcome.metrics, name));
+  }
+  return table + row("size (bytes)", outcome.baseline_size_bytes, outcome.size_bytes);
+}
+
+Json figures_of(const Outcome& outcome) {
+  const double speed =
+      outcome.seconds > 0 ? static_cast<double>(outcome.images) / outcome.seconds : 0;
+  return {{"steps", outcome.steps},
+          {"images_per_second", speed},
+          {"metrics", to_json(outcome.metrics)},
+          {"baseline", to_json(outcome.baseline)},
+          {"size_bytes", outcome.size_bytes},
+          {"baseline_size_bytes", outcome.baseline_size_bytes}};
+}
+
+Metrics metrics_in(const Json& json) {
+  Metrics metrics;
+  for (const auto& item : json.items())
+    metrics.emplace_back(item.key(), item.value().is_number() ? item.value().get<double>() : NAN);
+  return metrics;
 }
 
 }  // namespace
@@ -38,15 +68,53 @@ std::string metrics_table(const Metrics& metrics) {
   return table;
 }
 
-std::string before_and_after_table(const Outcome& outcome) {
-  const auto row = [](const auto& label, const auto& before, const auto& after) {
-    return fmt::format("{:<14}{:>12}{:>12}\n", label, before, after);
-  };
-  std::string table = row("", "before", "after");
-  for (const auto& [name, value] : outcome.metrics) {
-    table += row(label_of(name), cell(outcome.baseline, name), cell(outcome.metrics, name));
+std::string outcome_tables(const std::vector<Outcome>& stages) {
+  std::string tables;
+  for (const Outcome& outcome : stages) {
+    if (stages.size() > 1)
+      tables += fmt::format("stage {}: {}\n", &outcome - stages.data() + 1, outcome.stage);
+    tables +=
+        outcome.stage == "eval" ? metrics_table(outcome.metrics) : before_and_after_table(outcome);
   }
-  return table + row("size (bytes)", outcome.baseline_size_bytes, outcome.size_bytes);
+  return tables;
+}
+
+Json Outcome::stored() const {
+  Json json = figures_of(*this);
+  json.update({{"stage", stage}, {"images", images}, {"seconds", seconds}});
+  return json;
+}
+
+Outcome Outcome::from_stored(const Json& json) {
+  return {json.at("stage"),
+          metrics_in(json.at("metrics")),
+          metrics_in(json.at("baseline")),
+          json.at("size_bytes"),
+          json.at("baseline_size_bytes"),
+          json.at("steps"),
+          json.at("images"),
+          json.at("seconds")};
+}
+
+Json summary_of(std::string_view status, const std::vector<Outcome>& stages,
+                std::size_t stage_count) {
+  Outcome whole{.metrics = stages.back().metrics,
+                .baseline = stages.front().baseline,
+                .size_bytes = stages.back().size_bytes,
+                .baseline_size_bytes = stages.front().baseline_size_bytes};
+  Json listed = Json::array();
+  for (const Outcome& stage : stages) {
+    whole.steps += stage.steps;
+    whole.images += stage.images;
+    whole.seconds += stage.seconds;
+    listed.emplace_back(Json{{"stage", stage.stage}}).update(figures_of(stage));
+  }
+  Json summary = {{"format", 1},
+                  {"status", status},
+                  {"command", stage_count > 1 ? "run" : stages.front().stage}};
+  summary.update(figures_of(whole));
+  if (stage_count > 1) summary["stages"] = listed;
+  return summary;
 }
 
 }  // namespace bitflock

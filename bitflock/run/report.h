@@ -11,15 +11,25 @@ namespace bitflock {
 
 using Json = nlohmann::ordered_json;
 
-/// What a run did.
+/// What a stage did, or has done so far.
 struct Outcome {
+  std::string stage;
   Metrics metrics;   // of the output model
   Metrics baseline;  // of the input model
   std::int64_t size_bytes = 0;
   std::int64_t baseline_size_bytes = 0;
   std::int64_t steps = 0;
-  double images_per_second = 0;
+  std::int64_t images = 0;  // that those steps trained on, and
+  double seconds = 0;       // the time that they took
+
+  /// For checkpoints.
+  [[nodiscard]] Json stored() const;
+  static Outcome from_stored(const Json& json);
 };
+
+/// The content of summary.json, for a run of `stage_count` stages of which these have begun.
+Json summary_of(std::string_view status, const std::vector<Outcome>& stages,
+                std::size_t stage_count);
 
 Json to_json(const Metrics& metrics);
 
@@ -27,6 +37,7 @@ Json to_json(const Metrics& metrics);
 std::string json_text(const Json& json);
 
 std::string metrics_table(const Metrics& metrics);
-std::string before_and_after_table(const Outcome& outcome);
+/// Each stage's figures before and after.
+std::string outcome_tables(const std::vector<Outcome>& stages);
 
 }  // namespace bitflock

@@ -1,153 +1,185 @@
 #include "bitflock/run/run_folder.h"
 
-#include <yaml-cpp/yaml.h>
+#include <fmt/ranges.h>
+#include <fnmatch.h>
+#include <sys/file.h>
 
-#include <array>
+#include <algorithm>
+#include <ranges>
+#include <thread>
 
+#include "bitflock/base/activity.h"
 #include "bitflock/base/text.h"
-#include "bitflock/zoo/zoo.h"
+#include "bitflock/data/listing.h"
+#include "bitflock/fleet/machine.h"
 
 namespace bitflock {
 namespace {
 
-constexpr int kFormat = 1;
-constexpr const char* kModel = "model.onnx";
-constexpr const char* kRecipe = "recipe.yaml";
-constexpr const char* kMetrics = "metrics.jsonl";
-constexpr const char* kSummary = "summary.json";
-constexpr std::array kFiles = {kModel, kRecipe, kMetrics, kSummary};
+constexpr const char* kCheckpoints = "checkpoint";
+constexpr const char* kInputs = "inputs";
+constexpr const char* kCheckpointPattern = "[0-9][0-9][0-9][0-9][0-9][0-9][0-9][0-9][0-9].ckpt";
 
-bool holds_run(const fs::path& folder) {
-  std::error_code unreadable;
-  const auto has = [&](const char* name) { return fs::exists(folder / name, unreadable); };
-  // A run that failed before it had a model left nothing worth keeping.
-  if (has(kSummary) && !has(kModel)) {
-    const Json summary = Json::parse(read_file(folder / kSummary, "summary"), nullptr, false);
-    if (summary.contains("status") && summary["status"] == "failed") return false;
+std::vector<fs::path> files_like(const fs::path& folder, const std::string& pattern) {
+  const UsingFile use("listing", folder);
+  std::vector<fs::path> files;
+  std::error_code missing;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, missing)) {
+    if (::fnmatch(pattern.c_str(), entry.path().filename().c_str(), 0) == 0)
+      files.push_back(entry.path());
   }
-  return std::ranges::any_of(kFiles, has);
+  return files;
 }
 
-void emit(YAML::Emitter& yaml, const std::string& text) {
-  yaml << YAML::DoubleQuoted << as_utf8(text);
-}
-void emit(YAML::Emitter& yaml, std::int64_t number) { yaml << number; }
-void emit(YAML::Emitter& yaml, bool flag) { yaml << flag; }
-
-void emit(YAML::Emitter& yaml, double number) {
-  // The shortest digits that read back exactly. YAML 1.1 takes "1e-05" for text, but not "1.0e-05".
-  std::string digits = fmt::format("{}", number);
-  if (digits.find('.') == std::string::npos)
-    digits.insert(std::min(digits.find('e'), digits.size()), ".0");
-  yaml << digits;
-}
-
-template <class Item>
-void emit(YAML::Emitter& yaml, const std::vector<Item>& items) {
-  yaml << YAML::Flow << YAML::BeginSeq;
-  for (const Item& item : items) emit(yaml, item);
-  yaml << YAML::EndSeq;
-}
-
-std::string recipe_text(const Job& job) {
-  const auto full = [](const std::string& path) {
-    return path.starts_with(kZooPrefix) ? path : fs::absolute(path).lexically_normal().string();
-  };
-  YAML::Emitter yaml;
-  yaml << YAML::BeginMap << "format" << kFormat << "stages" << YAML::Flow << Names{job.command};
-  yaml << "inputs" << YAML::BeginMap << "model";
-  emit(yaml, full(job.model));
-  emit(yaml << "data", full(job.data));
-  std::string group = "inputs";
-  for (const SettingSpec& spec : setting_specs()) {
-    const Names parts = split(spec.key, ".");
-    const std::string own_group = parts.size() > 1 ? parts.front() : "";
-    if (own_group != group && !group.empty()) yaml << YAML::EndMap;
-    if (own_group != group && !own_group.empty()) yaml << own_group << YAML::BeginMap;
-    group = own_group;
-    yaml << parts.back();
-    if (!job.settings.has(spec.key)) {
-      yaml << YAML::Null;
-    } else if (spec.type == SettingType::text && spec.choices.empty()) {
-      emit(yaml, full(job.settings.text(spec.key)));
-    } else {
-      std::visit([&](const auto& value) { emit(yaml, value); }, job.settings.value(spec.key));
-    }
-  }
-  yaml << YAML::EndMap << YAML::EndMap;
-  return fmt::format("{}\n", yaml.c_str());
+void remove_file(const fs::path& file) {
+  const UsingFile use("removing", file);
+  std::error_code error;
+  fs::remove(file, error);
+  if (error) throw RunError("cannot remove '{}': {}", file.string(), error.message());
 }
 
 }  // namespace
 
-RunFolder::RunFolder(const Job& job, Fleet& fleet)
-    : path_(job.out), command_(job.command), fleet_(fleet) {
-  fleet_.once([&] {
-    for (const std::string& input :
-         {job.model, job.settings.has("train.teacher") ? job.settings.text("train.teacher") : ""}) {
-      std::error_code missing;
-      if (fs::equivalent(input, model_path(), missing)) {
-        throw InputError("the output would overwrite the input '{}'; give another --out", input);
-      }
-    }
-    if (!job.force && holds_run(path_)) {
-      throw InputError("'{}' already holds a run; give another --out, or --force to overwrite it",
-                       job.out);
-    }
-  });
+RunFolder::~RunFolder() {
+  if (lock_) std::ignore = ::ftruncate(lock_->number(), 0);
 }
 
-RunFolder::~RunFolder() {
+std::map<std::int64_t, fs::path> RunFolder::checkpoints() const {
+  std::map<std::int64_t, fs::path> numbered;
+  for (const fs::path& file : files_like(path_ / kCheckpoints, kCheckpointPattern))
+    numbered[std::stoll(file.stem())] = file;
+  return numbered;
+}
+
+std::vector<fs::path> RunFolder::results() const {
+  std::vector<fs::path> files;
+  // The summary is first, since it must not outlast what it describes.
+  for (const char* name : {kSummary, kModel, kRecipe, kMetrics})
+    std::ranges::copy(files_like(path_, name), std::back_inserter(files));
+  std::ranges::copy(files_like(path_ / kStageModels, "[0-9]*-*.onnx"), std::back_inserter(files));
+  return files;
+}
+
+Json RunFolder::summary() const {
+  if (files_like(path_, kSummary).empty()) return Json::object();
+  const Json summary = Json::parse(read_file(path_ / kSummary, "summary"), nullptr, false);
+  return summary.is_object() ? summary : Json::object();
+}
+
+std::string RunFolder::status() const {
+  const Json status = summary()["status"];
+  return status.is_string() ? status.get<std::string>() : "";
+}
+
+void RunFolder::require_free(const Names& inputs, bool force) const {
+  const std::vector<fs::path> files = results();
+  for (const std::string& input : inputs) {
+    std::error_code missing;
+    if (std::ranges::any_of(files,
+                            [&](const auto& own) { return fs::equivalent(input, own, missing); }))
+      throw InputError("the output would overwrite the input '{}'; give another --out", input);
+  }
+  const auto saved = checkpoints();
+  if (force || (files.empty() && saved.empty())) return;
+  const std::string state = status();
+  const bool has_work = saved.upper_bound(1) != saved.end() || !files_like(path_, kModel).empty();
+  if (state == "failed" && !has_work) return;
+  throw InputError(
+      "'{}' already holds a run; {}give another --out, or --force to overwrite it", path_.string(),
+      state == "done" || saved.empty()
+          ? ""
+          : fmt::format("continue it with 'bitflock resume {}', ", shell_quoted(path_.native())));
+}
+
+void RunFolder::lock(double patience, bool make, Progress& progress) {
+  const fs::path file = path_ / kRunLockFile;
+  if (lock_ || (!make && files_like(path_, kRunLockFile).empty())) return;
+  make_output_folder(path_);
+  const UsingFile use("locking", file);
+  const int descriptor = lock_.emplace(file, O_RDWR | O_CREAT).number();
+  const auto fail = [&](const Error& error) {
+    lock_.reset();
+    throw error;
+  };
+  if (descriptor < 0) fail(RunError("cannot write '{}': {}", file.string(), last_error()));
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(patience);
+  while (::flock(descriptor, LOCK_EX | LOCK_NB) != 0) {
+    if (errno != EWOULDBLOCK) {
+      progress.note(fmt::format("warning: '{}' cannot be locked ({}), so start no second run in it",
+                                path_.string(), last_error()));
+      return;
+    }
+    if (std::chrono::steady_clock::now() > deadline) {
+      fail(InputError("'{}' is locked: another run is using it ({}); wait for that one, or stop it",
+                      path_.string(), trimmed(read_file(file, "lock"))));
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+  // Only for that message, so a failure does not matter.
+  std::ignore = ::ftruncate(descriptor, 0);
+  write_all(descriptor, fmt::format("process {} on {}\n", ::getpid(), host_name()));
+}
+
+void RunFolder::clear() const {
+  for (const fs::path& file : results()) remove_file(file);
+  for (const auto& [number, file] : checkpoints()) remove_file(file);
+  std::error_code not_empty;
+  fs::remove(path_ / kStageModels, not_empty);
+}
+
+void RunFolder::save_checkpoint(const State& state) {
+  const fs::path folder = path_ / kCheckpoints;
+  for (const fs::path& file :
+       files_like(folder, fmt::format("{}{}", kCheckpointPattern, kPartialSuffix)))
+    remove_file(file);
+  const auto older = checkpoints();
+  const std::int64_t number = older.empty() ? 1 : older.rbegin()->first + 1;
+  write_checkpoint(folder / fmt::format("{:09}.ckpt", number), state);
+  for (const auto& [old_number, file] : older) {
+    if (old_number != last_good_) remove_file(file);
+  }
+  last_good_ = number;
+}
+
+State RunFolder::load_checkpoint(Progress& progress) {
+  Names damage;
+  const auto saved = checkpoints();
+  for (const auto& [number, file] : saved | std::views::reverse) {
+    try {
+      State state = read_checkpoint(file);
+      for (const std::string& found : damage)
+        progress.note(fmt::format("warning: {}; using the checkpoint before it", found));
+      last_good_ = number;
+      return state;
+    } catch (const DamagedCheckpoint& error) {
+      damage.emplace_back(error.what());
+    }
+  }
+  throw InputError("no checkpoint is whole: {}; start again with 'bitflock run {} --out NEW'",
+                   fmt::join(damage, ", and "), shell_quoted((path_ / kRecipe).native()));
+}
+
+void RunFolder::save_inputs(const State& state) const {
+  make_output_folder(path_ / kCheckpoints);
+  write_checkpoint(path_ / kCheckpoints / kInputs, state);
+}
+
+State RunFolder::load_inputs() const {
   try {
-    if (unfinished_) write_summary("failed", {});
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first failure is the one
-                                     // to report
+    return read_checkpoint(path_ / kCheckpoints / kInputs);
+  } catch (const InputError&) {
+    return {};
   }
 }
 
-fs::path RunFolder::model_path() const { return path_ / kModel; }
-
-void RunFolder::start(const Job& job) {
-  fleet_.once([&] {
-    make_output_folder(path_);
-    fs::remove(model_path());
-    unfinished_ = true;
-    write_summary("running", {});
-    write_file(path_ / kRecipe, recipe_text(job));
-    write_file(path_ / kMetrics, "");
-  });
-}
-
-void RunFolder::log(const StepRecord& record, std::int64_t steps) {
-  constexpr std::int64_t kLines = 1000;
-  if (record.step % std::max<std::int64_t>(1, steps / kLines) != 0 && record.step != steps) return;
-  const Json line = {
-      {"step", record.step}, {"loss", record.loss}, {"lr", record.rate}, {"epoch", record.epoch}};
-  fleet_.once([&] { append_to_file(path_ / kMetrics, line.dump() + "\n"); });
-}
-
-void RunFolder::write_model(const std::string& bytes) {
-  fleet_.once([&] { write_file(model_path(), bytes); });
-}
-
-void RunFolder::finish(const Outcome& outcome) {
-  fleet_.once([&] {
-    write_summary("done", outcome);
-    unfinished_ = false;
-  });
-}
-
-void RunFolder::write_summary(std::string_view status, const Outcome& outcome) const {
-  const Json summary = {{"format", kFormat},
-                        {"status", status},
-                        {"command", command_},
-                        {"steps", outcome.steps},
-                        {"images_per_second", outcome.images_per_second},
-                        {"metrics", to_json(outcome.metrics)},
-                        {"baseline", to_json(outcome.baseline)},
-                        {"size_bytes", outcome.size_bytes},
-                        {"baseline_size_bytes", outcome.baseline_size_bytes}};
-  write_file(path_ / kSummary, json_text(summary));
+void RunFolder::mark(std::string_view status) const noexcept {
+  try {
+    if (!lock_ || this->status() != "running") return;
+    Json marked = summary();
+    marked["status"] = status;
+    write_file(path_ / kSummary, json_text(marked));
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first failure is reported
+  }
 }
 
 }  // namespace bitflock

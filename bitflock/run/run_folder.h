@@ -1,38 +1,62 @@
 #pragma once
 
-#include "bitflock/fleet/fleet.h"
-#include "bitflock/run/job.h"
+#include <optional>
+
+#include "bitflock/base/descriptor.h"
+#include "bitflock/base/progress.h"
 #include "bitflock/run/report.h"
-#include "bitflock/train/loop.h"
+#include "bitflock/train/checkpoint.h"
 
 namespace bitflock {
 
-/// The folder that a run writes. All workers make the same calls, and one of them writes.
+/// The files of a run. Only one worker touches them.
 class RunFolder {
  public:
-  /// Refuses a folder that holds another run, unless the job is forced. Writes nothing yet.
-  RunFolder(const Job& job, Fleet& fleet);
+  static constexpr const char* kModel = "model.onnx";
+  static constexpr const char* kRecipe = "recipe.yaml";
+  static constexpr const char* kMetrics = "metrics.jsonl";
+  static constexpr const char* kSummary = "summary.json";
+  static constexpr const char* kStageModels = "stages";
+
+  explicit RunFolder(fs::path path) : path_(std::move(path)) {}
   RunFolder(const RunFolder&) = delete;
   RunFolder& operator=(const RunFolder&) = delete;
-  /// Marks a run that was started and not finished as failed.
   ~RunFolder();
 
-  /// `job` has its settings resolved.
-  void start(const Job& job);
-  /// Long runs log about a thousand of their `steps`.
-  void log(const StepRecord& record, std::int64_t steps);
-  void write_model(const std::string& bytes);
-  void finish(const Outcome& outcome);
+  [[nodiscard]] const fs::path& path() const { return path_; }
+  /// From the summary; empty without one.
+  [[nodiscard]] std::string status() const;
+  [[nodiscard]] bool has_checkpoint() const { return !checkpoints().empty(); }
+  /// Refuses to overwrite one of the `inputs`, or, unless forced, a run that is worth keeping.
+  void require_free(const Names& inputs, bool force) const;
 
-  [[nodiscard]] fs::path model_path() const;
+  /// Keeps other runs out until this process ends. Waits so many seconds for one that is ending.
+  /// Does nothing to a folder that no run has used, unless told to `make` it.
+  void lock(double patience, bool make, Progress& progress);
+  /// Removes an earlier run's files, and no others.
+  void clear() const;
+
+  /// Keeps the one before it, and no older ones.
+  void save_checkpoint(const State& state);
+  /// The newest that is whole.
+  State load_checkpoint(Progress& progress);
+  /// What is written only once, beside the checkpoints.
+  void save_inputs(const State& state) const;
+  /// Empty if it is missing or damaged.
+  [[nodiscard]] State load_inputs() const;
+
+  /// Changes the status of a run that is no longer running, if it can.
+  void mark(std::string_view status) const noexcept;
 
  private:
-  void write_summary(std::string_view status, const Outcome& outcome) const;
+  /// By their numbers, oldest first.
+  [[nodiscard]] std::map<std::int64_t, fs::path> checkpoints() const;
+  [[nodiscard]] std::vector<fs::path> results() const;
+  [[nodiscard]] Json summary() const;
 
   fs::path path_;
-  std::string command_;
-  Fleet& fleet_;
-  bool unfinished_ = false;  // only on the worker that writes
+  std::optional<Descriptor> lock_;
+  std::int64_t last_good_ = 0;
 };
 
 }  // namespace bitflock

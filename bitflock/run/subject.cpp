@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include "bitflock/base/activity.h"
 #include "bitflock/run/model_file.h"
 #include "bitflock/tasks/tasks.h"
 
@@ -91,8 +92,10 @@ Tensors outputs_for_one_image(const Model& model, const Preprocessing& how, Flee
 
 }  // namespace
 
-Runtime runtime_for(Settings& settings, const Fleet& fleet) {
-  settings.fill("train.gradients", computes_in_bfloat16() ? "bfloat16" : "float32");
+Runtime runtime_for(Settings& settings, Fleet& fleet) {
+  settings.fill("train.gradients", fleet.once([] {
+    return std::string(computes_in_bfloat16() ? "bfloat16" : "float32");
+  }));
   return {
       .device = fleet.device(),
       .integer = settings.text("quant.arithmetic") == "integer",
@@ -101,6 +104,7 @@ Runtime runtime_for(Settings& settings, const Fleet& fleet) {
 }
 
 Subject Subject::open(Graph graph, Settings& settings, Fleet& fleet) {
+  set_activity("trying the model");
   const Preprocessing how = preprocessing_for(graph, settings);
   fill_batch_sizes(how, settings);
   Subject subject{probed(std::move(graph), runtime_for(settings, fleet), how, fleet), how};

@@ -24,7 +24,7 @@ struct Subject {
   [[nodiscard]] std::unique_ptr<Task> task(const Settings& settings) const;
 };
 
-/// How graphs run with these settings. It fills those that derive from the machine.
-Runtime runtime_for(Settings& settings, const Fleet& fleet);
+/// How graphs run with these settings. It fills those that derive from worker 0's machine.
+Runtime runtime_for(Settings& settings, Fleet& fleet);
 
 }  // namespace bitflock

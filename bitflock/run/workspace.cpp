@@ -2,6 +2,7 @@
 
 #include "bitflock/graph/onnx_file.h"
 #include "bitflock/tasks/tasks.h"
+#include "bitflock/train/evaluate.h"
 #include "bitflock/zoo/zoo.h"
 
 namespace bitflock {
@@ -57,16 +58,19 @@ ModelFile build_for_data(Job& job, const Listing& listing, Fleet& fleet) {
 
 }  // namespace
 
-Workspace Workspace::open(Job job, bool trains, Fleet& fleet, Progress& progress) {
-  const bool from_zoo = job.command == "train" && job.model.starts_with(kZooPrefix);
+Workspace Workspace::open(Job job, bool trains, Inputs& inputs, Progress& progress,
+                          std::optional<ModelFile> earlier) {
+  Fleet& fleet = inputs.fleet();
+  const bool from_zoo = !earlier && job.command == "train" && job.model.starts_with(kZooPrefix);
   const bool new_head = job.settings.text("train.head") == "new" && !from_zoo;
   if (new_head && job.command != "train") {
     throw InputError(
         "train.head=new works only with 'bitflock train'; run that first, and {} on its model",
         job.command);
   }
-  ModelFile file = from_zoo ? ModelFile{} : load_model(job.model, fleet);
-  const Listing listing = list_job_data(job, fleet, progress);
+  ModelFile file = earlier.value_or(ModelFile{});
+  if (!earlier && !from_zoo) file = inputs.model("model", job.model);
+  const Listing listing = list_job_data(job, inputs, progress);
   if (from_zoo) file = build_for_data(job, listing, fleet);
 
   Workspace work{.size_bytes = file.size_bytes};
@@ -81,7 +85,7 @@ Workspace Workspace::open(Job job, bool trains, Fleet& fleet, Progress& progress
   work.task = work.subject.task(job.settings);
   if (job.settings.has("train.teacher")) {
     const std::string path = job.settings.text("train.teacher");
-    work.teacher = work.subject.counterpart(load_model(path, fleet).graph, path, fleet);
+    work.teacher = work.subject.counterpart(inputs.model("train.teacher", path).graph, path, fleet);
   }
   const Settings& settings = job.settings;
   progress.note(fmt::format("input: {} {}, mean {}, std {}; {}", settings.spelled("data.size"),
@@ -89,6 +93,21 @@ Workspace Workspace::open(Job job, bool trains, Fleet& fleet, Progress& progress
                             settings.spelled("data.std"), fleet.describe()));
   work.job = std::move(job);
   return work;
+}
+
+void Workspace::require_images_to_score() const {
+  if (data.scoring.size() == 0)
+    throw InputError("there are no images to score; check eval.images and eval.split");
+}
+
+Metrics Workspace::score(const Model& model, const std::optional<Model>& original, Fleet& fleet,
+                         Progress& progress) const {
+  if (!data.scoring.labelled() && !original) {
+    progress.note(
+        "note: without labels there is no accuracy; train.teacher=FLOAT.onnx compares with a float "
+        "model");
+  }
+  return evaluate({model}, original, *task, slices(data.scoring), fleet, progress).models.front();
 }
 
 }  // namespace bitflock

@@ -18,8 +18,15 @@ struct Workspace {
   std::unique_ptr<Task> task;
   std::optional<Model> teacher;  // from train.teacher
 
-  /// `trains` is false for a command that only scores.
-  static Workspace open(Job job, bool trains, Fleet& fleet, Progress& progress);
+  /// `trains` is false where nothing is learnt from the images. An `earlier` stage's result takes
+  /// the place of the job's model.
+  static Workspace open(Job job, bool trains, Inputs& inputs, Progress& progress,
+                        std::optional<ModelFile> earlier = std::nullopt);
+
+  /// The model's metrics, as `bitflock eval` gives them.
+  [[nodiscard]] Metrics score(const Model& model, const std::optional<Model>& original,
+                              Fleet& fleet, Progress& progress) const;
+  void require_images_to_score() const;
 
   [[nodiscard]] PlainSlices slices(Samples samples) const {
     return {std::move(samples), subject.how, job.settings.integer("train.slice")};

@@ -1,175 +1,142 @@
 #include "bitflock/train/loop.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/ones_like.h>
 #include <ATen/ops/scalar_tensor.h>
 
 #include <chrono>
-#include <cmath>
 
-#include "bitflock/train/flat_layout.h"
+#include "bitflock/base/activity.h"
+#include "bitflock/train/learner.h"
 
 namespace bitflock {
 namespace {
 
-constexpr double kStatisticsMomentum = 0.1;
 constexpr std::int64_t kJudgements = 8;
 
-// The student's weights and statistics, and the step that moves them.
-class Learner {
+void copy_into(const NamedTensors& live, const NamedTensors& saved) {
+  for (const auto& [name, tensor] : live) {
+    const auto found = saved.find(name);
+    if (found == saved.end() || found->second.sizes() != tensor.sizes())
+      throw InputError("the checkpoint does not fit the model at '{}'", name);
+    tensor.copy_(found->second);
+  }
+}
+
+class Loop {
  public:
-  Learner(const Training& training, const Task& task, Fleet& fleet)
-      : training_(training),
-        task_(task),
-        fleet_(fleet),
-        request_(request_for(training, task)),
-        executor_(training.student.graph, training.student.runtime, request_),
-        optimizer_(training.optimizer, training.trainable, initializers(request_.trainable)) {
-    for (const Node& node : training.student.graph.nodes) {
-      if (node.op == kLiveBatchNorm)
-        statistics_.insert(statistics_.end(), {node.inputs[3], node.inputs[4]});
-    }
-    if (training.teacher) {
-      const Model& teacher = *training.teacher;
-      teacher_.emplace(teacher, fleet.lanes(), task.loss_tensors(teacher.graph));
-    }
+  Loop(const Training& training, const Task& task, Fleet& fleet, Journal& journal)
+      : training_(training), fleet_(fleet), journal_(journal), learner_(training, task, fleet) {
+    if (const State saved = journal.take_saved_training(); !saved.empty()) restore(saved);
   }
 
-  /// Returns the batch's loss.
-  double step(const Batch<Slice>& batch, std::int64_t number) {
-    const Parameters parameters = executor_.prepare(fleet_.lanes());
-    const Tensors running = initializers(statistics_);
-    // A slice's result: the leaves' gradients, its share of each statistic, and its loss.
-    Tensors examples = parameters.leaves();
-    examples.insert(examples.end(), running.begin(), running.end());
-    examples.push_back(at::scalar_tensor(0));
-    const FlatLayout layout(examples);
-    const auto images = static_cast<double>(training_.batches.slicing(number).images);
-    Tensors sums = layout.unpack(fleet_.sum(batch, [&](const Slice& slice) {
-      return layout.pack(learn_from(slice, parameters, images));
-    }));
-
-    const auto loss = sums.back().item<double>();
-    if (!std::isfinite(loss))
-      throw RunError("the loss is {} at step {}; lower train.lr", loss, number + 1);
-    // The first batches count fully, so that a short run does not keep made-up initial values.
-    const double momentum = std::max(
-        kStatisticsMomentum, training_.fresh_statistics ? 1 / static_cast<double>(number + 1) : 0);
-    for (std::size_t i = 0; i < running.size(); ++i)
-      running[i].lerp_(sums[parameters.leaves().size() + i], momentum);
-    sums.resize(parameters.leaves().size());
-    optimizer_.step(executor_.backward(parameters, sums, fleet_.lanes()),
-                    training_.schedule.rate(number), fleet_.lanes());
-    fleet_.lanes().for_each(std::ssize(training_.trainable), [&](std::int64_t index) {
-      if (const auto& constrain = training_.trainable[index].constrain) constrain(executor_);
-    });
-    return loss;
-  }
-
-  [[nodiscard]] Graph graph() const {
-    Graph graph = training_.student.graph;
-    for (const Names* names : {&request_.trainable, &statistics_}) {
-      for (const std::string& name : *names) {
-        const at::Tensor value =
-            executor_.initializer(name).cpu().clone(at::MemoryFormat::Contiguous);
-        // A quantizer clips NaN away, so the loss alone would not show this.
-        if (!value.isfinite().all().item<bool>())
-          throw RunError("training made '{}' infinite or NaN; lower train.lr", name);
-        graph.initializers[name] = value;
+  Graph run(Progress& progress) {
+    const TrainingBatches& batches = training_.batches;
+    const std::int64_t steps = training_.schedule.steps;
+    auto stream = fleet_.stream(
+        steps, [&](std::int64_t step) { return batches.slicing(step).count(); },
+        [&](std::int64_t step, std::int64_t slice) {
+          return batches.load(step, slice).to(fleet_.device());
+        },
+        step_);
+    progress.begin("training", batches.images_before(steps), batches.images_before(step_));
+    try {
+      // A run that was stopped while it was being judged is judged again, which changes nothing.
+      for (judge_if_due(); step_ < steps;) {
+        if (fleet_.stop_signal() != 0) throw Stopped(fleet_.stop_signal());
+        const StepRecord record = take_step(stream.next());
+        journal_.log(record);
+        progress.advance(batches.images_before(step_),
+                         fmt::format("step {}/{}, loss {:.4g}", step_, steps, record.loss));
+        judge_if_due();
+        if (step_ < steps && journal_.checkpoint_due(step_)) save();
       }
+    } catch (const Stopped&) {
+      save();
+      throw;
     }
-    return graph;
+    save();
+    return graph_with(best_.empty() ? learner_.weights() : best_);
   }
 
  private:
-  static Request request_for(const Training& training, const Task& task) {
-    Request request{.wanted = task.loss_tensors(training.student.graph)};
-    for (const Node& node : training.student.graph.nodes) {
-      if (node.op == kLiveBatchNorm)
-        request.wanted.insert(request.wanted.end(), {node.outputs[1], node.outputs[2]});
-    }
-    for (const Trainable& trainable : training.trainable)
-      request.trainable.push_back(trainable.name);
-    return request;
+  StepRecord take_step(const Batch<Slice>& batch) {
+    using Clock = std::chrono::steady_clock;
+    const TrainingBatches& batches = training_.batches;
+    set_activity(fmt::format("training step {}", step_ + 1));
+    const Clock::time_point began = Clock::now();
+    const double loss = learner_.step(batch, step_);
+    const std::int64_t done = step_++;
+    return {step_,
+            training_.schedule.steps,
+            static_cast<double>(batches.images_before(step_)) /
+                static_cast<double>(batches.samples.size()),
+            loss,
+            training_.schedule.rate(done),
+            batches.slicing(done).images,
+            std::chrono::duration<double>(Clock::now() - began).count()};
   }
 
-  [[nodiscard]] Tensors initializers(const Names& names) const {
-    Tensors tensors;
-    for (const std::string& name : names) tensors.push_back(executor_.initializer(name));
-    return tensors;
+  [[nodiscard]] Graph graph_with(const NamedTensors& weights) const {
+    Graph graph = training_.student.graph;
+    for (const auto& [name, value] : weights) graph.initializers[name] = value;
+    return graph;
   }
 
-  [[nodiscard]] Tensors learn_from(const Slice& slice, const Parameters& parameters,
-                                   double batch_images) const {
-    const Tensors taught = teacher_ ? (*teacher_)(slice.images) : Tensors{};
-    const Tensors computed =
-        executor_.run(parameters, {{training_.student.graph.inputs.front().name, slice.images}});
-    const auto first_statistic = computed.end() - std::ssize(statistics_);
-    const Tensors tensors(computed.begin(), first_statistic);
-    const double share = training_.teacher_share;
-    at::Tensor loss = at::scalar_tensor(0, slice.images.options());
-    if (teacher_) loss = loss + task_.teacher_loss(tensors, taught) * (share / batch_images);
-    if (share < 1) loss = loss + task_.label_loss(tensors, slice) * ((1 - share) / batch_images);
+  void judge_if_due() {
+    const auto judgements_by = [&](std::int64_t step) {
+      return step * kJudgements / training_.schedule.steps;
+    };
+    if (!training_.judge || step_ == 0 || judgements_by(step_) == judgements_by(step_ - 1)) return;
+    learner_.check();
+    NamedTensors candidate = learner_.weights();
+    const double rating = training_.judge(graph_with(candidate));
+    if (!best_.empty() && !(rating >= best_rating_)) return;
+    best_ = std::move(candidate);
+    best_rating_ = rating;
+  }
 
-    Tensors results = gradients_of(loss, at::ones_like(loss), parameters.leaves());
-    for (std::size_t i = 0; i < statistics_.size(); ++i) {
-      // A model that runs in pieces gives a row for each.
-      const at::Tensor rows = first_statistic[static_cast<std::ptrdiff_t>(i)].detach().reshape(
-          {-1, executor_.initializer(statistics_[i]).numel()});
-      results.push_back(rows.mean(0) * (static_cast<double>(slice.size()) / batch_images));
-    }
-    results.push_back(loss.detach());
-    return results;
+  // The schedule, the data's order and all random numbers follow from the step.
+  void save() {
+    if (std::exchange(saved_step_, step_) == step_) return;
+    set_activity(fmt::format("saving step {}", step_));
+    learner_.check();
+    State state = {
+        {"best", serialize_tensors(best_)},
+        {"position",
+         serialize_tensors({{"step", at::scalar_tensor(step_, at::kLong)},
+                            {"best rating", at::scalar_tensor(best_rating_, at::kDouble)}})}};
+    for (const auto& [group, tensors] : learner_.state()) state[group] = serialize_tensors(tensors);
+    bool replaced = false;
+    for (auto& [group, bytes] : state)
+      replaced |= fleet_.unify(fmt::format("training state ({}) at step {}", group, step_), bytes);
+    if (replaced) restore(state);
+    journal_.save_training(std::move(state));
+  }
+
+  void restore(const State& state) {
+    for (const auto& [group, tensors] : learner_.state())
+      copy_into(tensors, parse_tensors(state.at(group)));
+    best_ = parse_tensors(state.at("best"));
+    const NamedTensors position = parse_tensors(state.at("position"));
+    saved_step_ = step_ = position.at("step").item<std::int64_t>();
+    best_rating_ = position.at("best rating").item<double>();
   }
 
   const Training& training_;
-  const Task& task_;
   Fleet& fleet_;
-  Request request_;
-  Executor executor_;
-  Optimizer optimizer_;
-  Names statistics_;  // running means and variances, in the order of their wanted tensors
-  std::optional<FixedModel> teacher_;
+  Journal& journal_;
+  Learner learner_;
+  std::int64_t step_ = 0;  // steps done
+  std::int64_t saved_step_ = 0;
+  NamedTensors best_;
+  double best_rating_ = 0;
 };
 
 }  // namespace
 
-Trained train(const Training& training, const Task& task, Fleet& fleet, Progress& progress,
-              const std::function<void(const StepRecord&)>& log) {
-  using Clock = std::chrono::steady_clock;
-  const TrainingBatches& batches = training.batches;
-  const std::int64_t steps = training.schedule.steps;
-  Learner learner(training, task, fleet);
-  std::optional<Graph> best;
-  double best_rating = 0;
-
-  auto start = Clock::now();
-  auto stream = fleet.stream(
-      steps, [&](std::int64_t step) { return batches.slicing(step).count(); },
-      [&](std::int64_t step, std::int64_t slice) {
-        return batches.load(step, slice).to(fleet.device());
-      });
-  progress.begin("training", batches.images_before(steps));
-  for (std::int64_t step = 0; step < steps; ++step) {
-    const double loss = learner.step(stream.next(), step);
-    const std::int64_t images = batches.images_before(step + 1);
-    log({step + 1, static_cast<double>(images) / static_cast<double>(batches.samples.size()), loss,
-         training.schedule.rate(step)});
-    progress.advance(images, fmt::format("step {}/{}, loss {:.4g}", step + 1, steps, loss));
-    if (training.judge && (step + 1) * kJudgements / steps > step * kJudgements / steps) {
-      const auto paused = Clock::now();
-      Graph candidate = learner.graph();
-      const double rating = training.judge(candidate);
-      if (!best || rating >= best_rating) {
-        best = std::move(candidate);
-        best_rating = rating;
-      }
-      start += Clock::now() - paused;
-    }
-  }
-  const std::chrono::duration<double> seconds = Clock::now() - start;
-  return {best ? *best : learner.graph(),
-          static_cast<double>(batches.images_before(steps)) / seconds.count()};
+Graph train(const Training& training, const Task& task, Fleet& fleet, Progress& progress,
+            Journal& journal) {
+  set_activity("preparing to train");
+  return Loop(training, task, fleet, journal).run(progress);
 }
 
 }  // namespace bitflock

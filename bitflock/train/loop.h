@@ -5,6 +5,7 @@
 
 #include "bitflock/fleet/fleet.h"
 #include "bitflock/train/batches.h"
+#include "bitflock/train/checkpoint.h"
 #include "bitflock/train/optimizer.h"
 #include "bitflock/train/task.h"
 #include "bitflock/train/trainable.h"
@@ -13,9 +14,12 @@ namespace bitflock {
 
 struct StepRecord {
   std::int64_t step;  // counted from 1
+  std::int64_t steps;
   double epoch;
   double loss;
   double rate;
+  std::int64_t images;
+  double seconds;  // by this worker's clock, so it must not decide anything
 };
 
 /// Everything that decides the result of training. Float training and QAT differ only in this.
@@ -32,14 +36,27 @@ struct Training {
   std::function<double(const Graph&)> judge;
 };
 
-struct Trained {
-  Graph graph;
-  /// By this worker's clock, so it must not decide anything.
-  double images_per_second;
+/// Training has left the finite numbers, and would do so again from any checkpoint.
+class Diverged : public RunError {
+ public:
+  explicit Diverged(std::string_view symptom) : RunError("{}; lower train.lr", symptom) {}
 };
 
-/// The one training loop. `log` is called on every worker, after each step.
-Trained train(const Training& training, const Task& task, Fleet& fleet, Progress& progress,
-              const std::function<void(const StepRecord&)>& log);
+/// Where training leaves its trace. All workers make the same calls.
+class Journal {
+ public:
+  virtual ~Journal() = default;
+  virtual void log(const StepRecord& record) = 0;
+  /// Whether to save after so many steps.
+  [[nodiscard]] virtual bool checkpoint_due(std::int64_t step) const = 0;
+  virtual void save_training(State state) = 0;
+  /// What was saved last, if this training is being resumed. It is handed over only once.
+  virtual State take_saved_training() = 0;
+};
+
+/// The one training loop. It goes on from the journal's saved state, and saves before it returns
+/// or is stopped.
+Graph train(const Training& training, const Task& task, Fleet& fleet, Progress& progress,
+            Journal& journal);
 
 }  // namespace bitflock

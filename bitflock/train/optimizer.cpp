@@ -45,19 +45,28 @@ Optimizer::Optimizer(OptimizerOptions options, std::vector<Trainable> trainable,
   }
 }
 
-void Optimizer::step(const Tensors& gradients, double rate, Lanes& lanes) {
-  ++steps_;
+void Optimizer::step(const Tensors& gradients, std::int64_t number, double rate, Lanes& lanes) {
   lanes.for_each(std::ssize(weights_), [&](std::int64_t index) {
-    update(index, gradients[index], rate * trainable_[index].rate_factor);
+    update(index, gradients[index], number, rate * trainable_[index].rate_factor);
   });
 }
 
-void Optimizer::update(std::size_t index, const at::Tensor& gradient, double rate) const {
+std::map<std::string, NamedTensors> Optimizer::state() const {
+  std::map<std::string, NamedTensors> groups;
+  for (std::size_t i = 0; i < trainable_.size(); ++i) {
+    groups["means"][trainable_[i].name] = means_[i];
+    if (options_.adamw) groups["powers"][trainable_[i].name] = powers_[i];
+  }
+  return groups;
+}
+
+void Optimizer::update(std::size_t index, const at::Tensor& gradient, std::int64_t number,
+                       double rate) const {
   const Trainable& trainable = trainable_[index];
   const at::Tensor& weight = weights_[index];
   const double decay = trainable.decays ? options_.weight_decay : 0;
-  const double mean_correction = 1 / (1 - std::pow(options_.momentum, steps_));
-  const double power_correction = 1 / (1 - std::pow(kBeta2, steps_));
+  const double mean_correction = 1 / (1 - std::pow(options_.momentum, number + 1));
+  const double power_correction = 1 / (1 - std::pow(kBeta2, number + 1));
   const std::size_t row_size = weight.numel() / trainable.units.size();
   for (std::size_t row = 0; row < trainable.units.size(); ++row) {
     const auto part = [&](const at::Tensor& tensor) {

@@ -6,6 +6,7 @@
 #include "bitflock/base/settings.h"
 #include "bitflock/exec/autograd.h"
 #include "bitflock/exec/lanes.h"
+#include "bitflock/graph/onnx_file.h"
 #include "bitflock/train/trainable.h"
 
 namespace bitflock {
@@ -35,18 +36,21 @@ class Optimizer {
   /// Updates `weights` in place; there is one for each of `trainable`.
   Optimizer(OptimizerOptions options, std::vector<Trainable> trainable, Tensors weights);
 
-  /// `gradients` have the weights' layout.
-  void step(const Tensors& gradients, double rate, Lanes& lanes);
+  /// `gradients` have the weights' layout. Steps count from 0.
+  void step(const Tensors& gradients, std::int64_t number, double rate, Lanes& lanes);
+
+  /// All that it remembers between steps: its own tensors, in groups, by their weights' names.
+  [[nodiscard]] std::map<std::string, NamedTensors> state() const;
 
  private:
-  void update(std::size_t index, const at::Tensor& gradient, double rate) const;
+  void update(std::size_t index, const at::Tensor& gradient, std::int64_t number,
+              double rate) const;
 
   OptimizerOptions options_;
   std::vector<Trainable> trainable_;
   Tensors weights_;
   Tensors means_;
   Tensors powers_;
-  std::int64_t steps_ = 0;
 };
 
 }  // namespace bitflock

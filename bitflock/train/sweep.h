@@ -2,6 +2,7 @@
 
 #include <string_view>
 
+#include "bitflock/base/activity.h"
 #include "bitflock/base/progress.h"
 #include "bitflock/data/samples.h"
 #include "bitflock/fleet/fleet.h"
@@ -9,6 +10,7 @@
 namespace bitflock {
 
 /// Shows every sample to the fleet exactly once. `use(batch)` passes each batch to a verb.
+/// Throws Stopped if a signal asks for that.
 template <class Use>
 void sweep_samples(const PlainSlices& slices, Fleet& fleet, Progress& progress,
                    std::string_view activity, Use use) {
@@ -16,8 +18,10 @@ void sweep_samples(const PlainSlices& slices, Fleet& fleet, Progress& progress,
   auto batches = fleet.sweep(count, [&slices, device = fleet.device()](std::int64_t slice) {
     return slices.load(slice).to(device);
   });
-  progress.begin(activity, slices.samples.size());
+  set_activity(std::string(activity));
+  progress.begin(activity, slices.samples.size(), 0);
   for (std::int64_t done = 0; !batches.done();) {
+    if (fleet.stop_signal() != 0) throw Stopped(fleet.stop_signal());
     const Batch<Slice> batch = batches.next();
     use(batch);
     done += batch.count;

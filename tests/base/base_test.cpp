@@ -49,13 +49,13 @@ TEST(Random, NormalNumbersHaveUnitVariance) {
 }
 
 TEST(Settings, TakesTheSpellingsThatPeopleType) {
-  Settings settings;
-  settings.assign("++train.lr=1e-3");
-  settings.assign("+data.mean=[0.5, 0.25,1]");
-  settings.assign("data.size=224,160");
-  settings.assign("quant.per_channel=False");
-  settings.assign("quant.calibrator='MAX'");
-  settings.assign("data.augment=[]");
+  Settings::Changes changes;
+  for (const char* typed :
+       {"++train.lr=1e-3", "+data.mean=[0.5, 0.25,1]", "data.size=224,160",
+        "quant.per_channel=False", "quant.calibrator='MAX'", "data.augment=[]"}) {
+    changes.insert(Settings::parse_assignment(typed));
+  }
+  const Settings settings(changes);
   EXPECT_EQ(settings.real("train.lr"), 0.001);
   EXPECT_THAT(settings.list<double>("data.mean"), ElementsAre(0.5, 0.25, 1));
   EXPECT_THAT(settings.list<std::int64_t>("data.size"), ElementsAre(224, 160));
@@ -66,7 +66,7 @@ TEST(Settings, TakesTheSpellingsThatPeopleType) {
 
 TEST(Settings, SuggestsTheNearestKey) {
   for (const char* typed : {"train.epoch=1", "trian.epochs=1", "epochs=1", "Train.Epochs=1"}) {
-    EXPECT_THAT(error_of([&] { Settings().assign(typed); }), HasSubstr("'train.epochs'?"));
+    EXPECT_THAT(error_of([&] { Settings::parse_assignment(typed); }), HasSubstr("'train.epochs'?"));
   }
 }
 
@@ -74,18 +74,36 @@ TEST(Settings, RefusesBadValuesByName) {
   for (const std::string typed :
        {"train.batch=0", "train.batch=1.5", "train.lr=nan", "train.lr=", "data.std=[1,0,1]",
         "quant.calibrator=best", "seed=99999999999999999999"}) {
-    EXPECT_THAT(error_of([&] { Settings().assign(typed); }),
+    EXPECT_THAT(error_of([&] { Settings::parse_assignment(typed); }),
                 HasSubstr(typed.substr(0, typed.find('=')) + " must be"));
   }
 }
 
 TEST(Settings, FillingKeepsWhatTheUserSet) {
   Settings settings;
-  settings.assign("train.batch=7");
+  settings.set("train.batch", "7");
   settings.fill("train.batch", "64");
   settings.fill("train.slice", "16");
   EXPECT_EQ(settings.integer("train.batch"), 7);
   EXPECT_EQ(settings.integer("train.slice"), 16);
+}
+
+TEST(Facts, NameTheFirstDifference) {
+  const auto facts = [](const std::vector<std::pair<std::string, std::string>>& listed) {
+    Facts made;
+    for (const auto& [name, value] : listed) made.add(name, value);
+    return made;
+  };
+  const auto difference = [&](const Facts& other) {
+    const auto found = Facts::difference(facts({{"a", "1"}, {"b", ""}}), other);
+    return found
+               ? found->name + ":" + found->first.value_or("-") + ":" + found->second.value_or("-")
+               : "none";
+  };
+  EXPECT_EQ(difference(facts({{"a", "1"}, {"b", ""}})), "none");
+  EXPECT_EQ(difference(facts({{"a", "2"}, {"b", "3"}})), "a:1:2");
+  EXPECT_EQ(difference(facts({{"a", "1"}})), "b::-");
+  EXPECT_EQ(difference(facts({{"new", "0"}, {"a", "1"}, {"b", ""}})), "new:-:0");
 }
 
 TEST(Text, DecodesTheUsualEncodings) {

@@ -1,26 +1,11 @@
 import json
-import os
 import shutil
-import signal
-import subprocess
-import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from support import PROGRAM, Net, attempt, run_stage, save_classifier
-
-
-def error_of(*arguments, status=2):
-    """The one message of a command that must fail."""
-    result = attempt(*arguments, timeout=60)
-    assert (result.returncode, result.stdout) == (status, ""), result.stderr
-    before, message = result.stderr.split("error: ")
-    assert "mpi" not in (before + message.split("'")[-1]).lower()
-    assert all(line.startswith("  ") for line in message.splitlines()[1:]), message
-    return message
+from support import Net, error_of, run_stage, save_classifier
 
 
 def written(path, content):
@@ -179,59 +164,3 @@ def test_a_run_is_overwritten_only_by_force_and_an_input_never(model, data, tmp_
     assert (tmp_path / "model.onnx").read_bytes() == first
     run_stage("calibrate", model, data, tmp_path, "--force")
     assert (tmp_path / "model.onnx").read_bytes() != first
-
-
-def children_of(process):
-    lists = Path(f"/proc/{process}/task").glob("*/children")
-    return [int(child) for listed in lists for child in listed.read_text().split()]
-
-
-def is_running(process):
-    try:
-        return "zombie" not in Path(f"/proc/{process}/status").read_text()
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-@pytest.mark.parametrize(
-    ("victim", "number", "status"),
-    [
-        ("worker", signal.SIGKILL, 1),
-        ("command", signal.SIGTERM, 143),
-        ("command", signal.SIGINT, 130),
-        ("command", signal.SIGKILL, -9),
-    ],
-)
-def test_a_signal_ends_every_process(victim, number, status, model, data, tmp_path):
-    command = [
-        PROGRAM,
-        "train",
-        model,
-        "--data",
-        data,
-        "--out",
-        tmp_path,
-        "--workers=3",
-        "train.steps=100000",
-    ]
-    log = tmp_path / "metrics.jsonl"
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
-        try:
-            wait_until(lambda: log.exists() and log.stat().st_size > 0)
-            (mpirun,) = children_of(run.pid)
-            workers = children_of(mpirun)
-            assert len(workers) == 3
-            os.kill(workers[1] if victim == "worker" else run.pid, number)
-            messages = run.communicate(timeout=60)[1]
-        finally:
-            run.kill()
-    assert run.returncode == status
-    assert ("error: a worker died of signal 9" in messages) == (victim == "worker")
-    wait_until(lambda: not any(map(is_running, [mpirun, *workers])))

@@ -1,11 +1,11 @@
 """What each format version wrote must open, and mean the same, for good."""
 
 import json
+import shutil
 
 import pytest
-import yaml
 
-from support import ROOT, bitflock, evaluate, run_stage
+from support import ROOT, bitflock, evaluate, summary_of
 
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
 
@@ -25,14 +25,19 @@ def test_a_format_1_model_brings_its_preprocessing_and_classes(tmp_path):
     )
 
 
-def test_every_setting_of_a_format_1_recipe_is_still_taken(tmp_path):
-    recipe = yaml.safe_load((FORMAT_1 / "run/recipe.yaml").read_text())
-    settings = [f"{key}={recipe[key]}" for key in ("seed", "task")]
-    for group in ("data", "train", "quant", "eval"):
-        settings += [
-            f"{group}.{key}={value}" for key, value in recipe[group].items() if value is not None
-        ]
-    summary = run_stage(
-        *recipe["stages"], FORMAT_1 / "run/model.onnx", FORMAT_1 / "data", tmp_path, *settings
+def test_a_format_1_recipe_still_runs(tmp_path):
+    inputs = ["--model", FORMAT_1 / "run/model.onnx", "--data", FORMAT_1 / "data"]
+    bitflock("run", FORMAT_1 / "run/recipe.yaml", *inputs, "--out", tmp_path)
+    assert summary_of(tmp_path).keys() >= summary_of(FORMAT_1 / "run").keys()
+
+
+def test_a_format_1_checkpoint_still_resumes(tmp_path):
+    """It is from step 2 of the second stage. `stopped.jsonl` is the log of the unbroken run."""
+    run = shutil.copytree(FORMAT_1 / "stopped", tmp_path / "run")
+    inputs = ["--model", FORMAT_1 / "float.onnx", "--data", FORMAT_1 / "data"]
+    assert "resuming qat after step 2" in bitflock("resume", run, *inputs).stderr
+    now, then = (
+        [json.loads(line)["loss"] for line in log.read_text().splitlines()]
+        for log in (run / "metrics.jsonl", FORMAT_1 / "stopped.jsonl")
     )
-    assert summary.keys() >= json.loads((FORMAT_1 / "run/summary.json").read_text()).keys()
+    assert now == pytest.approx(then, rel=2e-3)

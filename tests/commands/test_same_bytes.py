@@ -1,10 +1,11 @@
 """Every stage, task and option belongs in CASES."""
 
-import subprocess
+import signal
 
 import pytest
 
-from support import PROGRAM, run_stage
+from running import Running, file_fault
+from support import bitflock, results_in, summary_of, under_mpirun
 
 # 43 images: the last batch of 20 has 3, and that of 21 has one. A batch of 2 is one slice.
 STEPS = ["train.steps=4", "train.batch=20", "train.slice=3"]
@@ -44,19 +45,25 @@ CASES = {
         "quant.avoid_saturation=false",
         "train.keep=best",
     ],
+    "recipe": ["run", *STEPS],
 }
 FULL = [(1, 2), (2, 1), (2, 2), (3, 1), (3, 2), (5, 1), (5, 2)]
 SHORT = [(2, 2), (3, 1), (5, 1)]
 
 
-def results(case, model, data, out, *arguments):
+def command_of(case, model, data, out):
     command, *settings = CASES[case]
-    summary = run_stage(
-        command, "zoo:resnet20" if "zoo" in case else model, data, out, *settings, *arguments
-    )
-    del summary["images_per_second"]
-    files = ("model.onnx", "metrics.jsonl", "recipe.yaml")
-    return {"summary": summary} | {name: (out / name).read_bytes() for name in files}
+    source = ["zoo:resnet20" if "zoo" in case else model]
+    if command == "run":
+        recipe = out.with_suffix(".yaml")
+        recipe.write_text("stages: [train, eval, calibrate, qat, eval]")
+        source = [recipe, "--model", model]
+    return [command, *source, "--data", data, "--out", out, *settings, "checkpoint.steps=2"]
+
+
+def results(case, model, data, out, *arguments):
+    bitflock(*command_of(case, model, data, out), *arguments)
+    return results_in(out)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -73,11 +80,26 @@ def test_another_seed_gives_other_bytes(case, model, data, tmp_path):
     assert first["model.onnx"] != second["model.onnx"]
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_results_do_not_depend_on_being_killed_and_resumed(case, model, data, tmp_path):
+    out = tmp_path / "broken"
+    command = command_of(case, model, data, out)
+    # Each command dies as it begins its second checkpoint, so the run resumes from every one.
+    fault = file_fault("*.ckpt.partial", "raise", signal.SIGKILL, nth=2)
+    for _ in range(20):
+        with Running(*command, fault=fault) as run:
+            if run.finish() == 0:
+                break
+            assert "killed by signal 9" in run.messages()
+        command = ["resume", out, f"--workers={1 if '--workers=3' in command else 3}"]
+    assert (command[0], summary_of(out)["status"]) == ("resume", "done")
+    assert results_in(out) == results(case, model, data, tmp_path / "whole")
+
+
 def test_the_command_joins_a_job_that_mpirun_started(model, data, tmp_path):
     alone = results("qat", model, data, tmp_path / "alone")
-    command = ["mpirun", "-n", "3", "--allow-run-as-root", "--oversubscribe"]
-    command += ["--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "plm", "isolated"]
-    command += [PROGRAM, "qat", model, "--data", data, "--out", tmp_path / "job", *STEPS]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
-    assert "3 workers" in result.stderr
-    assert (tmp_path / "job/model.onnx").read_bytes() == alone["model.onnx"]
+    command = command_of("qat", model, data, tmp_path / "job")
+    with Running(*command, prefix=under_mpirun("-n", 3)) as run:
+        assert run.finish() == 0
+        assert "3 workers" in run.messages()
+    assert results_in(tmp_path / "job") == alone

@@ -18,16 +18,17 @@ using testing::HasSubstr;
 class ThreadTransport : public Transport {
  public:
   struct Board {
-    explicit Board(int workers) : arrived(workers), buffers(workers), parts(workers) {}
+    explicit Board(int workers)
+        : arrived(workers), buffers(workers), parts(workers), hosts(workers, "here") {}
     std::barrier<> arrived;
     std::vector<const std::byte*> buffers;
     std::vector<const Parts*> parts;
+    Names hosts;
   };
 
   ThreadTransport(Board& board, int rank) : board_(board), rank_(rank) {}
   [[nodiscard]] int rank() const override { return rank_; }
-  [[nodiscard]] int size() const override { return static_cast<int>(board_.buffers.size()); }
-  [[nodiscard]] int local_size() const override { return size(); }
+  [[nodiscard]] const Names& hosts() const override { return board_.hosts; }
   [[noreturn]] void abort(const std::string& message) override { throw std::logic_error(message); }
 
   void all_gather(std::byte* buffer, const Parts& parts) override {
@@ -71,8 +72,9 @@ Ending run_on(int workers, int threads, const std::function<void(Fleet&, int ran
   for (int rank = 0; rank < workers; ++rank) {
     running.emplace_back([&, rank] {
       Fleet fleet(std::make_unique<ThreadTransport>(board, rank), threads);
-      ending.statuses[rank] = fleet.run([&] { program(fleet, rank); },
-                                        [&](const auto& text) { ending.messages.push_back(text); });
+      ending.statuses[rank] =
+          fleet.run([&] { program(fleet, rank); },
+                    [&](int, const auto& text) { ending.messages.push_back(text); });
     });
   }
   running.clear();
@@ -169,7 +171,7 @@ TEST(Fleet, AFailureOutsideAnyVerbDoesNotHangTheOthers) {
                          if (rank == 1) throw std::bad_alloc();
                          fleet.sum(one_batch(fleet, 3).next(), slice_result);
                        }),
-                1, "out of memory; lower train.slice or --threads (worker 1 on ");
+                1, fmt::format("out of memory; {} (worker 1 on here)", kMemoryAdvice));
 }
 
 TEST(Fleet, ASkippedVerbIsAnErrorAndNoHang) {
@@ -177,7 +179,51 @@ TEST(Fleet, ASkippedVerbIsAnErrorAndNoHang) {
                        [](Fleet& fleet, int rank) {
                          if (rank != 2) fleet.once([] {});
                        }),
-                1, "worker 2 is out of step");
+                1, "worker 2 on here is out of step");
+}
+
+TEST(Fleet, AnotherStepOrSizeIsAnErrorAndNoHang) {
+  expect_ending(run_on(3, 1,
+                       [](Fleet& fleet, int rank) {
+                         fleet.sum(one_batch(fleet, rank == 0 ? 4 : 3).next(), slice_result);
+                       }),
+                1, "worker 0 on here is out of step: it has reached sum of batch 1 with 4 slices");
+  expect_ending(run_on(3, 1,
+                       [](Fleet& fleet, int rank) {
+                         fleet.sum(one_batch(fleet, 3).next(),
+                                   [&](std::int64_t) { return at::zeros(rank == 1 ? 5 : 4); });
+                       }),
+                1, "worker 1 on here has 5 values to add in batch 1");
+}
+
+TEST(Fleet, NamesTheFactAndTheWorkerThatDiffer) {
+  expect_ending(
+      run_on(4, 1,
+             [](Fleet& fleet, int rank) {
+               fleet.require_same("the fruit", [&] {
+                 Facts facts;
+                 facts.add("its size", "1");
+                 facts.add("its colour", rank == 0 ? "red" : "green");
+                 return facts;
+               });
+             }),
+      2, "the fruit must be the same on all workers, but its colour is red for worker 0 on here");
+}
+
+TEST(Fleet, ReplicasMayDifferOnlyBetweenKindsOfMachine) {
+  const auto on_kinds = [](const std::string& odd_kind) {
+    return run_on(3, 1, [&](Fleet& fleet, int rank) {
+      fleet.compare_machines(rank == 2 ? odd_kind : "usual");
+      std::string replica = "equal";
+      EXPECT_FALSE(fleet.unify("weights", replica));
+      replica = rank == 2 ? "drifted" : "right";
+      EXPECT_TRUE(fleet.unify("weights", replica));
+      EXPECT_EQ(replica, "right");
+    });
+  };
+  expect_ending(on_kinds("usual"), 1,
+                "worker 2 on here and worker 0 on here no longer hold the same weights");
+  EXPECT_THAT(on_kinds("other").statuses, Each(0));
 }
 
 TEST(Fleet, RefusesWhatWouldDependOnTheWorkers) {

@@ -1,0 +1,51 @@
+#include "bitflock/data/fingerprint.h"
+
+#include <fmt/ranges.h>
+
+#include "bitflock/base/digest.h"
+
+namespace bitflock {
+namespace {
+
+std::string described(std::uint64_t size, const std::string& content) {
+  return fmt::format("{} bytes{}{}", size, content.empty() ? "" : ", digest ", content);
+}
+
+}  // namespace
+
+Facts fingerprint(const Listing& listing, const fs::path& root, ReadingBudget budget) {
+  // Listed paths all start with the root as it was given.
+  const auto name_of = [skipped = (root / "").native().size()](std::string_view file) {
+    return fmt::format("'{}'", file.substr(skipped));
+  };
+  std::vector<std::pair<std::string_view, std::uint64_t>> images;
+  std::uint64_t total = 0;
+  for (const auto& [name, split] : listing.splits) {
+    for (const std::string& file : split.files)
+      total += images.emplace_back(file, size_of_file(file, "image")).second;
+  }
+  const std::uint64_t stride = 1 + std::max(total / budget.bytes, images.size() / budget.files);
+
+  Facts facts;
+  for (std::size_t i = 0; i < images.size(); ++i) {
+    const auto& [file, size] = images[i];
+    facts.add(name_of(file), described(size, i % stride == 0 ? digest_of_file(file, "image") : ""));
+  }
+  const auto add_list = [&](const std::string& name, const auto& items) {
+    facts.add(name, fmt::format("{} entries, digest {}", items.size(),
+                                digest(fmt::format("{}", fmt::join(items, "\n")))));
+  };
+  for (const auto& [name, split] : listing.splits) {
+    if (split.idx_file.empty()) {
+      add_list(fmt::format("the list of class folders ({})", name), split.folders);
+      continue;
+    }
+    facts.add(name_of(split.idx_file), described(size_of_file(split.idx_file, "IDX file"),
+                                                 digest_of_file(split.idx_file, "IDX file")));
+    add_list("the label file of " + name_of(split.idx_file), split.labels);
+  }
+  if (!listing.classes.empty()) add_list("'classes.txt'", listing.classes);
+  return facts;
+}
+
+}  // namespace bitflock

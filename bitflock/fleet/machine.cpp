@@ -1,0 +1,50 @@
+#include "bitflock/fleet/machine.h"
+
+#include <ATen/Version.h>
+#include <torch/csrc/api/include/torch/version.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <fstream>
+
+#include "bitflock/base/digest.h"
+#include "bitflock/base/text.h"
+
+namespace bitflock {
+
+std::string host_name() {
+  std::array<char, 256> host{};
+  ::gethostname(host.data(), host.size() - 1);
+  return host.data();
+}
+
+std::string machine_kind() {
+  std::string kind;
+  std::ifstream first_core("/proc/cpuinfo");
+  for (std::string line; std::getline(first_core, line) && !line.empty();) {
+    const std::vector<std::string> parts = split(line, ":");
+    // Virtual machines give many CPUs one name, and Arm gives none.
+    if (parts.front() == "model name") kind.insert(0, parts.back());
+    for (const char* key : {"cpu family", "model", "CPU implementer", "CPU part"}) {
+      if (parts.front() == key) kind += fmt::format(", {} {}", key, parts.back());
+    }
+  }
+  kind += ", " + at::get_cpu_capability();
+  for (const char* variable : kKernelVariables) {
+    if (const char* value = std::getenv(variable)) kind += fmt::format(", {}={}", variable, value);
+  }
+  return kind.substr(kind.find_first_not_of(", "));
+}
+
+std::string libtorch_version() { return TORCH_VERSION; }
+
+Facts build_facts() {
+  static const std::string program = digest_of_file("/proc/self/exe", "program");
+  Facts facts;
+  facts.add("the version", BITFLOCK_VERSION);
+  facts.add("the version of LibTorch", libtorch_version());
+  facts.add("the program's digest", program);
+  return facts;
+}
+
+}  // namespace bitflock

@@ -1,0 +1,26 @@
+#pragma once
+
+// What besides its input decides a worker's bits.
+
+#include <array>
+#include <string>
+
+#include "bitflock/base/facts.h"
+
+namespace bitflock {
+
+/// These make LibTorch choose other kernels, so a CPU counts as another kind with them.
+inline constexpr std::array kKernelVariables = {"ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA",
+                                                "DNNL_MAX_CPU_ISA", "MKL_CBWR"};
+
+std::string host_name();
+
+/// The CPU's model and instruction set.
+std::string machine_kind();
+
+std::string libtorch_version();
+
+/// The version and the digest of this program.
+Facts build_facts();
+
+}  // namespace bitflock

@@ -1,0 +1,174 @@
+#include "bitflock/fleet/mpirun.h"
+
+#include <mpi.h>
+#include <sys/file.h>
+
+#include <algorithm>
+#include <charconv>
+#include <chrono>
+#include <cstdlib>
+
+#include "bitflock/base/error.h"
+#include "bitflock/base/files.h"
+#include "bitflock/base/text.h"
+#include "bitflock/fleet/console.h"
+#include "bitflock/fleet/machine.h"
+
+namespace bitflock {
+namespace {
+
+constexpr std::string_view kSessionPrefix = "bitflock-session-";
+
+std::optional<int> whole_number(std::string_view text) {
+  int number = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  return error == std::errc{} && end == text.end() ? std::optional(number) : std::nullopt;
+}
+
+// The name goes to ssh, which must not take it for an option or hand it to a shell.
+bool is_host_name(std::string_view name) {
+  return !name.empty() && name.front() != '-' && shell_quoted(name) == name &&
+         name.find_first_of("+/=") == std::string_view::npos;
+}
+
+bool is_this_host(const Host& host) {
+  const std::string own = host_name();
+  return host.name == "localhost" || host.name == "127.0.0.1" || host.name == own ||
+         own.starts_with(host.name + ".") || host.name.starts_with(own + ".");
+}
+
+void remove_abandoned_sessions(const fs::path& parent) {
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(parent, ignored)) {
+    if (!entry.path().filename().native().starts_with(kSessionPrefix)) continue;
+    // A new one is not locked yet.
+    const auto made = entry.last_write_time(ignored);
+    if (made > fs::file_time_type::clock::now() - std::chrono::minutes(1)) continue;
+    const Descriptor folder(entry.path(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW);
+    if (::flock(folder.number(), LOCK_EX | LOCK_NB) == 0) fs::remove_all(entry.path(), ignored);
+  }
+}
+
+// The word after `phrase`.
+std::string word_after(std::string_view line, std::string_view phrase) {
+  const std::size_t at = line.find(phrase);
+  if (at == std::string_view::npos) return "";
+  const std::string_view rest = line.substr(at + phrase.size());
+  return std::string(rest.substr(0, rest.find(' ')));
+}
+
+}  // namespace
+
+std::string check_engine() {
+  if (::access(BITFLOCK_MPIRUN, X_OK) != 0)
+    throw RunError("cannot run {}: {}; install Open MPI", BITFLOCK_MPIRUN, last_error());
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  return fmt::format("{}, started by {}", split(text.data(), ",\n").front(), BITFLOCK_MPIRUN);
+}
+
+std::vector<Host> parse_hosts(std::string_view list) {
+  std::vector<Host> hosts;
+  int total = 0;
+  for (const std::string& item : split(list, ",")) {
+    const std::vector<std::string> parts = split(item, ":");
+    const int workers = parts.size() == 1 ? 1 : whole_number(parts.back()).value_or(0);
+    if (parts.size() > 2 || !is_host_name(parts.front()) || workers < 1) {
+      throw InputError(
+          "--hosts: '{}' is not a host with its number of workers; write it like a:4,b:4", item);
+    }
+    if (workers > kMostWorkers - total)
+      throw InputError("--hosts names more than the limit of {} workers", kMostWorkers);
+    total += workers;
+    const auto known = std::ranges::find(hosts, parts.front(), &Host::name);
+    (known != hosts.end() ? *known : hosts.emplace_back(Host{parts.front(), 0})).workers += workers;
+  }
+  std::ranges::stable_partition(hosts, is_this_host);
+  return hosts;
+}
+
+bool are_all_here(const std::vector<Host>& hosts) {
+  return std::ranges::all_of(hosts, is_this_host);
+}
+
+SessionFolder::SessionFolder(const fs::path& parent)
+    : path_(parent / fmt::format("{}XXXXXX", kSessionPrefix)) {
+  remove_abandoned_sessions(parent);
+  if (::mkdtemp(path_.data()) == nullptr) {
+    throw RunError("cannot make a folder in '{}' for the workers: {}; set TMPDIR", parent.string(),
+                   last_error());
+  }
+  ::flock(in_use_.emplace(path_, O_RDONLY | O_DIRECTORY).number(), LOCK_EX);
+}
+
+SessionFolder::~SessionFolder() {
+  std::error_code ignored;
+  fs::remove_all(path_, ignored);
+}
+
+MpirunCommand::MpirunCommand(int workers, const std::vector<Host>& hosts,
+                             const std::vector<std::string>& arguments)
+    : words_{BITFLOCK_MPIRUN, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"} {
+  set("mpi_yield_when_idle", "1");
+  set("odls_base_sigkill_timeout", "0");  // after a loss, the others have nothing to clean up
+  if (hosts.empty()) {
+    keep_to_this_host();
+  } else {
+    set("plm_rsh_no_tree_spawn", "1");  // so only this host needs ssh access to the others
+  }
+  // A part for each host numbers the workers in the hosts' order.
+  const std::vector<Host> parts = hosts.empty() ? std::vector{Host{"", workers}} : hosts;
+  for (const Host& host : parts) {
+    if (&host != parts.data()) words_.emplace_back(":");
+    words_.insert(words_.end(), {"-n", std::to_string(host.workers), "-x", Launched::kVariable});
+    if (!hosts.empty())
+      words_.insert(words_.end(), {"--host", fmt::format("{}:{}", host.name, host.workers)});
+    for (const char* variable : kKernelVariables) {
+      if (std::getenv(variable) != nullptr) words_.insert(words_.end(), {"-x", variable});
+    }
+    words_.push_back(fs::read_symlink("/proc/self/exe"));
+    words_.insert(words_.end(), arguments.begin(), arguments.end());
+  }
+}
+
+void MpirunCommand::set(const char* name, const std::string& value) {
+  words_.insert(words_.end(), {"--mca", name, value});
+}
+
+// One host needs only shared memory; probing for networks takes time, and ssh may be missing.
+void MpirunCommand::keep_to_this_host() {
+  set("pml", "ob1");
+  if (OMPI_MAJOR_VERSION >= 5) {
+    set("btl", "self,sm");
+    return;
+  }
+  set("btl", "self,vader");
+  set("plm", "isolated");
+  set("ras", "^slurm,gridengine");  // else it would spread over a scheduler's other hosts
+  set("oob_tcp_if_include", "lo");
+  const char* temporary = std::getenv("TMPDIR");
+  set("orte_tmpdir_base", files_.emplace(temporary != nullptr ? temporary : "/tmp").path());
+  if (::access("/dev/shm", W_OK) == 0)
+    set("btl_vader_backing_directory", shared_memory_.emplace("/dev/shm").path());
+  // Containers often forbid reading another process's memory.
+  set("btl_vader_single_copy_mechanism", "none");
+}
+
+MpirunReport MpirunReport::of(const std::string& text) {
+  constexpr int kExcerptLines = 8;
+  MpirunReport report;
+  int lines = 0;
+  for (const std::string& line : split(text, "\n")) {
+    if (const auto signal = whole_number(word_after(line, "exited on signal "))) {
+      report.killed_worker = whole_number(word_after(line, "process rank "));
+      report.signal = *signal;
+    }
+    if (line.starts_with("Remote daemon:")) report.lost_host = word_after(line, "on node ");
+    if (!line.empty() && !line.starts_with("---") && lines++ < kExcerptLines)
+      report.excerpt += "\n  " + line;
+  }
+  return report;
+}
+
+}  // namespace bitflock

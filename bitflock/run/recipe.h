@@ -1,0 +1,36 @@
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "bitflock/run/job.h"
+
+namespace bitflock {
+
+inline constexpr std::array kStageNames = {"train", "calibrate", "qat", "eval"};
+
+/// All that decides a run's result: its inputs, and its stages with their settings.
+struct Recipe {
+  static constexpr int kFormat = 1;
+
+  struct Stage {
+    std::string name;
+    Settings settings;
+  };
+
+  std::string model;
+  std::string data;
+  std::vector<Stage> stages;
+
+  /// The bytes of a recipe file, which may not be large.
+  static std::string read(const fs::path& path);
+  /// `path` is where the bytes came from; relative paths in them start at its folder. The model,
+  /// data and settings of the `command` override the file's.
+  static Recipe parse(const std::string& bytes, const fs::path& path, const Job& command);
+
+  /// As a file that holds every setting, and full paths.
+  [[nodiscard]] std::string text() const;
+};
+
+}  // namespace bitflock

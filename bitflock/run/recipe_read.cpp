@@ -1,0 +1,199 @@
+#include <fmt/ranges.h>
+#include <yaml-cpp/yaml.h>
+
+#include <algorithm>
+#include <set>
+
+#include "bitflock/base/text.h"
+#include "bitflock/run/recipe.h"
+#include "bitflock/zoo/zoo.h"
+
+namespace bitflock {
+namespace {
+
+using Changes = Settings::Changes;
+
+constexpr std::size_t kMostStages = 100;
+
+// Either one sets the length of training, so the nearer source's choice replaces both.
+void overlay(Changes& base, const Changes& nearer) {
+  for (const std::string key : {"train.steps", "train.epochs"}) {
+    if (!nearer.contains(key) || !nearer.at(key)) continue;
+    base.erase("train.steps");
+    base.erase("train.epochs");
+  }
+  for (const auto& [key, value] : nearer) base[key] = value;
+}
+
+class Reader {
+ public:
+  explicit Reader(fs::path path) : path_(std::move(path)) {}
+
+  void read(const std::string& text) {
+    try {
+      const std::vector<YAML::Node> documents = YAML::LoadAll(text);
+      for (std::size_t i = 1; i < documents.size(); ++i) {
+        if (!documents[i].IsNull()) refuse(documents[i], "a second document begins");
+      }
+      if (documents.empty() || !documents.front().IsMap())
+        throw InputError("it is no YAML map with a line such as 'stages: [calibrate, qat]'");
+      read_top(documents.front());
+    } catch (const YAML::Exception& error) {
+      throw InputError("recipe '{}', line {}: not valid YAML ({})", path_.string(),
+                       error.mark.line + 1, error.msg);
+    } catch (const InputError& error) {
+      throw InputError("recipe '{}'{}: {}", path_.string(),
+                       line_ > 0 ? fmt::format(", line {}", line_) : "", error.what());
+    }
+  }
+
+  std::string model;
+  std::string data;
+  Changes shared;
+  std::vector<std::pair<std::string, Changes>> stages;
+
+ private:
+  [[noreturn]] void refuse(const YAML::Node& node, std::string_view problem) {
+    line_ = node.Mark().line + 1;
+    throw InputError("{}", problem);
+  }
+
+  std::string scalar(const YAML::Node& node) {
+    if (!node.IsScalar()) throw InputError("a single value is needed here");
+    if (!node.Tag().ends_with("binary")) return node.Scalar();
+    const std::vector<unsigned char> bytes = YAML::DecodeBase64(node.Scalar());
+    return {bytes.begin(), bytes.end()};
+  }
+
+  [[nodiscard]] std::string located(const std::string& path) const {
+    const char* home = std::getenv("HOME");
+    if (path.starts_with("~/") && home != nullptr) return home + path.substr(1);
+    return path.empty() || path.starts_with(kZooPrefix) ? path
+                                                        : (path_.parent_path() / path).string();
+  }
+
+  template <class Take>
+  void for_each_entry(const YAML::Node& map, Take take) {
+    std::set<std::string> seen;
+    for (const auto& entry : map) {
+      line_ = entry.first.Mark().line + 1;
+      const std::string key = scalar(entry.first);
+      if (!seen.insert(key).second) throw InputError("'{}' is given twice", key);
+      take(key, entry.second);
+    }
+  }
+
+  void read_top(const YAML::Node& top) {
+    // First, since a later format may have keys that we do not know.
+    if (const YAML::Node format = top["format"];
+        format && scalar(format) != std::to_string(Recipe::kFormat))
+      refuse(format, fmt::format("it has format {}; upgrade bitflock to open it", scalar(format)));
+    for_each_entry(top, [&](const std::string& key, const YAML::Node& value) {
+      if (key == "stages") {
+        read_stages(value);
+      } else if (key == "inputs") {
+        read_inputs(value);
+      } else if (key == "model" || (key == "data" && value.IsScalar())) {
+        throw InputError("the path of the {} belongs under 'inputs:'", key);
+      } else if (key != "format") {
+        read_setting(key, value, shared);
+      }
+    });
+    line_ = 0;
+    if (stages.empty()) throw InputError("it needs a line such as 'stages: [calibrate, qat]'");
+  }
+
+  void read_inputs(const YAML::Node& inputs) {
+    if (!inputs.IsMap() && !inputs.IsNull())
+      throw InputError("'inputs' holds 'model:' and 'data:'");
+    for_each_entry(inputs, [&](const std::string& key, const YAML::Node& value) {
+      if (key != "model" && key != "data")
+        throw InputError("'inputs' holds 'model:' and 'data:', not '{}'", key);
+      if (!value.IsNull()) (key == "model" ? model : data) = located(scalar(value));
+    });
+  }
+
+  void read_stages(const YAML::Node& list) {
+    if (!list.IsSequence()) throw InputError("'stages' must be a list, such as [calibrate, qat]");
+    if (list.size() > kMostStages) throw InputError("there are over {} stages", kMostStages);
+    for (const YAML::Node& item : list) {
+      line_ = item.Mark().line + 1;
+      const bool has_settings = item.IsMap() && item.size() == 1;
+      const YAML::Node name = has_settings ? item.begin()->first : item;
+      const YAML::Node settings = has_settings ? item.begin()->second : YAML::Node();
+      if (!name.IsScalar() || !(settings.IsMap() || settings.IsNull()))
+        throw InputError("a stage is a name, with any settings indented further below it");
+      if (std::ranges::count(kStageNames, name.Scalar()) == 0) {
+        throw InputError("unknown stage '{}'; the stages are {}", name.Scalar(),
+                         fmt::join(kStageNames, ", "));
+      }
+      Changes& changes = stages.emplace_back(name.Scalar(), Changes{}).second;
+      for_each_entry(settings, [&](const std::string& key, const YAML::Node& value) {
+        read_setting(key, value, changes);
+      });
+    }
+  }
+
+  void read_setting(const std::string& key, const YAML::Node& value, Changes& changes) {
+    const bool is_group = std::ranges::any_of(
+        setting_specs(), [&](const SettingSpec& spec) { return spec.key.starts_with(key + "."); });
+    if (is_group && !value.IsMap() && !value.IsNull())
+      throw InputError("'{}' is a group of settings, which go indented below it", key);
+    if (is_group || (value.IsMap() && value.size() > 0 && key.find('.') == std::string::npos)) {
+      for_each_entry(value, [&](const std::string& inner, const YAML::Node& inner_value) {
+        read_setting(fmt::format("{}.{}", key, inner), inner_value, changes);
+      });
+      return;
+    }
+    if (!changes.emplace(key, value_of(spec_of(key), value)).second)
+      throw InputError("'{}' is given twice", key);
+  }
+
+  std::optional<Settings::Value> value_of(const SettingSpec& spec, const YAML::Node& node) {
+    if (node.IsNull()) return std::nullopt;
+    if (node.IsMap()) throw InputError("setting {} must be {}", spec.key, spec.accepts());
+    if (node.IsScalar())
+      return Settings::parse(spec.key, spec.is_path() ? located(scalar(node)) : scalar(node));
+    Names items;
+    for (const YAML::Node& item : node) items.push_back(scalar(item));
+    return Settings::parse_items(spec.key, items);
+  }
+
+  fs::path path_;
+  int line_ = 0;  // of what is being read
+};
+
+}  // namespace
+
+std::string Recipe::read(const fs::path& path) {
+  constexpr std::uint64_t kLargest = 1U << 20U;
+  if (size_of_file(path, "recipe") > kLargest)
+    throw InputError("'{}' is no recipe: it is larger than the limit of 1 MiB", path.string());
+  return read_file(path, "recipe");
+}
+
+Recipe Recipe::parse(const std::string& bytes, const fs::path& path, const Job& command) {
+  Reader file(path);
+  file.read(decode_text(bytes));
+  Recipe recipe{command.model.empty() ? file.model : command.model,
+                command.data.empty() ? file.data : command.data};
+  if (recipe.model.empty() || recipe.data.empty()) {
+    throw InputError("recipe '{0}' names no {1}; give --{1}, or '{1}:' under 'inputs:'",
+                     path.string(), recipe.model.empty() ? "model" : "data");
+  }
+  Changes given = command.given;
+  for (const auto& [name, own] : file.stages) {
+    Changes changes = file.shared;
+    overlay(changes, own);
+    overlay(changes, given);
+    recipe.stages.push_back({name, Settings(changes)});
+    // Later stages go on with the head that this one has trained.
+    if (name == "train") {
+      file.shared.erase("train.head");
+      given.erase("train.head");
+    }
+  }
+  return recipe;
+}
+
+}  // namespace bitflock

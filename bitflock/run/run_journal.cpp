@@ -1,0 +1,322 @@
+#include "bitflock/run/run_journal.h"
+
+#include <fmt/ranges.h>
+
+#include <ranges>
+
+#include "bitflock/base/activity.h"
+#include "bitflock/base/digest.h"
+#include "bitflock/base/text.h"
+#include "bitflock/fleet/console.h"
+#include "bitflock/fleet/machine.h"
+#include "bitflock/graph/onnx_file.h"
+#include "bitflock/zoo/zoo.h"
+
+namespace bitflock {
+namespace {
+
+// The parts of a checkpoint.
+constexpr const char* kProgress = "progress";
+constexpr const char* kRecipe = "recipe";
+constexpr const char* kLog = "log";
+constexpr const char* kMachine = "machine";
+constexpr const char* kModel = "handover/model";
+constexpr const char* kOriginal = "handover/original";
+constexpr std::string_view kStage = "stage/";
+constexpr std::string_view kTraining = "training/";
+// Beside the facts of the inputs.
+constexpr const char* kLaunch = "launch";
+
+constexpr double kCheckpointSeconds = 60;
+constexpr double kCheckpointShare = 0.02;  // of the run's time, at most
+
+Facts machine_facts() {
+  Facts facts = build_facts();
+  facts.add("the kind of CPU", machine_kind());
+  return facts;
+}
+
+std::string change_in(const Facts& before, const Facts& now) {
+  const auto difference = Facts::difference(before, now);
+  if (!difference) return "";
+  if (!difference->first) return fmt::format(": {} is new", difference->name);
+  if (!difference->second) return fmt::format(": {} is gone", difference->name);
+  return fmt::format(": {} was {} and is {}", difference->name, *difference->first,
+                     *difference->second);
+}
+
+// What a resumed run may not change.
+Facts fixed_facts(const Recipe& recipe) {
+  Facts facts;
+  Names names;
+  for (const Recipe::Stage& stage : recipe.stages) names.push_back(stage.name);
+  facts.add("the list of stages", fmt::format("[{}]", fmt::join(names, ", ")));
+  facts.add("the model", recipe.model.starts_with(kZooPrefix) ? recipe.model : "a file");
+  for (std::size_t i = 0; i < recipe.stages.size(); ++i) {
+    for (const SettingSpec& spec : setting_specs()) {
+      if (!spec.changes_result) continue;
+      facts.add(
+          fmt::format("{}{}", spec.key, names.size() > 1 ? fmt::format(" of stage {}", i + 1) : ""),
+          recipe.stages[i].settings.comparable(spec.key));
+    }
+  }
+  return facts;
+}
+
+}  // namespace
+
+std::string_view status_after(int exit_status) {
+  return exit_status > Stopped::kStatusBase ? "stopped" : "failed";
+}
+
+RunJournal::RunJournal(const Job& job, Fleet& fleet, Progress& progress)
+    : job_(job), fleet_(fleet), progress_(progress), folder_(job.out), outcomes_(1) {
+  set_activity("opening the run folder");
+}
+
+void RunJournal::lock(bool make) {
+  // The workers of a killed command are gone in a moment; those on a host that was cut off last
+  // until their timeout.
+  const auto launched = Launched::of_this_process();
+  const bool retrying = launched && launched->attempt > 0;
+  folder_.lock(retrying ? fleet_.patience() + 10 : 1.5, make, progress_);
+}
+
+bool RunJournal::was_begun_by_this_command() {
+  const auto launched = Launched::of_this_process();
+  if (!launched || launched->attempt == 0) return false;
+  return !fleet_
+              .once([&] {
+                lock(false);
+                const bool begun =
+                    folder_.has_checkpoint() && folder_.load_inputs()[kLaunch] == launched->id;
+                return std::string(begun ? "yes" : "");
+              })
+              .empty();
+}
+
+void RunJournal::claim(const Recipe& recipe) {
+  Names inputs = {recipe.model, job_.recipe};
+  for (const Recipe::Stage& stage : recipe.stages) {
+    if (stage.settings.has("train.teacher")) inputs.push_back(stage.settings.text("train.teacher"));
+  }
+  fleet_.once([&] {
+    lock(false);
+    folder_.require_free(inputs, job_.force);
+  });
+}
+
+bool RunJournal::is_finished() {
+  return fleet_.once([&] { return folder_.status(); }) == "done";
+}
+
+// Part by part, since one exchange carries at most 2 GiB.
+void RunJournal::share_checkpoint() {
+  set_activity("reading the checkpoint");
+  State state;
+  const std::string names = fleet_.once([&] {
+    if (!folder_.has_checkpoint()) {
+      throw InputError(
+          "'{}' holds no checkpoint to resume from; start the run with its own command", job_.out);
+    }
+    lock(true);
+    state = folder_.load_checkpoint(progress_);
+    if (const std::string change = change_in(Facts(state[kMachine]), machine_facts());
+        !change.empty()) {
+      progress_.note(fmt::format(
+          "warning: the result may differ in its last bits from an unbroken run's{}", change));
+    }
+    return fmt::format("{}", fmt::join(std::views::keys(state), "\n"));
+  });
+  for (const std::string& name : split(names, "\n")) {
+    std::string bytes = fleet_.once([&] { return std::move(state[name]); });
+    (name.starts_with(kTraining) ? saved_training_[name.substr(kTraining.size())] : kept_[name]) =
+        std::move(bytes);
+  }
+}
+
+Recipe RunJournal::reopen() {
+  share_checkpoint();
+  reopened_ = true;
+  const Json progress = Json::parse(kept_.at(kProgress));
+  input_digests_ = progress.at("inputs").get<Names>();
+  outcomes_.clear();
+  for (const Json& stored : progress.at("stages"))
+    outcomes_.push_back(Outcome::from_stored(stored));
+
+  const fs::path path = folder_.path() / RunFolder::kRecipe;
+  const std::string edited =
+      fleet_.once([&] { return fs::exists(path) ? Recipe::read(path) : kept_.at(kRecipe); });
+  Recipe recipe = Recipe::parse(edited, path, job_.command == "resume" ? job_ : Job{});
+  const std::string change =
+      change_in(fixed_facts(Recipe::parse(kept_.at(kRecipe), path, {})), fixed_facts(recipe));
+  if (!change.empty()) {
+    throw InputError("cannot resume with other settings{}; for a new run, use 'bitflock run {}'",
+                     change, shell_quoted(path.native()));
+  }
+  return recipe;
+}
+
+void RunJournal::witness(const std::string& name, const Facts& facts) {
+  const std::size_t index = inputs_seen_++;
+  if (!reopened_) {
+    input_digests_.push_back(digest(facts.bytes()));
+    input_facts_[std::to_string(index)] = facts.bytes();
+    return;
+  }
+  if (index < input_digests_.size() && input_digests_[index] == digest(facts.bytes())) return;
+  fleet_.once([&] {
+    const std::string before = folder_.load_inputs()[std::to_string(index)];
+    throw InputError(
+        "cannot resume: {} has changed since the run began{}; restore it, or start a new run", name,
+        before.empty() ? "" : change_in(Facts(before), facts));
+  });
+}
+
+void RunJournal::start(Recipe recipe) {
+  set_activity("writing the run folder");
+  recipe_ = std::move(recipe);
+  outcome().stage = recipe_.stages[stage()].name;
+  kept_[kMachine] = machine_facts().bytes();
+  fleet_.once([&] {
+    kept_[kRecipe] = recipe_.text();
+    if (reopened_) return;
+    lock(true);
+    folder_.require_free({}, job_.force);  // another run may have come and gone since the claim
+    folder_.clear();
+    input_facts_[kLaunch] = Launched::of_this_process().value_or(Launched{}).id;
+    folder_.save_inputs(input_facts_);
+  });
+  input_facts_.clear();
+  set_advice(job_.resume_command);
+  started_ = true;
+  // The first checkpoint makes it a run: all else can be written again from that.
+  if (!reopened_) save();
+  fleet_.once([&] {
+    write_summary("running");
+    write_file(folder_.path() / RunFolder::kRecipe, kept_[kRecipe]);
+    write_file(folder_.path() / RunFolder::kMetrics, kept_[kLog]);
+  });
+  next_checkpoint_time_ = fleet_.seconds() + kCheckpointSeconds;
+  if (reopened_) {
+    progress_.note(
+        fmt::format("resuming {}{}", outcome().stage,
+                    outcome().steps > 0 ? fmt::format(" after step {}", outcome().steps) : ""));
+  }
+}
+
+void RunJournal::save(State training) {
+  const double began = fleet_.seconds();
+  fleet_.once([&] {
+    Json progress = {{"inputs", input_digests_}, {"stages", Json::array()}};
+    for (const Outcome& outcome : outcomes_) progress["stages"].push_back(outcome.stored());
+    State state = kept_;
+    state[kProgress] = progress.dump();
+    for (auto& [name, bytes] : training)
+      state[fmt::format("{}{}", kTraining, name)] = std::move(bytes);
+    folder_.save_checkpoint(state);
+    write_summary("running");
+  });
+  next_checkpoint_time_ =
+      fleet_.seconds() +
+      std::max(kCheckpointSeconds, (fleet_.seconds() - began) / kCheckpointShare);
+}
+
+void RunJournal::write_summary(std::string_view status) const {
+  write_file(folder_.path() / RunFolder::kSummary,
+             json_text(summary_of(status, outcomes_, recipe_.stages.size())));
+}
+
+std::optional<Handover> RunJournal::handover() const {
+  if (stage() == 0) return std::nullopt;
+  Handover handover{parse_onnx(kept_.at(kModel), kModel), outcomes_[stage() - 1].size_bytes};
+  if (kept_.contains(kOriginal)) handover.original = parse_onnx(kept_.at(kOriginal), kOriginal);
+  return handover;
+}
+
+Graph RunJournal::remember(const std::string& name, const std::function<Graph()>& make) {
+  const std::string part = fmt::format("{}{}", kStage, name);
+  if (!kept_.contains(part)) {
+    std::string bytes = serialize_working_graph(make());
+    set_activity("saving the " + name);
+    fleet_.unify(name, bytes);
+    kept_[part] = std::move(bytes);
+    save();
+  }
+  // Also when it was just made, so that a resumed run goes on from the very same graph.
+  return parse_onnx(kept_.at(part), name);
+}
+
+fs::path RunJournal::model_path(std::size_t stage) const {
+  const bool is_last = std::ranges::all_of(recipe_.stages | std::views::drop(stage + 1),
+                                           [](const auto& later) { return later.name == "eval"; });
+  return is_last ? folder_.path() / RunFolder::kModel
+                 : folder_.path() / RunFolder::kStageModels /
+                       fmt::format("{}-{}.onnx", stage + 1, recipe_.stages[stage].name);
+}
+
+void RunJournal::write_model(const std::string& bytes) {
+  set_activity("writing the model");
+  fleet_.once([&] {
+    make_output_folder(model_path(stage()).parent_path());
+    write_file(model_path(stage()), bytes);
+  });
+}
+
+void RunJournal::next_stage(const Handover& handover) {
+  set_activity("saving the result of " + outcome().stage);
+  std::erase_if(kept_, [](const auto& part) {
+    return part.first.starts_with(kStage) || part.first == kOriginal;
+  });
+  fleet_.unify("model", kept_[kModel] = serialize_working_graph(handover.graph));
+  if (handover.original)
+    fleet_.unify("float model", kept_[kOriginal] = serialize_working_graph(*handover.original));
+  outcomes_.push_back({recipe_.stages[stage() + 1].name});
+  save();
+}
+
+std::string RunJournal::finish() {
+  set_activity("writing the summary");
+  return fleet_.once([&] {
+    // Until now, only the checkpoints had to reach the disk.
+    write_file(folder_.path() / RunFolder::kMetrics, kept_[kLog]);
+    write_summary("done");
+    const fs::path model = folder_.path() / RunFolder::kModel;
+    return fmt::format("{}wrote {}\n", outcome_tables(outcomes_),
+                       (fs::exists(model) ? model : folder_.path() / RunFolder::kSummary).string());
+  });
+}
+
+void RunJournal::abandon(int status) const {
+  if (started_) folder_.mark(status_after(status));
+}
+
+void RunJournal::log(const StepRecord& record) {
+  constexpr std::int64_t kLines = 1000;
+  outcome().steps = record.step;
+  outcome().images += record.images;
+  outcome().seconds += record.seconds;
+  if (record.step % std::max<std::int64_t>(1, record.steps / kLines) != 0 &&
+      record.step != record.steps)
+    return;
+  std::int64_t step = 0;
+  for (const Outcome& stage : outcomes_) step += stage.steps;
+  Json line = {{"step", step}, {"loss", record.loss}, {"lr", record.rate}, {"epoch", record.epoch}};
+  if (recipe_.stages.size() > 1) line["stage"] = outcome().stage;
+  fleet_.once([&] {
+    const std::string text = line.dump() + "\n";
+    kept_[kLog] += text;
+    append_to_file(folder_.path() / RunFolder::kMetrics, text);
+  });
+}
+
+bool RunJournal::checkpoint_due(std::int64_t step) const {
+  return settings().has("checkpoint.steps") ? step % settings().integer("checkpoint.steps") == 0
+                                            : fleet_.seconds() >= next_checkpoint_time_;
+}
+
+void RunJournal::save_training(State state) { save(std::move(state)); }
+
+State RunJournal::take_saved_training() { return std::exchange(saved_training_, {}); }
+
+}  // namespace bitflock

@@ -1,0 +1,209 @@
+#include "bitflock/run/stage.h"
+
+#include "bitflock/graph/onnx_file.h"
+#include "bitflock/passes/passes.h"
+#include "bitflock/quant/calibrate.h"
+#include "bitflock/quant/qat.h"
+#include "bitflock/train/evaluate.h"
+#include "bitflock/train/sweep.h"
+#include "bitflock/zoo/zoo.h"
+
+namespace bitflock {
+namespace {
+
+// A new head starts from nothing, and must learn faster than the layers that it sits on.
+constexpr double kNewHeadRate = 10;
+
+std::optional<ModelFile> file_from(const std::optional<Handover>& earlier) {
+  return earlier ? std::optional(ModelFile{earlier->graph, earlier->size_bytes}) : std::nullopt;
+}
+
+}  // namespace
+
+Stage::Stage(const Job& job, const std::optional<Handover>& earlier, bool trains, Inputs& inputs,
+             Progress& progress)
+    : fleet_(inputs.fleet()),
+      progress_(progress),
+      work_(Workspace::open(job, trains, inputs, progress, file_from(earlier))),
+      follows_another_(earlier.has_value()),
+      input_is_quantized_(is_quantized(input().graph) || (earlier && earlier->original)) {
+  if (earlier && earlier->original)
+    original_ = work_.subject.counterpart(*earlier->original, "the float model", fleet_);
+  if (name() == "eval") {
+    work_.require_images_to_score();
+  } else if (name() == "train") {
+    require_float_input("qat trains it further");
+    plan_float_training();
+  } else {
+    if (name() == "calibrate") require_float_input("give the float model");
+    if (!input_is_quantized_) original_ = input();
+    if (name() == "qat") plan_quantized_training();
+  }
+}
+
+void Stage::require_float_input(std::string_view advice) const {
+  if (!input_is_quantized_) return;
+  if (follows_another_)
+    throw InputError("the model is quantized already; put {} before calibrate and qat", name());
+  throw InputError("model '{}' is quantized already; {}", work_.job.model, advice);
+}
+
+std::optional<Model> Stage::reference() const {
+  if (name() == "train") return std::nullopt;
+  return work_.teacher ? work_.teacher : original_;
+}
+
+void Stage::plan_float_training() {
+  const bool from_zoo = !follows_another_ && work_.job.model.starts_with(kZooPrefix);
+  Training& training =
+      plan(from_zoo ? Start::scratch : Start::pretrained, work_.teacher.value_or(input()));
+  if (training.teacher && !work_.teacher && (from_zoo || !work_.new_weights.empty())) {
+    throw InputError(
+        "an untrained model cannot teach itself; give train.teacher, or train.distill=0");
+  }
+  const FrozenLayers frozen(input().graph, settings().list<std::string>("train.freeze"),
+                            work_.new_weights);
+  const Graph live = make_batch_norm_live(
+      input().graph, [&](const Node& node) { return !frozen.contains(node, node.inputs[1]); });
+  training.student = {live, input().runtime};
+  training.trainable = trainable_weights(live, frozen);
+  for (Trainable& trainable : training.trainable) {
+    if (std::ranges::count(work_.new_weights, trainable.name) > 0)
+      trainable.rate_factor = kNewHeadRate;
+  }
+}
+
+void Stage::plan_quantized_training() {
+  // Calibration folds layers away, whose names the user may still give.
+  frozen_.emplace(original_.value_or(input()).graph, settings().list<std::string>("train.freeze"));
+  if (!original_) {
+    original_ = {remove_quantizers(input().graph), input().runtime};
+    if (!work_.teacher) {
+      progress_.note(
+          "note: the model is quantized already, so its teacher is itself in float; the original, "
+          "as train.teacher, is a better one");
+    }
+  }
+  plan(Start::quantized, work_.teacher.value_or(*original_));
+}
+
+Training& Stage::plan(Start from, const Model& teacher) {
+  Samples judged;
+  if (settings().text("train.keep") == "best") {
+    std::tie(judged, work_.data.training) = hold_out(Samples(work_.data.training));
+    if (judged.size() == 0) throw InputError("train.keep=best needs at least two training images");
+  }
+  Training& training = training_.emplace(
+      plan_training(from, work_.job.settings, work_.data.training, work_.subject.how));
+  if (training.teacher_share > 0)
+    training.teacher = {fold_batch_norm(teacher.graph), teacher.runtime};
+  if (const std::int64_t slices = training.batches.slicing(0).count();
+      fleet_.idle_lanes(slices) > 0) {
+    progress_.note(fmt::format(
+        "note: a batch has {} slice(s), which leaves {} thread(s) idle; a smaller train.slice or a "
+        "larger train.batch would use them",
+        slices, fleet_.idle_lanes(slices)));
+  }
+  if (judged.size() == 0) return training;
+  const std::optional<Model> compared = judged.labelled() ? std::nullopt : training.teacher;
+  training.judge = [this, judged, compared](const Graph& graph) {
+    Progress silence;
+    return evaluate({as_shipped(file_of(graph))}, compared, *work_.task, work_.slices(judged),
+                    fleet_, silence)
+        .models[0]
+        .front()
+        .second;
+  };
+  return training;
+}
+
+Handover Stage::stand_in() const {
+  Handover handover{input().graph, work_.size_bytes};
+  if (name() != "eval") write_metadata(handover.graph, settings(), work_.subject.classes);
+  if (original_) handover.original = original_->graph;
+  return handover;
+}
+
+void Stage::check_images(Progress& progress) {
+  const auto check = [&](const Samples& samples, std::string_view activity) {
+    sweep_samples(work_.slices(samples), fleet_, progress, activity,
+                  [&](const Batch<Slice>& batch) {
+                    fleet_.gather(batch, [](const Slice&) { return std::string(); });
+                  });
+  };
+  // A large training set would delay the start too much, and shows its faults within one epoch.
+  constexpr std::int64_t kQuicklyChecked = 1000;
+  if (!follows_another_ && work_.data.training.size() <= kQuicklyChecked)
+    check(work_.data.training, "checking training images");
+  check(work_.data.scoring, "checking images to score");
+}
+
+std::string Stage::file_of(Graph graph) const {
+  write_metadata(graph, settings(), work_.subject.classes);
+  return serialize_onnx(freeze(std::move(graph)));
+}
+
+// Only frozen files are scored: this is the model that a reader of `bytes` gets.
+Model Stage::as_shipped(const std::string& bytes) const {
+  const std::string source = "the result of " + name();
+  return {import_graph(parse_onnx(bytes, source), source), input().runtime};
+}
+
+Model Stage::shipped_input() const {
+  return follows_another_ && input_is_quantized_ ? as_shipped(file_of(input().graph)) : input();
+}
+
+Graph Stage::quantized_input(RunJournal& journal) {
+  if (input_is_quantized_) return input().graph;
+  return journal.remember("calibrated model", [&] {
+    const Key key = Key(settings().integer("seed")).with(Purpose::subset);
+    const Samples samples = work_.data.training.draw(settings().integer("quant.images"), key).first;
+    return calibrate(input(), work_.slices(samples), CalibrationOptions::of(settings()), fleet_,
+                     progress_);
+  });
+}
+
+Graph Stage::make(RunJournal& journal) {
+  if (!training_) return quantized_input(journal);
+  if (frozen_) {
+    training_->student = {quantized_input(journal), input().runtime};
+    training_->trainable = qat_trainables(training_->student.graph, *frozen_,
+                                          {training_->optimizer.adamw, training_->schedule.peak,
+                                           settings().boolean("quant.avoid_saturation")});
+  }
+  return train(*training_, *work_.task, fleet_, progress_, journal);
+}
+
+void Stage::score(const std::string& bytes, Outcome& outcome) {
+  const bool input_is_reference = original_ && !work_.teacher && !input_is_quantized_;
+  std::vector<Model> models = {as_shipped(bytes)};
+  if (!input_is_reference) models.push_back(shipped_input());
+  const Scores scores = evaluate(models, reference(), *work_.task, work_.slices(work_.data.scoring),
+                                 fleet_, progress_);
+  outcome.metrics = scores.models.front();
+  outcome.baseline = input_is_reference ? scores.reference : scores.models.back();
+}
+
+Handover Stage::run(RunJournal& journal) {
+  Handover result = stand_in();
+  Outcome& outcome = journal.outcome();
+  outcome.baseline_size_bytes = work_.size_bytes;
+  if (name() == "eval") {
+    outcome.metrics = outcome.baseline =
+        work_.score(shipped_input(), reference(), fleet_, progress_);
+  } else {
+    result.graph = make(journal);
+    write_metadata(result.graph, settings(), work_.subject.classes);
+    std::string bytes = file_of(result.graph);
+    fleet_.unify("model file", bytes);
+    journal.write_model(bytes);
+    result.size_bytes = std::ssize(bytes);
+    // A float model goes on as its file would, and a quantized one keeps its unrounded weights.
+    if (!original_) result.graph = as_shipped(bytes).graph;
+    if (work_.data.scoring.size() > 0) score(bytes, outcome);
+  }
+  outcome.size_bytes = result.size_bytes;
+  return result;
+}
+
+}  // namespace bitflock

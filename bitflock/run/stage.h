@@ -1,0 +1,56 @@
+#pragma once
+
+#include <optional>
+
+#include "bitflock/run/run_journal.h"
+#include "bitflock/run/training_plan.h"
+#include "bitflock/run/workspace.h"
+
+namespace bitflock {
+
+/// One stage of a run, from checking its input to scoring its output.
+class Stage {
+ public:
+  /// Resolves the settings and refuses what cannot work, but does none of the work. The job's
+  /// command is the stage's name. `trains` says whether any stage of the run learns from images.
+  Stage(const Job& job, const std::optional<Handover>& earlier, bool trains, Inputs& inputs,
+        Progress& progress);
+  Stage(const Stage&) = delete;
+  Stage& operator=(const Stage&) = delete;
+
+  [[nodiscard]] const Settings& settings() const { return work_.job.settings; }
+  /// Like the result in all but its weights and quantizers, to plan the next stage on.
+  [[nodiscard]] Handover stand_in() const;
+  /// A damaged image is better found before the work than after it.
+  void check_images(Progress& progress);
+
+  Handover run(RunJournal& journal);
+
+ private:
+  [[nodiscard]] const std::string& name() const { return work_.job.command; }
+  [[nodiscard]] const Model& input() const { return work_.subject.model; }
+  /// What the result is compared with, and learns from.
+  [[nodiscard]] std::optional<Model> reference() const;
+  [[nodiscard]] std::string file_of(Graph graph) const;
+  [[nodiscard]] Model as_shipped(const std::string& bytes) const;
+  [[nodiscard]] Model shipped_input() const;
+
+  void require_float_input(std::string_view advice) const;
+  Training& plan(Start from, const Model& teacher);
+  void plan_float_training();
+  void plan_quantized_training();
+  Graph quantized_input(RunJournal& journal);
+  Graph make(RunJournal& journal);
+  void score(const std::string& bytes, Outcome& outcome);
+
+  Fleet& fleet_;
+  Progress& progress_;
+  Workspace work_;
+  bool follows_another_;
+  bool input_is_quantized_;
+  std::optional<Model> original_;  // the float model behind a quantized result
+  std::optional<Training> training_;
+  std::optional<FrozenLayers> frozen_;
+};
+
+}  // namespace bitflock

@@ -1,0 +1,128 @@
+#include "bitflock/train/learner.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/scalar_tensor.h>
+
+#include <cmath>
+
+#include "bitflock/train/flat_layout.h"
+
+namespace bitflock {
+namespace {
+
+constexpr double kStatisticsMomentum = 0.1;
+constexpr const char* kWeights = "weights";
+
+Request request_for(const Training& training, const Task& task) {
+  Request request{.wanted = task.loss_tensors(training.student.graph)};
+  for (const Node& node : training.student.graph.nodes) {
+    if (node.op == kLiveBatchNorm)
+      request.wanted.insert(request.wanted.end(), {node.outputs[1], node.outputs[2]});
+  }
+  for (const Trainable& trainable : training.trainable) request.trainable.push_back(trainable.name);
+  return request;
+}
+
+}  // namespace
+
+Learner::Learner(const Training& training, const Task& task, Fleet& fleet)
+    : training_(training),
+      task_(task),
+      fleet_(fleet),
+      request_(request_for(training, task)),
+      executor_(training.student.graph, training.student.runtime, request_),
+      optimizer_(training.optimizer, training.trainable, initializers(request_.trainable)) {
+  for (const Node& node : training.student.graph.nodes) {
+    if (node.op == kLiveBatchNorm)
+      statistics_.insert(statistics_.end(), {node.inputs[3], node.inputs[4]});
+  }
+  if (training.teacher) {
+    const Model& teacher = *training.teacher;
+    teacher_.emplace(teacher, fleet.lanes(), task.loss_tensors(teacher.graph));
+  }
+}
+
+double Learner::step(const Batch<Slice>& batch, std::int64_t number) {
+  const Parameters parameters = executor_.prepare(fleet_.lanes());
+  const Tensors running = initializers(statistics_);
+  // A slice's result: the leaves' gradients, its share of each statistic, and its loss.
+  Tensors examples = parameters.leaves();
+  examples.insert(examples.end(), running.begin(), running.end());
+  examples.push_back(at::scalar_tensor(0));
+  const FlatLayout layout(examples);
+  const auto images = static_cast<double>(training_.batches.slicing(number).images);
+  Tensors sums = layout.unpack(fleet_.sum(batch, [&](const Slice& slice) {
+    return layout.pack(learn_from(slice, parameters, images));
+  }));
+
+  const auto loss = sums.back().item<double>();
+  if (!std::isfinite(loss))
+    throw Diverged(fmt::format("the loss is {} at step {}", loss, number + 1));
+  // The first batches count fully, so that a short run does not keep made-up initial values.
+  const double momentum = std::max(
+      kStatisticsMomentum, training_.fresh_statistics ? 1 / static_cast<double>(number + 1) : 0);
+  for (std::size_t i = 0; i < running.size(); ++i)
+    running[i].lerp_(sums[parameters.leaves().size() + i], momentum);
+  sums.resize(parameters.leaves().size());
+  optimizer_.step(executor_.backward(parameters, sums, fleet_.lanes()), number,
+                  training_.schedule.rate(number), fleet_.lanes());
+  fleet_.lanes().for_each(std::ssize(training_.trainable), [&](std::int64_t index) {
+    if (const auto& constrain = training_.trainable[index].constrain) constrain(executor_);
+  });
+  return loss;
+}
+
+std::map<std::string, NamedTensors> Learner::state() const {
+  std::map<std::string, NamedTensors> groups = optimizer_.state();
+  for (const Names* names : {&request_.trainable, &statistics_}) {
+    for (const std::string& name : *names) groups[kWeights][name] = executor_.initializer(name);
+  }
+  return groups;
+}
+
+NamedTensors Learner::weights() const {
+  NamedTensors copies = state().at(kWeights);
+  for (auto& [name, value] : copies) value = value.cpu().clone(at::MemoryFormat::Contiguous);
+  return copies;
+}
+
+// A quantizer clips NaN away, so the loss alone would not show this.
+void Learner::check() const {
+  const NamedTensors weights = state().at(kWeights);
+  for (const auto& [name, value] : weights) {
+    if (!value.isfinite().all().item<bool>())
+      throw Diverged(fmt::format("training made '{}' infinite or NaN", name));
+  }
+}
+
+Tensors Learner::initializers(const Names& names) const {
+  Tensors tensors;
+  for (const std::string& name : names) tensors.push_back(executor_.initializer(name));
+  return tensors;
+}
+
+Tensors Learner::learn_from(const Slice& slice, const Parameters& parameters,
+                            double batch_images) const {
+  const Tensors taught = teacher_ ? (*teacher_)(slice.images) : Tensors{};
+  const Tensors computed =
+      executor_.run(parameters, {{training_.student.graph.inputs.front().name, slice.images}});
+  const auto first_statistic = computed.end() - std::ssize(statistics_);
+  const Tensors tensors(computed.begin(), first_statistic);
+  const double share = training_.teacher_share;
+  at::Tensor loss = at::scalar_tensor(0, slice.images.options());
+  if (teacher_) loss = loss + task_.teacher_loss(tensors, taught) * (share / batch_images);
+  if (share < 1) loss = loss + task_.label_loss(tensors, slice) * ((1 - share) / batch_images);
+
+  Tensors results = gradients_of(loss, at::ones_like(loss), parameters.leaves());
+  for (std::size_t i = 0; i < statistics_.size(); ++i) {
+    // A model that runs in pieces gives a row for each.
+    const at::Tensor rows = first_statistic[static_cast<std::ptrdiff_t>(i)].detach().reshape(
+        {-1, executor_.initializer(statistics_[i]).numel()});
+    results.push_back(rows.mean(0) * (static_cast<double>(slice.size()) / batch_images));
+  }
+  results.push_back(loss.detach());
+  return results;
+}
+
+}  // namespace bitflock

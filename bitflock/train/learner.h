@@ -1,0 +1,41 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "bitflock/graph/onnx_file.h"
+#include "bitflock/train/loop.h"
+
+namespace bitflock {
+
+/// The student's weights and statistics, and the step that moves them.
+class Learner {
+ public:
+  Learner(const Training& training, const Task& task, Fleet& fleet);
+
+  /// Steps count from 0. Returns the batch's loss.
+  double step(const Batch<Slice>& batch, std::int64_t number);
+
+  /// A copy of what has trained so far, running statistics included.
+  [[nodiscard]] NamedTensors weights() const;
+  /// Every tensor that a step changes, in groups. Writing into them restores a state.
+  [[nodiscard]] std::map<std::string, NamedTensors> state() const;
+  /// Throws Diverged if a weight is not finite.
+  void check() const;
+
+ private:
+  [[nodiscard]] Tensors initializers(const Names& names) const;
+  [[nodiscard]] Tensors learn_from(const Slice& slice, const Parameters& parameters,
+                                   double batch_images) const;
+
+  const Training& training_;
+  const Task& task_;
+  Fleet& fleet_;
+  Request request_;
+  Executor executor_;
+  Optimizer optimizer_;
+  Names statistics_;  // running means and variances, in the order of their wanted tensors
+  std::optional<FixedModel> teacher_;
+};
+
+}  // namespace bitflock

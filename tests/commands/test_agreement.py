@@ -1,0 +1,71 @@
+"""Workers that were started with different things, and the command that checks them."""
+
+import shutil
+
+import pytest
+
+from running import PROGRAM, Running
+from support import bitflock, error_of, save_classifier, summary_of, under_mpirun
+
+
+def with_odd_worker(usual, odd):
+    """Runs two usual workers and a third, whose words are `odd`. Returns status and messages."""
+    prefix = under_mpirun("-n", 2)
+    with Running(*usual, ":", "-n", 1, *odd, prefix=prefix) as run:
+        return run.command.wait(120), run.messages()
+
+
+@pytest.mark.parametrize("what", ["build", "setting", "model", "data", "command"])
+def test_a_difference_is_refused_by_name(what, model, data, tmp_path):
+    usual = ["qat", model, "--data", data, "--out", tmp_path / "run", "train.steps=2"]
+    odd = [PROGRAM, *usual]
+    match what:
+        case "build":
+            odd[0] = shutil.copy(PROGRAM, tmp_path)
+            with open(odd[0], "ab") as program:
+                program.write(b"another build")
+            expected = "the build of bitflock must be the same"
+        case "setting":
+            odd.append("seed=5")
+            expected = "seed is 5 for worker 2"
+        case "model":
+            odd[2] = save_classifier(tmp_path / "other.onnx", softmax=True)
+            expected = "the model must be the same"
+        case "data":
+            odd[4] = shutil.copytree(data, tmp_path / "copy")
+            (odd[4] / "train/red/005.png").unlink()
+            expected = "'train/red/005.png' is missing for worker 2"
+        case _:
+            odd[1] = "train"
+            expected = "its name is train for worker 2"
+    status, messages = with_odd_worker(usual, odd)
+    assert (status, messages.count("error: ")) == (2, 1), messages
+    assert expected in messages
+    assert not (tmp_path / "run").exists()
+
+
+def test_another_kind_of_cpu_and_path_runs_with_a_warning(model, data, tmp_path):
+    settings = ["--out", tmp_path / "run", "train.steps=4", "checkpoint.steps=1"]
+    copy = shutil.copytree(data, tmp_path / "copy")
+    odd = ["env", "ATEN_CPU_CAPABILITY=default", PROGRAM, "train", model, "--data", copy, *settings]
+    status, messages = with_odd_worker(["train", model, "--data", data, *settings], odd)
+    assert status == 0, messages
+    assert "the promise of the same bytes does not hold" in messages
+    assert summary_of(tmp_path / "run")["status"] == "done"
+
+
+def test_tasks_that_srun_did_not_join_are_refused(model, data):
+    unjoined = {"SLURM_STEP_NUM_TASKS": "4"}
+    with Running("eval", model, "--data", data, environment=unjoined) as run:
+        assert run.finish() == 2
+        assert "srun --mpi=pmix" in run.messages()
+
+
+def test_workers_and_hosts_must_fit():
+    assert "does not match" in error_of("doctor", "--workers=3", "--hosts=localhost:2")
+
+
+def test_the_doctor_names_the_fast_paths_and_tests_an_exchange():
+    alone, together = (bitflock("doctor", *flags).stdout for flags in ([], ["--workers=3"]))
+    assert all(row in alone for row in ("vector kernels", "int8 forward", "not tested"))
+    assert "ok (3 workers sum" in together
