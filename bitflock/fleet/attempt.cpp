@@ -24,6 +24,13 @@ void execute(std::vector<std::string> words) {
             fmt::format("cannot run {}: {}; install Open MPI\n", words.front(), last_error()));
 }
 
+std::array<int, 2> make_pipe() {
+  std::array<int, 2> ends{};
+  if (::pipe2(ends.data(), O_CLOEXEC) != 0)
+    throw RunError("cannot start the workers: {}", last_error());
+  return ends;
+}
+
 class Attempt {
  public:
   Attempt(const LaunchPlan& plan, const Placement& placement, SignalQueue& signals)
@@ -51,11 +58,8 @@ class Attempt {
 
  private:
   void start(const Launched& launched) {
-    std::array<int, 2> pipe{};
-    if (::pipe2(pipe.data(), O_CLOEXEC) != 0)
-      throw RunError("cannot start the workers: {}", last_error());
-    const Descriptor writing_end(pipe[1]);
-    ::fcntl(messages_.emplace(pipe[0]).number(), F_SETFL, O_NONBLOCK);
+    const Descriptor writing_end(pipe_[1]);
+    ::fcntl(messages_.number(), F_SETFL, O_NONBLOCK);
     const pid_t launcher = ::getpid();
     child_ = ::fork();
     if (child_ < 0) throw RunError("cannot start the workers: {}", last_error());
@@ -64,7 +68,7 @@ class Attempt {
 
   [[noreturn]] void become_child(pid_t launcher, const Descriptor& messages,
                                  const Launched& launched) const noexcept {
-    ::close(messages_->number());
+    ::close(messages_.number());
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (::getppid() != launcher) std::_Exit(RunError::kStatus);
     ::setsid();  // the terminal's signals come only through us, and ssh cannot wait for a password
@@ -83,7 +87,7 @@ class Attempt {
   // Waits for at most one tick.
   void listen() {
     std::array<pollfd, 2> sources = {
-        {{signals_.descriptor(), POLLIN}, {has_writers_ ? messages_->number() : -1, POLLIN}}};
+        {{signals_.descriptor(), POLLIN}, {has_writers_ ? messages_.number() : -1, POLLIN}}};
     ::poll(sources.data(), sources.size(), Ticks::kLength.count());
     const double seconds = ticks_.next();
     seconds_ += seconds;
@@ -100,7 +104,7 @@ class Attempt {
   void read_messages() {
     std::array<char, 1U << 16U> piece{};
     ssize_t got = 0;
-    while ((got = ::read(messages_->number(), piece.data(), piece.size())) > 0) {
+    while ((got = ::read(messages_.number(), piece.data(), piece.size())) > 0) {
       for (const Message& message : reader_.read({piece.data(), static_cast<std::size_t>(got)}))
         take(message);
     }
@@ -173,7 +177,8 @@ class Attempt {
   Descendants descendants_;  // they must be gone before mpirun's folders go
   pid_t child_ = 0;          // mpirun, or the only worker
   std::optional<int> wait_status_;
-  std::optional<Descriptor> messages_;
+  std::array<int, 2> pipe_ = make_pipe();
+  Descriptor messages_{pipe_[0]};
   bool has_writers_ = true;
   MessageReader reader_;
   Ticks ticks_;

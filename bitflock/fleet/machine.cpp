@@ -1,6 +1,7 @@
 #include "bitflock/fleet/machine.h"
 
 #include <ATen/Version.h>
+#include <fmt/format.h>
 #include <torch/csrc/api/include/torch/version.h>
 #include <unistd.h>
 
@@ -36,7 +37,7 @@ std::string machine_kind() {
   return kind.substr(kind.find_first_not_of(", "));
 }
 
-std::string libtorch_version() { return TORCH_VERSION; }
+std::string_view libtorch_version() { return TORCH_VERSION; }
 
 Facts build_facts() {
   static const std::string program = digest_of_file("/proc/self/exe", "program");

@@ -18,7 +18,7 @@ std::string host_name();
 /// The CPU's model and instruction set.
 std::string machine_kind();
 
-std::string libtorch_version();
+std::string_view libtorch_version();
 
 /// The version and the digest of this program.
 Facts build_facts();

@@ -84,7 +84,8 @@ std::vector<Host> parse_hosts(std::string_view list) {
     const auto known = std::ranges::find(hosts, parts.front(), &Host::name);
     (known != hosts.end() ? *known : hosts.emplace_back(Host{parts.front(), 0})).workers += workers;
   }
-  std::ranges::stable_partition(hosts, is_this_host);
+  const auto own = std::ranges::find_if(hosts, is_this_host);
+  if (own != hosts.end()) std::rotate(hosts.begin(), own, own + 1);
   return hosts;
 }
 
@@ -112,6 +113,7 @@ MpirunCommand::MpirunCommand(int workers, const std::vector<Host>& hosts,
     : words_{BITFLOCK_MPIRUN, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"} {
   set("mpi_yield_when_idle", "1");
   set("odls_base_sigkill_timeout", "0");  // after a loss, the others have nothing to clean up
+  set("state_base_verbose", "1");  // only this names a worker that dies while others are started
   if (hosts.empty()) {
     keep_to_this_host();
   } else {
@@ -160,6 +162,13 @@ MpirunReport MpirunReport::of(const std::string& text) {
   MpirunReport report;
   int lines = 0;
   for (const std::string& line : split(text, "\n")) {
+    if (line.find("] ACTIVATE ") != std::string::npos) {
+      // As in "ACTIVATE PROC [[JOB,1],WORKER] STATE ABORTED BY SIGNAL".
+      const std::string worker = word_after(line, ",1],");
+      if (!report.killed_worker && line.find(" ABORTED BY SIGNAL") != std::string::npos)
+        report.killed_worker = whole_number(worker.substr(0, worker.find(']')));
+      continue;
+    }
     if (const auto signal = whole_number(word_after(line, "exited on signal "))) {
       report.killed_worker = whole_number(word_after(line, "process rank "));
       report.signal = *signal;

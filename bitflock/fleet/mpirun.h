@@ -63,7 +63,7 @@ class MpirunCommand {
 /// What mpirun wrote about a job that it ended.
 struct MpirunReport {
   std::optional<int> killed_worker;
-  int signal = 0;
+  int signal = 0;  // 0 if only its exit status says which
   std::string lost_host;
   std::string excerpt;  // its first lines, indented, each after a line break
 

@@ -75,8 +75,10 @@ std::string Roll::killed(int worker, int signal) const {
 }
 
 std::string Roll::explain(const MpirunReport& report, int wait_status) const {
-  if (report.killed_worker && *report.killed_worker < std::ssize(workers_))
-    return killed(*report.killed_worker, report.signal);
+  if (report.killed_worker && *report.killed_worker < std::ssize(workers_)) {
+    const int by_status = std::max(0, WEXITSTATUS(wait_status) - Stopped::kStatusBase);
+    return killed(*report.killed_worker, report.signal != 0 ? report.signal : by_status);
+  }
   const auto lost = std::ranges::find_if(workers_, [&](const Worker& worker) {
     return worker.host == report.lost_host || worker.host.starts_with(report.lost_host + ".");
   });

@@ -52,12 +52,12 @@ SignalQueue::SignalQueue()
   std::signal(SIGPIPE, SIG_IGN);  // a reader that leaves must not cost the run
 }
 
-int SignalQueue::take() {
+int SignalQueue::take() const {
   signalfd_siginfo taken{};
   return ::read(descriptor(), &taken, sizeof(taken)) > 0 ? static_cast<int>(taken.ssi_signo) : 0;
 }
 
-int SignalQueue::wait_for_stop(std::chrono::milliseconds pause) {
+int SignalQueue::wait_for_stop(std::chrono::milliseconds pause) const {
   pollfd source{descriptor(), POLLIN};
   while (::poll(&source, 1, static_cast<int>(pause.count())) > 0) {
     if (const int number = take(); number != SIGCHLD && number != SIGTSTP) return number;

@@ -23,9 +23,9 @@ class SignalQueue {
   /// Readable while a signal waits.
   [[nodiscard]] int descriptor() const { return queue_.number(); }
   /// The next signal, or 0.
-  int take();
+  [[nodiscard]] int take() const;
   /// Returns the signal that asks to stop, or 0 after the pause.
-  int wait_for_stop(std::chrono::milliseconds pause);
+  [[nodiscard]] int wait_for_stop(std::chrono::milliseconds pause) const;
   /// Lets a child process receive signals as usual.
   void release() const;
 

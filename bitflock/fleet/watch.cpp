@@ -84,7 +84,8 @@ void Watch::keep_watching() {
     const double seconds = ticks.next();
     try {
       if (const auto verdict = look(seconds)) end_run(*verdict);
-      if ((until_pulse -= seconds) > 0) continue;
+      until_pulse -= seconds;
+      if (until_pulse > 0) continue;
       until_pulse = beat_interval();
       std::unique_lock lock(mutex_);
       const Message pulse{Topic::pulse, fmt::format("{}\n{}\n{}\n{}", own_, limits_.timeout, host_,

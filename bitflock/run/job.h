@@ -19,9 +19,9 @@ struct Job {
   std::string out;     // the run folder, also of resume
   bool force = false;
   bool json = false;
-  Settings::Changes given;         // on the command line
-  Settings settings = Settings();  // those, and the defaults
-  std::string resume_command;      // as the user would type it
+  Settings::Changes given;     // on the command line
+  Settings settings{given};    // those, and the defaults
+  std::string resume_command;  // as the user would type it
 };
 
 /// Where a job runs. None of this changes its result on one kind of device.
@@ -38,6 +38,6 @@ struct Resources {
 int execute(Job job, const Resources& resources, const std::vector<std::string>& arguments);
 
 /// Prints an error from before any job, once even under mpirun, and returns the exit status.
-int report_early_failure(const std::exception& error);
+int report_early_failure(const std::exception& cause);
 
 }  // namespace bitflock

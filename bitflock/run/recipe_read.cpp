@@ -25,6 +25,12 @@ void overlay(Changes& base, const Changes& nearer) {
   for (const auto& [key, value] : nearer) base[key] = value;
 }
 
+// An editor shows these as spaces, so the parser's own words would not help.
+std::string_view advice_on_blanks(const std::string& text) {
+  if (text.find("\n\t") != std::string::npos) return "; indent with spaces, not tabs";
+  return text.find("\u00a0") != std::string::npos ? "; replace its non-breaking spaces" : "";
+}
+
 class Reader {
  public:
   explicit Reader(fs::path path) : path_(std::move(path)) {}
@@ -39,8 +45,8 @@ class Reader {
         throw InputError("it is no YAML map with a line such as 'stages: [calibrate, qat]'");
       read_top(documents.front());
     } catch (const YAML::Exception& error) {
-      throw InputError("recipe '{}', line {}: not valid YAML ({})", path_.string(),
-                       error.mark.line + 1, error.msg);
+      throw InputError("recipe '{}', line {}: not valid YAML ({}){}", path_.string(),
+                       error.mark.line + 1, error.msg, advice_on_blanks(text));
     } catch (const InputError& error) {
       throw InputError("recipe '{}'{}: {}", path_.string(),
                        line_ > 0 ? fmt::format(", line {}", line_) : "", error.what());
@@ -58,7 +64,7 @@ class Reader {
     throw InputError("{}", problem);
   }
 
-  std::string scalar(const YAML::Node& node) {
+  static std::string scalar(const YAML::Node& node) {
     if (!node.IsScalar()) throw InputError("a single value is needed here");
     if (!node.Tag().ends_with("binary")) return node.Scalar();
     const std::vector<unsigned char> bytes = YAML::DecodeBase64(node.Scalar());
@@ -149,7 +155,8 @@ class Reader {
       throw InputError("'{}' is given twice", key);
   }
 
-  std::optional<Settings::Value> value_of(const SettingSpec& spec, const YAML::Node& node) {
+  [[nodiscard]] std::optional<Settings::Value> value_of(const SettingSpec& spec,
+                                                        const YAML::Node& node) const {
     if (node.IsNull()) return std::nullopt;
     if (node.IsMap()) throw InputError("setting {} must be {}", spec.key, spec.accepts());
     if (node.IsScalar())

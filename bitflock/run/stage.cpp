@@ -165,13 +165,14 @@ Graph Stage::quantized_input(RunJournal& journal) {
 
 Graph Stage::make(RunJournal& journal) {
   if (!training_) return quantized_input(journal);
-  if (frozen_) {
-    training_->student = {quantized_input(journal), input().runtime};
-    training_->trainable = qat_trainables(training_->student.graph, *frozen_,
-                                          {training_->optimizer.adamw, training_->schedule.peak,
-                                           settings().boolean("quant.avoid_saturation")});
+  Training& training = *training_;
+  if (const std::optional<FrozenLayers>& frozen = frozen_) {
+    training.student = {quantized_input(journal), input().runtime};
+    training.trainable = qat_trainables(training.student.graph, *frozen,
+                                        {training.optimizer.adamw, training.schedule.peak,
+                                         settings().boolean("quant.avoid_saturation")});
   }
-  return train(*training_, *work_.task, fleet_, progress_, journal);
+  return train(training, *work_.task, fleet_, progress_, journal);
 }
 
 void Stage::score(const std::string& bytes, Outcome& outcome) {

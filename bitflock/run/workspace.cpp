@@ -59,7 +59,7 @@ ModelFile build_for_data(Job& job, const Listing& listing, Fleet& fleet) {
 }  // namespace
 
 Workspace Workspace::open(Job job, bool trains, Inputs& inputs, Progress& progress,
-                          std::optional<ModelFile> earlier) {
+                          const std::optional<ModelFile>& earlier) {
   Fleet& fleet = inputs.fleet();
   const bool from_zoo = !earlier && job.command == "train" && job.model.starts_with(kZooPrefix);
   const bool new_head = job.settings.text("train.head") == "new" && !from_zoo;

@@ -21,7 +21,7 @@ struct Workspace {
   /// `trains` is false where nothing is learnt from the images. An `earlier` stage's result takes
   /// the place of the job's model.
   static Workspace open(Job job, bool trains, Inputs& inputs, Progress& progress,
-                        std::optional<ModelFile> earlier = std::nullopt);
+                        const std::optional<ModelFile>& earlier = std::nullopt);
 
   /// The model's metrics, as `bitflock eval` gives them.
   [[nodiscard]] Metrics score(const Model& model, const std::optional<Model>& original,

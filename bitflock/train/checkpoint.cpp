@@ -48,7 +48,8 @@ State read_checkpoint(const fs::path& path) {
       const auto name = part.at("name").get<std::string>();
       const auto size = part.at("size").get<std::uint64_t>();
       if (size > file_size - offset) throw DamagedCheckpoint(path, "it is cut short");
-      if (digest(state[name] = read_file_part(path, kKind, offset, size)) != part.at("digest"))
+      state[name] = read_file_part(path, kKind, offset, size);
+      if (digest(state[name]) != part.at("digest").get<std::string>())
         throw DamagedCheckpoint(path, fmt::format("its part '{}' fails the checksum", name));
       offset += size;
     }

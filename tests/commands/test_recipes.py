@@ -95,6 +95,7 @@ def test_the_command_line_overrides_the_recipe(model, data, tmp_path):
         ("", "no YAML map"),
         ("seed: 1", "needs a line such as 'stages:"),
         ("stages: [qat\nseed: 1", "line 2: not valid YAML"),
+        ("stages: [qat]\ntrain:\n\tsteps: 1", "indent with spaces, not tabs"),
         ("stages: [quat]", "line 1: unknown stage 'quat'"),
         ("stages: [qat]\ntrain:\n  epoch: 1", "line 3: unknown setting 'train.epoch'; did you"),
         ("stages: [qat]\nseed: 1\nseed: 2", "line 3: 'seed' is given twice"),

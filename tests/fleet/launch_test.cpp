@@ -38,6 +38,15 @@ TEST(Messages, OneInsideAnotherSpoilsNeither) {
               ElementsAre(inner, outer));
 }
 
+TEST(MpirunReport, NamesAWorkerThatDiedWhileOthersWereStarted) {
+  const MpirunReport report = MpirunReport::of(
+      "[a:7] [[9,0],0] ACTIVATE PROC [[9,1],0] STATE RUNNING AT odls.c:1\n"
+      "[a:7] [[9,0],0] ACTIVATE PROC [[9,1],12] STATE ABORTED BY SIGNAL AT odls.c:2\n"
+      "-----\nthe job has been aborted.\n");
+  EXPECT_EQ(report.killed_worker, 12);
+  EXPECT_EQ(report.excerpt, "\n  the job has been aborted.");
+}
+
 TEST(Hosts, AreMergedAndThisOneComesFirst) {
   EXPECT_THAT(parse_hosts("n1.test:4, 10.0.0.2,n1.test:1," + host_name() + ":2"),
               ElementsAre(Host{host_name(), 2}, Host{"n1.test", 5}, Host{"10.0.0.2", 1}));
