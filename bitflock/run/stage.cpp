@@ -166,9 +166,10 @@ Graph Stage::quantized_input(RunJournal& journal) {
 Graph Stage::make(RunJournal& journal) {
   if (!training_) return quantized_input(journal);
   Training& training = *training_;
-  if (const std::optional<FrozenLayers>& frozen = frozen_) {
+  if (frozen_) {
+    const FrozenLayers& frozen = *frozen_;
     training.student = {quantized_input(journal), input().runtime};
-    training.trainable = qat_trainables(training.student.graph, *frozen,
+    training.trainable = qat_trainables(training.student.graph, frozen,
                                         {training.optimizer.adamw, training.schedule.peak,
                                          settings().boolean("quant.avoid_saturation")});
   }
