@@ -34,15 +34,18 @@ find_library(ONNX_PROTO_LIBRARY onnx_proto REQUIRED)
 
 # The folders that need no LibTorch.
 file(GLOB core_sources CONFIGURE_DEPENDS bitflock/base/*.cpp bitflock/kernels/*.cpp)
-add_library(bitflock_core STATIC ${core_sources})
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  file(GLOB avx512_sources CONFIGURE_DEPENDS bitflock/kernels/avx512/*.cpp)
+endif()
+add_library(bitflock_core STATIC ${avx512_sources} ${core_sources})
 target_include_directories(bitflock_core PUBLIC "${PROJECT_SOURCE_DIR}")
 target_compile_definitions(bitflock_core PUBLIC BITFLOCK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(bitflock_core PUBLIC fmt::fmt "${HIGHWAY_LIBRARY}" "${XXHASH_LIBRARY}")
 file(GLOB kernel_sources bitflock/kernels/*.cpp)
-set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(${kernel_sources} ${avx512_sources} PROPERTIES COMPILE_OPTIONS -O3)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS bitflock/*.cpp)
-list(FILTER library_sources EXCLUDE REGEX "/bitflock/(base|kernels|cli)/[^/]*$")
+list(FILTER library_sources EXCLUDE REGEX "/bitflock/(base|kernels|kernels/avx512|cli)/[^/]*$")
 add_library(bitflock_library STATIC ${library_sources})
 target_compile_definitions(bitflock_library PUBLIC ONNX_ML=1 ONNX_NAMESPACE=onnx
                                                    BITFLOCK_MPIRUN="${MPIEXEC_EXECUTABLE}")

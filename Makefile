@@ -12,6 +12,8 @@ PYTHON ?= python3
 WERROR ?= OFF
 JOBS ?= $(shell nproc)
 VENV := .venv/bin
+BENCHMARKS ?= training_speed.py chart.py "training_speed.py --avx2" training_memory.py \
+  calibration_speed.py calibration_memory.py scaling.py data_scale.py
 
 .PHONY: all configure demo test lint format bench bench-faults clean
 .NOTPARALLEL:
@@ -43,9 +45,9 @@ format: configure
 	$(VENV)/ruff format
 
 bench: all
-	@tools/install-packages.sh time
-	$(VENV)/python bench/qat_speed.py
-	$(VENV)/python bench/calibration_memory.py
+	@tools/install-packages.sh linux-perf time
+	$(VENV)/python -m pip install --quiet --requirement tools/requirements-bench.txt
+	@missed=0; for script in $(BENCHMARKS); do $(VENV)/python bench/$$script || missed=1; done; exit $$missed
 
 bench-faults: all
 	cmake --build build --target file_faults

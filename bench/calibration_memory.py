@@ -1,11 +1,10 @@
 """Checks that calibration's peak memory does not grow with the number of images."""
 
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from running import PROGRAM
+from ours import measure
 from workloads import RESNET20
 
 FEW, MANY = 512, 8192
@@ -13,12 +12,9 @@ MOST_GROWTH = 0.10
 
 
 def peak_megabytes(model: Path, data: Path, calibrator: str, images: int) -> float:
-    # GNU time, since a child of this process would start with PyTorch's memory as its peak.
-    command = ["/usr/bin/time", "--format=%M", str(PROGRAM), "calibrate", str(model)]
-    command += ["--data", str(data), "--out", str(model.parent / "run"), "--force", "eval.images=0"]
-    command += [f"quant.calibrator={calibrator}", f"quant.images={images}"]
-    messages = subprocess.run(command, check=True, capture_output=True, text=True).stderr
-    return int(messages.split()[-1]) / 1024
+    words = ["calibrate", str(model), "--data", str(data), "--out", str(model.parent / "run")]
+    settings = ["eval.images=0", f"quant.calibrator={calibrator}", f"quant.images={images}"]
+    return measure([*words, "--force", *settings]).mebibytes
 
 
 def main() -> int:

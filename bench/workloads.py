@@ -47,7 +47,7 @@ class Workload:
     name: str
     size: int
     batch: int
-    steps: int
+    steps: int  # in one timed run of a peer
 
     def model(self) -> nn.Module:
         torch.manual_seed(0)
@@ -55,10 +55,14 @@ class Workload:
             return resnet20()
         return torchvision.models.get_model(self.name, num_classes=CLASSES)
 
-    def export(self, path: Path) -> Path:
+    def export(self, path: Path, fold: bool = False) -> Path:
+        """With its batch normalization, unless that is to be folded."""
         model = self.model()
+        for layer in model.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.momentum = None  # a plain mean over the batches
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            for _ in range(20):  # real statistics, so that no activation is degenerate
+            for _ in range(2):  # real statistics, so that no activation is degenerate
                 model(torch.randn(4, 3, self.size, self.size))
             example = (torch.zeros(1, 3, self.size, self.size),)
             torch.onnx.export(
@@ -67,22 +71,38 @@ class Workload:
                 path,
                 input_names=["x"],
                 dynamic_axes={"x": [0]},
+                do_constant_folding=fold,
                 dynamo=False,
             )
         return path
 
     def write_images(self, folder: Path, count: int) -> Path:
-        """Smooth random pictures in class folders: PNG if they are small, else JPEG."""
+        """Smooth random pictures in class folders: small PNGs, or JPEGs as in ImageNet."""
         random = np.random.default_rng(0)
-        suffix = "png" if self.size <= 64 else "jpg"
+        width, height, suffix = (
+            (500, 375, "jpg") if self.size > 64 else (self.size, self.size, "png")
+        )
         for split, images in (("train", count), ("val", CLASSES)):
             for index in range(images):
                 path = folder / split / str(index % CLASSES) / f"{index}.{suffix}"
                 path.parent.mkdir(parents=True, exist_ok=True)
-                coarse = random.integers(0, 256, (self.size // 4, self.size // 4, 3), np.uint8)
-                Image.fromarray(coarse).resize((self.size, self.size)).save(path)
+                coarse = random.integers(0, 256, (height // 4, width // 4, 3), np.uint8)
+                Image.fromarray(coarse).resize((width, height)).save(path, quality=90)
         return folder
 
+    def read_images(self, folder: Path, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The first training images and their labels, as a PyTorch user prepares them."""
+        tools = torchvision.transforms
+        fit = [tools.Resize(256), tools.CenterCrop(self.size)] if self.size > 64 else []
+        normalize = tools.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+        prepare = tools.Compose([*fit, tools.ToTensor(), normalize])
+        files = sorted(folder.glob("train/*/*"), key=lambda file: int(file.stem))[:count]
+        images = torch.stack([prepare(Image.open(file)) for file in files])
+        return images, torch.tensor([int(file.parent.name) for file in files])
 
-RESNET20 = Workload("resnet20", size=32, batch=128, steps=20)
-RESNET18 = Workload("resnet18", size=224, batch=32, steps=5)
+
+RESNET20 = Workload("resnet20", size=32, batch=128, steps=4)
+RESNET18 = Workload("resnet18", size=224, batch=32, steps=1)
+RESNET50 = Workload("resnet50", size=224, batch=16, steps=1)
+MOBILENET = Workload("mobilenet_v2", size=224, batch=32, steps=1)
+WORKLOADS = {workload.name: workload for workload in (RESNET20, RESNET18, RESNET50, MOBILENET)}

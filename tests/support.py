@@ -118,14 +118,14 @@ def load_images(files, mean=0.0, std=1.0, fit=lambda image: image):
     return np.ascontiguousarray(normalized.transpose(0, 3, 1, 2))
 
 
-def write_pictures(folder, count, seed=0, classes=CLASSES):
+def write_pictures(folder, count, seed=0, classes=CLASSES, size=SIZE, suffix="png"):
     """Noise, tinted by class."""
     random = np.random.default_rng(seed)
     for index in range(count):
         label = index % len(classes)
-        pixels = random.integers(0, 160, (SIZE, SIZE, 3), np.uint8)
+        pixels = random.integers(0, 160, (size, size, 3), np.uint8)
         pixels[..., 2 - label % 3] += 90
-        path = folder / classes[label] / f"{index:03}.png"
+        path = folder / classes[label] / f"{index:03}.{suffix}"
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(path)
     return folder

@@ -46,12 +46,19 @@ struct JpegReader {
     std::longjmp(reader->on_failure, 1);
   }
 
-  bool read(std::string_view bytes, Image& image) {
+  bool read(std::string_view bytes, Size least, Image& image) {
     if (setjmp(on_failure) != 0) return false;
     jpeg_create_decompress(&info);
     jpeg_mem_src(&info, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
     jpeg_read_header(&info, TRUE);
-    image = Image::blank(info.image_height, info.image_width, info.num_components);
+    while (info.scale_denom < 8 && info.image_height / (2 * info.scale_denom) >= least.height &&
+           info.image_width / (2 * info.scale_denom) >= least.width) {
+      info.scale_denom *= 2;
+    }
+    // The limit is on the whole image, since a progressive file is held whole in any case.
+    Image::require_within_limit(info.image_height, info.image_width);
+    jpeg_calc_output_dimensions(&info);
+    image = Image::blank(info.output_height, info.output_width, info.num_components);
     jpeg_start_decompress(&info);
     while (info.output_scanline < info.output_height) {
       JSAMPROW row = &image.pixels[info.output_scanline * image.width * image.channels];
@@ -78,10 +85,10 @@ Image cmyk_to_rgb(const Image& inks) {
   return image;
 }
 
-Image decode_jpeg(std::string_view bytes) {
+Image decode_jpeg(std::string_view bytes, Size least) {
   JpegReader reader;
   Image image;
-  if (!reader.read(bytes, image)) throw InputError("{}", reader.problem.data());
+  if (!reader.read(bytes, least, image)) throw InputError("{}", reader.problem.data());
   if (image.channels == 4) return cmyk_to_rgb(image);
   if (image.channels != 1 && image.channels != 3)
     throw InputError("it has {} channels", image.channels);
@@ -144,9 +151,9 @@ Image decode_png(std::string_view bytes) {
 
 }  // namespace
 
-Image decode_image(std::string_view bytes, const std::string& name) {
+Image decode_image(std::string_view bytes, const std::string& name, Size least) {
   try {
-    if (bytes.starts_with("\xff\xd8")) return decode_jpeg(bytes);
+    if (bytes.starts_with("\xff\xd8")) return decode_jpeg(bytes, least);
     if (bytes.starts_with("\x89PNG")) return decode_png(bytes);
     throw InputError("{}",
                      bytes.empty() ? "the file is empty" : "it is neither a JPEG nor a PNG file");

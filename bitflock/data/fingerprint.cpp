@@ -18,18 +18,22 @@ Facts fingerprint(const Listing& listing, const fs::path& root, ReadingBudget bu
   const auto name_of = [skipped = (root / "").native().size()](std::string_view file) {
     return fmt::format("'{}'", file.substr(skipped));
   };
-  std::vector<std::pair<std::string_view, std::uint64_t>> images;
+  std::vector<std::uint64_t> sizes;
   std::uint64_t total = 0;
   for (const auto& [name, split] : listing.splits) {
-    for (const std::string& file : split.files)
-      total += images.emplace_back(file, size_of_file(file, "image")).second;
+    for (std::size_t i = 0; i < split.files.size(); ++i)
+      total += sizes.emplace_back(size_of_file(split.files[i], "image"));
   }
-  const std::uint64_t stride = 1 + std::max(total / budget.bytes, images.size() / budget.files);
+  const std::uint64_t stride = 1 + std::max(total / budget.bytes, sizes.size() / budget.files);
 
   Facts facts;
-  for (std::size_t i = 0; i < images.size(); ++i) {
-    const auto& [file, size] = images[i];
-    facts.add(name_of(file), described(size, i % stride == 0 ? digest_of_file(file, "image") : ""));
+  std::size_t index = 0;
+  for (const auto& [name, split] : listing.splits) {
+    for (std::size_t i = 0; i < split.files.size(); ++i, ++index) {
+      const std::string file = split.files[i];
+      facts.add(name_of(file),
+                described(sizes[index], index % stride == 0 ? digest_of_file(file, "image") : ""));
+    }
   }
   const auto add_list = [&](const std::string& name, const auto& items) {
     facts.add(name, fmt::format("{} entries, digest {}", items.size(),

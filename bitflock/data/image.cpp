@@ -4,56 +4,55 @@
 #include <cmath>
 
 #include "bitflock/base/error.h"
+#include "bitflock/kernels/resample.h"
 
 namespace bitflock {
 namespace {
 
-constexpr int kFractionBits = 22;  // Pillow's fixed point
-constexpr std::int32_t kHalf = 1 << (kFractionBits - 1);
-
-// The source pixels behind one resized pixel, along one axis.
-struct Taps {
-  std::int64_t first;
-  std::vector<std::int32_t> weights;
-};
-
-std::vector<Taps> triangle_taps(std::int64_t from, std::int64_t to, std::int64_t begin,
-                                std::int64_t count) {
+kernels::Resampling triangle_taps(std::int64_t from, std::int64_t to, std::int64_t begin,
+                                  std::int64_t count) {
   const double scale = static_cast<double>(from) / static_cast<double>(to);
   const double support = std::max(scale, 1.0);
-  std::vector<Taps> all;
-  std::vector<double> weights;
-  for (std::int64_t position = begin; position < begin + count; ++position) {
-    const double centre = (static_cast<double>(position) + 0.5) * scale;
-    const auto first =
-        std::max<std::int64_t>(0, static_cast<std::int64_t>(std::floor(centre - support + 0.5)));
-    const auto end = std::min(from, static_cast<std::int64_t>(std::floor(centre + support + 0.5)));
-    weights.clear();
+  const auto centre_of = [&](std::int64_t index) {
+    return (static_cast<double>(begin + index) + 0.5) * scale;
+  };
+  const auto nearest = [](double place) {
+    return static_cast<std::int64_t>(std::floor(place + 0.5));
+  };
+  kernels::Resampling how;
+  for (std::int64_t index = 0; index < count; ++index) {
+    how.firsts.push_back(std::max<std::int64_t>(0, nearest(centre_of(index) - support)));
+    how.counts.push_back(std::min(from, nearest(centre_of(index) + support)) - how.firsts.back());
+  }
+  how.most = std::ranges::max(how.counts);
+  how.weights.resize(count * how.most);
+  std::vector<double> weights(how.most);
+  for (std::int64_t index = 0; index < count; ++index) {
     double total = 0;
-    for (std::int64_t source = first; source < end; ++source) {
-      const double distance = (static_cast<double>(source) - centre + 0.5) * (1 / support);
-      total += weights.emplace_back(std::max(0.0, 1 - std::abs(distance)));
+    for (std::int64_t i = 0; i < how.counts[index]; ++i) {
+      const auto source = static_cast<double>(how.firsts[index] + i);
+      const double distance = (source - centre_of(index) + 0.5) * (1 / support);
+      total += weights[i] = std::max(0.0, 1 - std::abs(distance));
     }
-    Taps& taps = all.emplace_back(Taps{first, {}});
-    for (const double weight : weights) {
-      taps.weights.push_back(
-          static_cast<std::int32_t>(std::lround(std::ldexp(weight / total, kFractionBits))));
+    for (std::int64_t i = 0; i < how.counts[index]; ++i) {
+      how.weights[index * how.most + i] = static_cast<std::int32_t>(
+          std::lround(weights[i] / total * (1 << kernels::kResampleBits)));
     }
   }
-  return all;
-}
-
-std::uint8_t to_pixel(std::int32_t sum) {
-  return static_cast<std::uint8_t>(std::min(sum >> kFractionBits, 255));
+  return how;
 }
 
 }  // namespace
 
-Image Image::blank(std::int64_t height, std::int64_t width, std::int64_t channels) {
+void Image::require_within_limit(std::int64_t height, std::int64_t width) {
   if (height <= 0 || width <= 0 || height > kMaxImagePixels / width) {
     throw InputError("{} x {} pixels is outside the limit of 1 to {}", width, height,
                      kMaxImagePixels);
   }
+}
+
+Image Image::blank(std::int64_t height, std::int64_t width, std::int64_t channels) {
+  require_within_limit(height, width);
   return {height, width, channels, std::vector<std::uint8_t>(height * width * channels)};
 }
 
@@ -70,38 +69,20 @@ Image to_gray(Image image) {
 }
 
 Image resize(const Image& image, std::int64_t height, std::int64_t width, Box kept) {
-  const std::vector<Taps> across = triangle_taps(image.width, width, kept.left, kept.width);
-  const std::vector<Taps> down = triangle_taps(image.height, height, kept.top, kept.height);
+  const auto across = triangle_taps(image.width, width, kept.left, kept.width);
+  const auto down = triangle_taps(image.height, height, kept.top, kept.height);
   const std::int64_t channels = image.channels;
-  const std::int64_t first_row = down.front().first;
+  const std::int64_t first_row = down.firsts.front();
+  const std::int64_t row_size = image.width * channels;
 
-  Image narrow = Image::blank(down.back().first + std::ssize(down.back().weights) - first_row,
-                              kept.width, channels);
-  auto written = narrow.pixels.begin();
-  for (std::int64_t y = first_row; y < first_row + narrow.height; ++y) {
-    for (const Taps& taps : across) {
-      const std::uint8_t* source = &image.pixels[(y * image.width + taps.first) * channels];
-      for (std::int64_t c = 0; c < channels; ++c) {
-        std::int32_t sum = kHalf;
-        for (std::int64_t i = 0; i < std::ssize(taps.weights); ++i)
-          sum += source[i * channels + c] * taps.weights[i];
-        *written++ = to_pixel(sum);
-      }
-    }
-  }
-
+  Image narrow =
+      Image::blank(down.firsts.back() + down.counts.back() - first_row, kept.width, channels);
+  kernels::resample_across(
+      across, channels, image.width,
+      std::span(image.pixels).subspan(first_row * row_size, narrow.height * row_size),
+      narrow.pixels);
   Image result = Image::blank(kept.height, kept.width, channels);
-  written = result.pixels.begin();
-  const std::int64_t row_size = kept.width * channels;
-  std::vector<std::int32_t> sums(row_size);
-  for (const Taps& taps : down) {
-    std::ranges::fill(sums, kHalf);
-    const std::uint8_t* source = &narrow.pixels[(taps.first - first_row) * row_size];
-    for (const std::int32_t weight : taps.weights) {
-      for (std::int32_t& sum : sums) sum += *source++ * weight;
-    }
-    written = std::ranges::transform(sums, written, to_pixel).out;
-  }
+  kernels::resample_down(down, kept.width * channels, narrow.pixels, result.pixels);
   return result;
 }
 

@@ -16,12 +16,20 @@ struct Image {
   std::int64_t channels = 0;
   std::vector<std::uint8_t> pixels;
 
-  /// Black. Refuses more than kMaxImagePixels.
+  /// Refuses more than kMaxImagePixels.
+  static void require_within_limit(std::int64_t height, std::int64_t width);
+  /// Black, and within that limit.
   static Image blank(std::int64_t height, std::int64_t width, std::int64_t channels);
 };
 
-/// Decodes a JPEG or PNG file, recognised by its content. Errors call the image `name`.
-Image decode_image(std::string_view bytes, const std::string& name);
+struct Size {
+  std::int64_t height = kMaxImagePixels;
+  std::int64_t width = kMaxImagePixels;
+};
+
+/// Decodes a JPEG or PNG file, recognised by its content. Errors call the image `name`. A JPEG file
+/// is decoded at a half, a quarter or an eighth of its size, if that leaves the `least` size.
+Image decode_image(std::string_view bytes, const std::string& name, Size least = {});
 
 /// Whether a file's name marks it as an image.
 bool has_image_extension(std::string_view file_name);

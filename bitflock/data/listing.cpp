@@ -1,7 +1,6 @@
 #include "bitflock/data/listing.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include "bitflock/base/activity.h"
@@ -11,9 +10,6 @@
 #include "bitflock/data/image.h"
 
 namespace bitflock {
-
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SplitListing, files, idx_file, folders, labels)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Listing, splits, classes, notes)
 
 namespace {
 
@@ -71,19 +67,21 @@ bool holds_runs(const fs::path& folder) {
 SplitListing list_split(const fs::path& folder, std::vector<std::string>& notes) {
   const Entries entries = entries_of(folder);
   SplitListing split;
+  std::vector<std::string> files;
   for (const std::string& class_folder : entries.folders) {
     std::vector<std::string> images = list_images(class_folder);
     if (images.empty() && holds_runs(class_folder)) continue;
     for (std::string& image : images) {
-      split.files.push_back(std::move(image));
+      files.push_back(std::move(image));
       split.labels.push_back(std::ssize(split.folders));
     }
     split.folders.push_back(name_of(class_folder));
   }
+  split.files = FileList(files);
   if (entries.images.empty()) return split;
   const bool has_classes = !split.labels.empty() && split.labels.front() != split.labels.back();
   if (!has_classes || entries.images.size() >= split.files.size())
-    return {.files = list_images(folder)};
+    return {.files = FileList(list_images(folder))};
   notes.push_back(fmt::format("{} image(s) in '{}' lie in no class folder and are left out",
                               entries.images.size(), folder.string()));
   return split;
@@ -112,16 +110,6 @@ void add_idx_splits(const std::vector<std::string>& files, Listing& listing) {
 }
 
 }  // namespace
-
-std::string Listing::serialize() const {
-  std::string bytes;
-  nlohmann::json::to_msgpack(nlohmann::json(*this), bytes);
-  return bytes;
-}
-
-Listing Listing::deserialize(const std::string& bytes) {
-  return nlohmann::json::from_msgpack(bytes).get<Listing>();
-}
 
 std::vector<std::string> list_images(const fs::path& folder) {
   std::vector<std::string> images;

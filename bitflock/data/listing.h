@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "bitflock/base/files.h"
+#include "bitflock/data/file_list.h"
 
 namespace bitflock {
 
@@ -15,7 +16,7 @@ namespace bitflock {
 inline constexpr const char* kRunLockFile = ".bitflock-lock";
 
 struct SplitListing {
-  std::vector<std::string> files;  // sorted; or else
+  FileList files;  // sorted; or else
   std::string idx_file;
   std::vector<std::string>
       folders;  // the class folders; none for IDX labels, which are classes already
@@ -27,9 +28,6 @@ struct Listing {
   std::map<std::string, SplitListing> splits;
   std::vector<std::string> classes;  // from classes.txt
   std::vector<std::string> notes;    // for the user
-
-  [[nodiscard]] std::string serialize() const;
-  static Listing deserialize(const std::string& bytes);
 };
 
 /// Throws if the folder holds no images.

@@ -35,8 +35,7 @@ std::int64_t nearest(double value) { return static_cast<std::int64_t>(std::nearb
 
 // Sizes and offsets are rounded as by torchvision's Resize and CenterCrop.
 Image resize_and_crop(const Image& image, const Preprocessing& how, Random* random) {
-  std::int64_t height = nearest(static_cast<double>(how.height) / how.crop_ratio);
-  std::int64_t width = nearest(static_cast<double>(how.width) / how.crop_ratio);
+  auto [height, width] = how.resized();
   if (image.width * height >= image.height * width) {
     width = image.width * height / image.height;
   } else {
@@ -80,6 +79,40 @@ Placed fit(Image image, const Preprocessing& how, Random* random) {
   return placed;
 }
 
+template <int Channels>
+void normalize(const Placed& placed, const Preprocessing& how, bool flip, std::span<float> input) {
+  const Image& image = placed.image;
+  std::array<std::array<float, 256>, Channels> values{};
+  std::array<std::int64_t, Channels> source{};
+  for (int c = 0; c < Channels; ++c) {
+    if (image.channels == 3) source[c] = how.channels == "bgr" ? 2 - c : c;
+    const auto mean = static_cast<float>(how.mean[c]);
+    const auto deviation = static_cast<float>(how.deviation[c]);
+    for (int level = 0; level < 256; ++level)
+      values[c][level] = (static_cast<float>(level) / 255 - mean) / deviation;
+  }
+  const std::array<std::uint8_t, 3> outside = {placed.fill, placed.fill, placed.fill};
+  const std::int64_t begin = std::clamp<std::int64_t>(placed.left, 0, how.width);
+  const std::int64_t end = std::clamp(placed.left + image.width, begin, how.width);
+  const std::int64_t step = flip ? -Channels : Channels;
+  for (std::int64_t row = 0; row < how.height; ++row) {
+    std::int64_t at = (row * how.width + (flip ? how.width - 1 : 0)) * Channels;
+    const auto write = [&](const std::uint8_t* pixel, std::int64_t stride, std::int64_t count) {
+      for (; count > 0; --count, pixel += stride, at += step) {
+#pragma GCC unroll 3
+        for (int c = 0; c < Channels; ++c) input[at + c] = values[c][pixel[source[c]]];
+      }
+    };
+    const std::int64_t y = row - placed.top;
+    const std::int64_t inside = y >= 0 && y < image.height ? end - begin : 0;
+    write(outside.data(), 0, begin);
+    if (inside > 0)
+      write(&image.pixels[(y * image.width + begin - placed.left) * image.channels], image.channels,
+            inside);
+    write(outside.data(), 0, how.width - begin - inside);
+  }
+}
+
 }  // namespace
 
 Preprocessing Preprocessing::of(const Settings& settings) {
@@ -94,6 +127,11 @@ Preprocessing Preprocessing::of(const Settings& settings) {
   return how;
 }
 
+Size Preprocessing::resized() const {
+  const double kept = resize == "crop" ? crop_ratio : 1;
+  return {nearest(static_cast<double>(height) / kept), nearest(static_cast<double>(width) / kept)};
+}
+
 Augmentation Augmentation::of(const Settings& settings) {
   const auto chosen = settings.list<std::string>("data.augment");
   return {std::ranges::count(chosen, "crop") > 0, std::ranges::count(chosen, "flip") > 0};
@@ -106,28 +144,10 @@ void preprocess(Image image, const Preprocessing& how, Augmentation augmentation
   Random random(key);
   const bool flip = random.below(2) == 1 && augmentation.flip;
   const Placed placed = fit(std::move(image), how, augmentation.crop ? &random : nullptr);
-  const Image& fitted = placed.image;
-
-  std::array<std::array<float, 256>, 3> normalized{};
-  std::array<std::int64_t, 3> source_channel{};
-  for (std::int64_t c = 0; c < channels; ++c) {
-    if (fitted.channels == 3) source_channel[c] = how.channels == "bgr" ? 2 - c : c;
-    for (std::size_t level = 0; level < normalized[c].size(); ++level) {
-      normalized[c][level] = (static_cast<float>(level) / 255 - static_cast<float>(how.mean[c])) /
-                             static_cast<float>(how.deviation[c]);
-    }
-  }
-  const std::array<std::uint8_t, 3> outside = {placed.fill, placed.fill, placed.fill};
-  auto written = input.begin();
-  for (std::int64_t y = -placed.top; y < how.height - placed.top; ++y) {
-    for (std::int64_t column = 0; column < how.width; ++column) {
-      const std::int64_t x = (flip ? how.width - 1 - column : column) - placed.left;
-      const bool inside = y >= 0 && y < fitted.height && x >= 0 && x < fitted.width;
-      const std::uint8_t* pixel =
-          inside ? &fitted.pixels[(y * fitted.width + x) * fitted.channels] : outside.data();
-      for (std::int64_t c = 0; c < channels; ++c)
-        *written++ = normalized[c][pixel[source_channel[c]]];
-    }
+  if (channels == 1) {
+    normalize<1>(placed, how, flip, input);
+  } else {
+    normalize<3>(placed, how, flip, input);
   }
 }
 

@@ -25,6 +25,8 @@ struct Preprocessing {
   /// From the resolved `data.*` settings.
   static Preprocessing of(const Settings& settings);
   [[nodiscard]] std::int64_t channel_count() const { return channels == "gray" ? 1 : 3; }
+  /// What a resized image covers, before any crop.
+  [[nodiscard]] Size resized() const;
 };
 
 struct Augmentation {

@@ -8,26 +8,29 @@
 
 #include "bitflock/base/activity.h"
 #include "bitflock/base/files.h"
+#include "bitflock/data/image_cache.h"
 
 namespace bitflock {
 namespace {
 
 class ImageFiles : public ImageSource {
  public:
-  explicit ImageFiles(std::vector<std::string> paths) : paths_(std::move(paths)) {}
+  explicit ImageFiles(FileList paths) : paths_(std::move(paths)) {}
   [[nodiscard]] std::int64_t size() const override { return std::ssize(paths_); }
-  [[nodiscard]] Image load(std::int64_t index) const override {
-    const UsingFile use("reading", paths_[index]);
-    return decode_image(read_file(paths_[index], "image"), paths_[index]);
+  [[nodiscard]] Image load(std::int64_t index) const override { return load_reduced(index, {}); }
+  [[nodiscard]] Image load_reduced(std::int64_t index, Size least) const override {
+    const std::string path = paths_[index];
+    const UsingFile use("reading", path);
+    return decode_image(read_file(path, "image"), path, least);
   }
 
  private:
-  std::vector<std::string> paths_;
+  FileList paths_;
 };
 
 }  // namespace
 
-std::shared_ptr<const ImageSource> image_files(std::vector<std::string> paths) {
+std::shared_ptr<const ImageSource> image_files(FileList paths) {
   return std::make_shared<ImageFiles>(std::move(paths));
 }
 
@@ -49,6 +52,12 @@ std::pair<Samples, Samples> Samples::draw(std::int64_t count, Key key) const {
   return parts;
 }
 
+Samples Samples::quickened(const Preprocessing& how, std::int64_t cache_bytes) const {
+  Samples quick = *this;
+  quick.source_ = reduced_and_cached(source_, how.resized(), cache_bytes);
+  return quick;
+}
+
 std::pair<Samples, Samples> hold_out(const Samples& samples) {
   constexpr std::int64_t kMost = 5000;
   const std::int64_t count =
@@ -57,7 +66,7 @@ std::pair<Samples, Samples> hold_out(const Samples& samples) {
 }
 
 Slice Slice::to(at::Device device) const {
-  return {images.to(device), labels.defined() ? labels.to(device) : labels};
+  return {images.to(device), labels.defined() ? labels.to(device) : labels, key};
 }
 
 std::int64_t Slicing::count() const {

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "bitflock/data/file_list.h"
 #include "bitflock/data/preprocess.h"
 
 namespace bitflock {
@@ -18,9 +19,13 @@ class ImageSource {
   virtual ~ImageSource() = default;
   [[nodiscard]] virtual std::int64_t size() const = 0;
   [[nodiscard]] virtual Image load(std::int64_t index) const = 0;
+  /// May give a smaller image, down to `least`, where that is quicker.
+  [[nodiscard]] virtual Image load_reduced(std::int64_t index, Size /*least*/) const {
+    return load(index);
+  }
 };
 
-std::shared_ptr<const ImageSource> image_files(std::vector<std::string> paths);
+std::shared_ptr<const ImageSource> image_files(FileList paths);
 
 /// Images in a fixed order, with or without labels.
 class Samples {
@@ -37,6 +42,8 @@ class Samples {
   /// `count` samples drawn by the key (all, if there are fewer), and the rest. Both keep their
   /// order.
   [[nodiscard]] std::pair<Samples, Samples> draw(std::int64_t count, Key key) const;
+  /// The same samples, quicker to load for training: see `reduced_and_cached`.
+  [[nodiscard]] Samples quickened(const Preprocessing& how, std::int64_t cache_bytes) const;
 
  private:
   std::shared_ptr<const ImageSource> source_;
@@ -51,6 +58,7 @@ std::pair<Samples, Samples> hold_out(const Samples& samples);
 struct Slice {
   at::Tensor images;  // as the model takes them
   at::Tensor labels;  // undefined if there are none
+  Key key{0};         // of the random numbers that computing on it needs
 
   [[nodiscard]] std::int64_t size() const { return images.size(0); }
   [[nodiscard]] Slice to(at::Device device) const;

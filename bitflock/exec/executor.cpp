@@ -3,13 +3,14 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
 #include <ranges>
 #include <set>
 
-#include "bitflock/exec/integer/fusion.h"
+#include "bitflock/exec/fusion.h"
 #include "bitflock/exec/operators.h"
 
 namespace bitflock {
@@ -49,7 +50,7 @@ Executor::Executor(const Graph& graph, const Runtime& runtime, Request request)
     const at::Tensor own = channels_last(graph.initializers.at(name).to(runtime.device)).clone();
     initializers_[slot(name)] = {own.requires_grad_()};
   }
-  place(plan_steps(part, runtime));
+  place(plan_steps(part, runtime, !request_.trainable.empty()));
 }
 
 std::size_t Executor::slot(const std::string& name) {
@@ -80,7 +81,14 @@ void Executor::place(Steps steps) {
     }
   }
   std::erase_if(read_later, [&](std::size_t index) { return index == 0 || is_from_images(index); });
-  find_branches({read_later.begin(), read_later.end()});
+  Slots by_first_use;
+  for (const Placed& placed : image_side_) {
+    for (const std::size_t input : placed.inputs) {
+      if (read_later.erase(input) > 0) by_first_use.push_back(input);
+    }
+  }
+  by_first_use.insert(by_first_use.end(), read_later.begin(), read_later.end());
+  find_branches({by_first_use.rbegin(), by_first_use.rend()});
 }
 
 void Executor::find_branches(const Slots& results) {
@@ -116,10 +124,11 @@ std::vector<Value> Executor::inputs_of(const Placed& placed, const std::vector<V
   return inputs;
 }
 
-void Executor::execute(const Placed& placed, const Packed* packed, std::vector<Value>& values) {
+void Executor::execute(const Placed& placed, const Packed* packed, Key key,
+                       std::vector<Value>& values) {
   std::vector<Value> outputs;
   try {
-    outputs = placed.step->run(inputs_of(placed, values), packed);
+    outputs = placed.step->run(inputs_of(placed, values), packed, key);
   } catch (...) {
     blame(placed.step->node());
   }
@@ -140,7 +149,7 @@ Parameters Executor::prepare(Lanes& lanes) const {
       for (const std::size_t input : placed->inputs) {
         if (initializers_[input].tensor.defined()) values[input] = initializers_[input];
       }
-      execute(*placed, nullptr, values);
+      execute(*placed, nullptr, Key(0), values);
     }
     parameters.values_[branch.result] = std::move(values[branch.result]);
   });
@@ -158,7 +167,8 @@ Parameters Executor::prepare(Lanes& lanes) const {
   lanes.for_each(std::ssize(image_side_), [&](std::int64_t index) {
     const Placed& placed = image_side_[index];
     try {
-      parameters.packed_[index] = placed.step->pack(inputs_of(placed, parameters.values_));
+      parameters.packed_[index] =
+          placed.step->pack(inputs_of(placed, parameters.values_), !request_.trainable.empty());
     } catch (...) {
       blame(placed.step->node());
     }
@@ -166,28 +176,40 @@ Parameters Executor::prepare(Lanes& lanes) const {
   return parameters;
 }
 
-Tensors Executor::run(const Parameters& parameters, const Feeds& feeds) const {
-  return runtime_.batching.all_at_once ? run_whole(parameters, feeds)
-                                       : run_in_pieces(parameters, feeds);
+void Executor::divert(Parameters& parameters, std::size_t leaf,
+                      std::function<void(const at::Tensor&)> take) const {
+  at::Tensor& own = parameters.values_[branches_[parameters.branches_[leaf]].result].tensor;
+  own = parameters.leaves_[leaf] = own.detach().requires_grad_();
+  own.register_hook([take = std::move(take)](const at::Tensor& gradient) {
+    if (!gradient.defined()) return gradient;
+    take(gradient);
+    return at::zeros({}, gradient.options()).expand(gradient.sizes());
+  });
 }
 
-Tensors Executor::run_whole(const Parameters& parameters, const Feeds& feeds) const {
+Tensors Executor::run(const Parameters& parameters, const Feeds& feeds, Key key) const {
+  return runtime_.batching.all_at_once ? run_whole(parameters, feeds, key)
+                                       : run_in_pieces(parameters, feeds, key);
+}
+
+Tensors Executor::run_whole(const Parameters& parameters, const Feeds& feeds, Key key) const {
   std::vector<Value> values = parameters.values_;
   for (const std::string& name : request_.fed) {
     values[slots_.at(name)] = {feeds.at(name).to(runtime_.device)};
   }
   for (std::size_t i = 0; i < image_side_.size(); ++i) {
-    execute(image_side_[i], parameters.packed_[i].get(), values);
+    execute(image_side_[i], parameters.packed_[i].get(), key.with(static_cast<std::int64_t>(i)),
+            values);
   }
   Tensors wanted;
   for (const std::string& name : request_.wanted) {
-    wanted.push_back(values[slots_.at(name)].real());
+    wanted.push_back(values[slots_.at(name)].widened());
     if (!wanted.back().defined()) throw InputError("tensor '{}' cannot be computed", name);
   }
   return wanted;
 }
 
-Tensors Executor::run_in_pieces(const Parameters& parameters, const Feeds& feeds) const {
+Tensors Executor::run_in_pieces(const Parameters& parameters, const Feeds& feeds, Key key) const {
   const std::int64_t size = runtime_.batching.baked;
   const std::int64_t count = feeds.begin()->second.size(0);
   std::vector<Tensors> pieces(request_.wanted.size());
@@ -197,7 +219,7 @@ Tensors Executor::run_in_pieces(const Parameters& parameters, const Feeds& feeds
     Feeds piece;
     for (const auto& [name, feed] : feeds)
       piece[name] = feed.index_select(0, rows.to(feed.device()));
-    const Tensors results = run_whole(parameters, piece);
+    const Tensors results = run_whole(parameters, piece, key.with(first));
     for (std::size_t i = 0; i < results.size(); ++i) {
       const bool by_image = results[i].dim() > 0 && results[i].size(0) == size;
       pieces[i].push_back(by_image ? results[i].slice(0, 0, count - first)

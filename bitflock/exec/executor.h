@@ -23,13 +23,14 @@ struct Request {
 /// The parameter side of a graph, computed for one step. All lanes read it at once.
 class Parameters {
  public:
-  /// Where a slice's backward pass ends. Their summed gradients go to `Executor::backward`.
+  /// Where a slice's backward pass ends, in the order in which it gets there. Their summed
+  /// gradients go to `Executor::backward`.
   [[nodiscard]] const Tensors& leaves() const { return leaves_; }
 
  private:
   friend class Executor;
   std::vector<Value> values_;                          // [slots]
-  std::vector<std::unique_ptr<const Packed>> packed_;  // [image steps]
+  std::vector<std::shared_ptr<const Packed>> packed_;  // [image steps]
   Tensors leaves_;
   Tensors results_;  // each leaf, still attached to the trainable tensors that it came from
   std::vector<std::size_t> branches_;  // each leaf's branch
@@ -45,8 +46,13 @@ class Executor {
   [[nodiscard]] at::Tensor initializer(const std::string& name) const;
 
   [[nodiscard]] Parameters prepare(Lanes& lanes) const;
-  /// The wanted tensors. Lanes may call this concurrently.
-  [[nodiscard]] Tensors run(const Parameters& parameters, const Feeds& feeds) const;
+  /// For one slice's own copy of the parameters: its backward pass gives this leaf's gradient to
+  /// `take` as soon as that is whole, and zeros as its result.
+  void divert(Parameters& parameters, std::size_t leaf,
+              std::function<void(const at::Tensor&)> take) const;
+  /// The wanted tensors. Lanes may call this concurrently. `key` names the slice's random numbers.
+  [[nodiscard]] Tensors run(const Parameters& parameters, const Feeds& feeds,
+                            Key key = Key(0)) const;
   /// From the gradients of the leaves to those of the trainable initializers, in their order.
   [[nodiscard]] Tensors backward(const Parameters& parameters, const Tensors& leaf_gradients,
                                  Lanes& lanes) const;
@@ -74,9 +80,11 @@ class Executor {
   void place(Steps steps);
   void find_branches(const Slots& results);
   static std::vector<Value> inputs_of(const Placed& placed, const std::vector<Value>& values);
-  static void execute(const Placed& placed, const Packed* packed, std::vector<Value>& values);
-  [[nodiscard]] Tensors run_whole(const Parameters& parameters, const Feeds& feeds) const;
-  [[nodiscard]] Tensors run_in_pieces(const Parameters& parameters, const Feeds& feeds) const;
+  static void execute(const Placed& placed, const Packed* packed, Key key,
+                      std::vector<Value>& values);
+  [[nodiscard]] Tensors run_whole(const Parameters& parameters, const Feeds& feeds, Key key) const;
+  [[nodiscard]] Tensors run_in_pieces(const Parameters& parameters, const Feeds& feeds,
+                                      Key key) const;
 
   Runtime runtime_;
   Request request_;

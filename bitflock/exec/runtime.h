@@ -5,10 +5,19 @@
 
 #include <cstdint>
 
+#include "bitflock/kernels/instruction_set.h"
+
 namespace bitflock {
 
-/// Who computes an integer convolution. Both give the same sums.
-enum class ConvEngine : std::uint8_t { portable, onednn };
+/// What the backward pass of an integer convolution multiplies. A CPU that lacks a format takes the
+/// next wider one that it has.
+enum class Gradients : std::uint8_t { float32, bfloat16, int8 };
+
+/// As the setting spells it.
+inline const char* fastest_gradients(const kernels::Cpu& cpu) {
+  if (cpu.amx) return "bfloat16";
+  return cpu.vnni ? "int8" : "float32";
+}
 
 /// How a model with a fixed batch size takes a slice of any size.
 struct Batching {
@@ -20,15 +29,16 @@ struct Batching {
 struct Runtime {
   c10::Device device = c10::kCPU;
   bool integer = true;  // else the float simulation
-  ConvEngine engine = ConvEngine::portable;
-  c10::ScalarType gradient_type = c10::kFloat;
+  kernels::Cpu cpu;     // what the kernels may use
+  Gradients gradients = Gradients::float32;
+  /// Of float convolutions and the activations between them. Weights and sums stay float32.
+  c10::ScalarType precision = c10::kFloat;
   Batching batching;
+
+  /// Of the gradients between integer steps.
+  [[nodiscard]] c10::ScalarType gradient_type() const {
+    return gradients == Gradients::float32 ? c10::kFloat : c10::kBFloat16;
+  }
 };
-
-/// oneDNN where its int8 convolution passes a test against known sums, which takes VNNI.
-ConvEngine fastest_conv_engine();
-
-/// Whether this CPU has bfloat16 instructions and oneDNN uses them. Emulated, they are very slow.
-bool computes_in_bfloat16();
 
 }  // namespace bitflock

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/empty.h>
 
+#include <set>
+
 #include "bitflock/exec/operators.h"
 #include "bitflock/kernels/quantize.h"
 
@@ -12,25 +14,38 @@ at::MemoryFormat layout_for(std::size_t rank) {
   return rank == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous;
 }
 
+// Whether an operator takes this input in bfloat16, as it comes. The others compute in float32.
+bool takes_bfloat16(const Node& node, std::size_t input) {
+  static const std::set<std::string, std::less<>> first_input = {
+      "BatchNormalization",       "Clip", "HardSwish", "LeakyRelu", "MaxPool", "Relu", "Slice",
+      std::string(kLiveBatchNorm)};
+  return node.op == "Add" || node.op == "Concat" || (input == 0 && first_input.contains(node.op));
+}
+
 class PlainStep : public Step {
  public:
-  PlainStep(Node node, std::int64_t baked_batch)
-      : Step(std::move(node)), baked_batch_(baked_batch) {}
+  PlainStep(Node node, const Runtime& runtime) : Step(std::move(node)), runtime_(runtime) {}
 
-  [[nodiscard]] std::vector<Value> run(std::span<const Value> inputs,
-                                       const Packed* /*packed*/) const override {
-    Tensors real;
-    for (const Value& input : inputs)
-      real.push_back(node().op == "Shape" ? input.tensor : input.real());
+  [[nodiscard]] std::vector<Value> run(std::span<const Value> inputs, const Packed* /*packed*/,
+                                       Key /*key*/) const override {
+    Tensors operands;
+    for (const Value& input : inputs) operands.push_back(operand(input, operands.size()));
+    const std::int64_t baked = runtime_.batching.all_at_once ? runtime_.batching.baked : 0;
     std::vector<Value> outputs;
-    for (at::Tensor& output : run_node({node(), real, baked_batch_})) {
+    for (at::Tensor& output : run_node({node(), operands, baked})) {
       outputs.push_back({std::move(output)});
     }
     return outputs;
   }
 
  private:
-  std::int64_t baked_batch_;
+  [[nodiscard]] at::Tensor operand(const Value& input, std::size_t index) const {
+    if (node().op == "Shape" || !input.tensor.defined()) return input.tensor;
+    if (runtime_.precision == at::kFloat || takes_bfloat16(node(), index)) return input.real();
+    return node().op == "Conv" ? input.real().to(runtime_.precision) : input.widened();
+  }
+
+  Runtime runtime_;
 };
 
 }  // namespace
@@ -51,8 +66,13 @@ at::Tensor Value::real() const {
   return with_backward(values, {tensor}, pass_through);
 }
 
-std::unique_ptr<const Step> plain_step(Node node, std::int64_t baked_batch) {
-  return std::make_unique<PlainStep>(std::move(node), baked_batch);
+at::Tensor Value::widened() const {
+  const at::Tensor values = real();
+  return values.defined() && values.dtype() == at::kBFloat16 ? values.to(at::kFloat) : values;
+}
+
+std::unique_ptr<const Step> plain_step(Node node, const Runtime& runtime) {
+  return std::make_unique<PlainStep>(std::move(node), runtime);
 }
 
 }  // namespace bitflock

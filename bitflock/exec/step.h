@@ -1,12 +1,15 @@
 #pragma once
 
+#include <cmath>
 #include <memory>
 #include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
+#include "bitflock/base/random.h"
 #include "bitflock/exec/autograd.h"
+#include "bitflock/exec/runtime.h"
 #include "bitflock/graph/graph.h"
 
 namespace bitflock {
@@ -40,6 +43,14 @@ struct Value {
   }
   /// The real values, dequantized if need be.
   [[nodiscard]] at::Tensor real() const;
+  /// The same, but never in bfloat16.
+  [[nodiscard]] at::Tensor widened() const;
+};
+
+/// What a Relu or Clip that is fused into a step lets through.
+struct Bounds {
+  float floor = -INFINITY;
+  float ceiling = INFINITY;
 };
 
 /// What a step derives from its parameters once, for all slices.
@@ -57,12 +68,13 @@ class Step {
   [[nodiscard]] const Node& node() const { return node_; }
 
   /// Of `inputs`, only those that do not depend on images are set.
-  [[nodiscard]] virtual std::unique_ptr<const Packed> pack(
-      std::span<const Value> /*inputs*/) const {
+  [[nodiscard]] virtual std::unique_ptr<const Packed> pack(std::span<const Value> /*inputs*/,
+                                                           bool /*for_training*/) const {
     return nullptr;
   }
-  [[nodiscard]] virtual std::vector<Value> run(std::span<const Value> inputs,
-                                               const Packed* packed) const = 0;
+  /// `key` names this step's random numbers in this slice.
+  [[nodiscard]] virtual std::vector<Value> run(std::span<const Value> inputs, const Packed* packed,
+                                               Key key) const = 0;
 
  private:
   Node node_;
@@ -71,6 +83,6 @@ class Step {
 using Steps = std::vector<std::unique_ptr<const Step>>;
 
 /// A step that runs the node from the operator table.
-std::unique_ptr<const Step> plain_step(Node node, std::int64_t baked_batch);
+std::unique_ptr<const Step> plain_step(Node node, const Runtime& runtime);
 
 }  // namespace bitflock

@@ -60,6 +60,11 @@ kernels::ConvShape conv_shape(const Node& node, at::IntArrayRef input, at::IntAr
           sweep_along(node, 1, input[3], weights[3])};
 }
 
+kernels::ConvShape filter_shape(const Node& node, at::IntArrayRef weights) {
+  constexpr std::int64_t kAnySide = 1 << 20;
+  return conv_shape(node, {1, weights[1] * node.integer("group", 1), kAnySide, kAnySide}, weights);
+}
+
 kernels::ConvShape pool_shape(const Node& node, at::IntArrayRef input) {
   const auto kernel = node.attribute<Ints>("kernel_shape");
   TORCH_CHECK(input.size() == 4 && kernel.size() == 2, "only 2-D pooling is supported");

@@ -7,6 +7,8 @@ namespace bitflock {
 
 /// The geometry of a Conv node for an input and weights of these sizes.
 kernels::ConvShape conv_shape(const Node& node, at::IntArrayRef input, at::IntArrayRef weights);
+/// The part of that which the weights decide, to pack them by.
+kernels::ConvShape filter_shape(const Node& node, at::IntArrayRef weights);
 /// The geometry of a MaxPool or AveragePool node.
 kernels::ConvShape pool_shape(const Node& node, at::IntArrayRef input);
 

@@ -104,15 +104,33 @@ std::vector<std::string> Fleet::share_payloads(const std::vector<Header>& header
   return payloads;
 }
 
-// Every verb starts with the same exchange, so a worker that failed anywhere meets the others in
-// whichever verb they have reached.
+Fleet::InsideVerb::InsideVerb(std::atomic<bool>& flag) : flag_(flag) {
+  if (flag.exchange(true)) throw std::logic_error("a verb of the fleet was called inside another");
+}
+
+Pace::Lap Fleet::lap_since(Clock::time_point began, const SpreadSlices& batch) const {
+  const std::int64_t slices = share_of(batch.count).size();
+  if (slices == 0) return {};
+  return {(slices + lanes_.count() - 1) / lanes_.count(),
+          std::chrono::duration<double>(Clock::now() - began).count()};
+}
+
 std::vector<Fleet::Header> Fleet::meet(Verb verb, const SpreadSlices& batch,
                                        const std::function<void(Header&)>& own_work) {
-  if (inside_verb_.exchange(true))
-    throw std::logic_error("a verb of the fleet was called inside another");
+  const InsideVerb inside(inside_verb_);
+  const Clock::time_point began = Clock::now();
+  return exchange_headers(verb, batch, [&](Header& own) {
+    own_work(own);
+    own.lap = lap_since(began, batch);
+  });
+}
+
+// Every verb starts with the same exchange, so a worker that failed anywhere meets the others in
+// whichever verb they have reached.
+std::vector<Fleet::Header> Fleet::exchange_headers(Verb verb, const SpreadSlices& batch,
+                                                   const std::function<void(Header&)>& own_work) {
   Header own{{static_cast<std::int64_t>(verb), batch.batch, batch.count}};
   std::string message;
-  const Clock::time_point began = Clock::now();
   try {
     own_work(own);
   } catch (const std::exception& cause) {
@@ -121,13 +139,8 @@ std::vector<Fleet::Header> Fleet::meet(Verb verb, const SpreadSlices& batch,
     message = error.what();
     own.size = std::ssize(message);
   }
-  inside_verb_ = false;
   own.signal = noted_stop_signal();
   own.clock = std::chrono::duration<double>(Clock::now() - started_).count();
-  if (const std::int64_t slices = share_of(batch.count).size(); slices > 0) {
-    own.lap = {(slices + lanes_.count() - 1) / lanes_.count(),
-               std::chrono::duration<double>(Clock::now() - began).count()};
-  }
   std::vector<Header> headers = all_gather_values(*transport_, own);
   throw_first_failure(headers, message);
   require_one_step(headers);
@@ -202,47 +215,6 @@ int Fleet::run(const std::function<void()>& program,
   if (transport_->rank() == 0) report(ending.exit_status(), ending.what());
   all_gather_values(*transport_, 0);  // mpirun would end worker 0 before its last words
   return ending.exit_status();
-}
-
-at::Tensor Fleet::sum_any(const SpreadSlices& batch, Merge merge,
-                          const std::function<at::Tensor(const std::any&)>& compute) {
-  TreeSum tree(merge);
-  std::vector<at::Tensor> subtrees;
-  const std::vector<Header> headers = meet(Verb::sum, batch, [&](Header& own) {
-    const Share share = share_of(batch.count);
-    lanes_.for_each(share.size(), [&](std::int64_t index) {
-      const std::int64_t slice = share.begin + index;
-      at::Tensor result = compute(batch.source->take(batch.batch, slice));
-      TORCH_INTERNAL_ASSERT(result.dim() == 1 && result.is_contiguous());
-      if (batch.cut_by_fleet && merge == Merge::add && result.is_floating_point()) {
-        throw std::logic_error("a float sum over a sweep would depend on the worker count");
-      }
-      tree.add({slice, 1}, std::move(result));
-    });
-    subtrees = transport_->size() == 1 ? std::vector{tree.take_total()} : tree.take_subtrees();
-    if (subtrees.empty()) return;
-    own.size = subtrees.front().numel();
-    own.type = static_cast<std::int64_t>(subtrees.front().scalar_type());
-  });
-  if (transport_->size() == 1) return subtrees.front();
-
-  const Header& model = headers.back();  // the last worker always has a slice
-  for (int rank = 0; rank < transport_->size(); ++rank) {
-    const bool has_slices = Share::of(batch.count, rank, transport_->size()).size() > 0;
-    if (has_slices && (headers[rank].size != model.size || headers[rank].type != model.type)) {
-      throw SharedError(RunError::kStatus,
-                        fmt::format("{} has {} values to add in batch {}, but {} has {}",
-                                    name_of(rank), headers[rank].size, batch.batch + 1,
-                                    name_of(headers.size() - 1), model.size));
-    }
-  }
-  try {
-    return exchange_subtrees(
-        *transport_, batch.count, merge, std::move(subtrees), model.size,
-        at::TensorOptions(static_cast<at::ScalarType>(model.type)).device(device_));
-  } catch (const std::exception& error) {
-    abort(error);
-  }
 }
 
 std::vector<std::string> Fleet::gather_any(

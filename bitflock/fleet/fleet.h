@@ -126,11 +126,21 @@ class Fleet {
     return swept;
   }
 
-  /// Merges `compute(slice)`, a fresh one-dimensional tensor, over all slices in a fixed order.
+  /// Merges `compute(slice)`, a one-dimensional tensor, over all slices in a fixed order.
   template <class Slice, class Compute>
   at::Tensor sum(const Batch<Slice>& batch, Compute compute, Merge merge = Merge::add) {
-    return sum_any(batch, merge, [&](const std::any& slice) {
-      return compute(std::any_cast<const Slice&>(slice));
+    const auto whole = [&](const Slice& slice, const Emit& emit) { emit(0, compute(slice)); };
+    return sum_parts(batch, 1, whole, merge).front();
+  }
+
+  using Emit = std::function<void(std::size_t part, at::Tensor value)>;
+  /// Several such sums: `compute(slice, emit)` emits each part once. They travel in order, each as
+  /// soon as the workers have it, while the lanes go on computing.
+  template <class Slice, class Compute>
+  std::vector<at::Tensor> sum_parts(const Batch<Slice>& batch, std::size_t parts, Compute compute,
+                                    Merge merge = Merge::add) {
+    return sum_any(batch, parts, merge, [&](const std::any& slice, const Emit& emit) {
+      compute(std::any_cast<const Slice&>(slice), emit);
     });
   }
 
@@ -173,6 +183,18 @@ class Fleet {
    public:
     using Error::Error;
   };
+  using ComputeParts = std::function<void(const std::any&, const Emit&)>;
+  class Parcels;
+  class InsideVerb {
+   public:
+    explicit InsideVerb(std::atomic<bool>& flag);
+    InsideVerb(const InsideVerb&) = delete;
+    InsideVerb& operator=(const InsideVerb&) = delete;
+    ~InsideVerb() { flag_ = false; }
+
+   private:
+    std::atomic<bool>& flag_;
+  };
   enum class Verb : std::uint8_t { sum, gather, once, ask_each, finish };
   /// Where in the program a worker is.
   struct Step {
@@ -204,13 +226,18 @@ class Fleet {
                                        Prefetcher::Load load);
   std::vector<Header> meet(Verb verb, const SpreadSlices& batch,
                            const std::function<void(Header&)>& own_work);
+  std::vector<Header> exchange_headers(Verb verb, const SpreadSlices& batch,
+                                       const std::function<void(Header&)>& own_work);
+  [[nodiscard]] Pace::Lap lap_since(Clock::time_point began, const SpreadSlices& batch) const;
   void throw_first_failure(std::vector<Header> headers, const std::string& own_message);
   void require_one_step(const std::vector<Header>& headers) const;
   void take_note_of(const std::vector<Header>& headers);
   std::vector<std::string> share_payloads(const std::vector<Header>& headers,
                                           const std::string& own);
-  at::Tensor sum_any(const SpreadSlices& batch, Merge merge,
-                     const std::function<at::Tensor(const std::any&)>& compute);
+  std::vector<at::Tensor> sum_any(const SpreadSlices& batch, std::size_t parts, Merge merge,
+                                  const ComputeParts& compute);
+  at::Tensor exchange_part(const SpreadSlices& batch, Merge merge, Parcels& parcels,
+                           std::size_t part, Clock::time_point began);
   std::vector<std::string> gather_any(const SpreadSlices& batch,
                                       const std::function<std::string(const std::any&)>& compute);
   std::string once_any(const std::function<std::string()>& work);

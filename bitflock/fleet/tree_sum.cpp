@@ -7,6 +7,11 @@ namespace {
 
 std::byte* bytes_of(const at::Tensor& tensor) { return static_cast<std::byte*>(tensor.data_ptr()); }
 
+at::Tensor merged(const at::Tensor& left, const at::Tensor& right, Merge merge) {
+  if (merge == Merge::add) return left.add(right);
+  return merge == Merge::min ? left.clamp_max(right) : left.clamp_min(right);
+}
+
 }  // namespace
 
 void merge_into(const at::Tensor& total, const at::Tensor& other, Merge merge) {
@@ -38,7 +43,11 @@ void TreeSum::add(Subtree subtree, at::Tensor value) {
     }
     lock.unlock();
     if (!is_left) std::swap(value, sibling.mapped());
-    merge_into(value, sibling.mapped(), merge_);
+    if (subtree.length == 1) {
+      value = merged(value, sibling.mapped(), merge_);
+    } else {
+      merge_into(value, sibling.mapped(), merge_);
+    }
     subtree = {std::min(subtree.begin, sibling_begin), 2 * subtree.length};
   }
 }
@@ -74,6 +83,8 @@ at::Tensor exchange_subtrees(Transport& transport, std::int64_t slices, Merge me
   }
   const Parts shards = Parts::adjoining(shard_bytes);
   const Parts nothing = Parts::adjoining(std::vector<std::size_t>(size, 0));
+  Parts others = shards;
+  others.sizes[transport.rank()] = 0;
   const Share mine = Share::of(elements, transport.rank(), size);
 
   TreeSum tree(merge);
@@ -81,17 +92,20 @@ at::Tensor exchange_subtrees(Transport& transport, std::int64_t slices, Merge me
     std::vector<std::size_t> incoming;
     for (const auto& held : subtrees)
       incoming.push_back(round < held.size() ? mine.size() * element_size : 0);
+    incoming[transport.rank()] = 0;
     const Parts parts = Parts::adjoining(incoming);
     const at::Tensor received =
         at::empty({static_cast<std::int64_t>(parts.total() / element_size)}, host);
     const bool sending = round < own.size();
     const at::Tensor sent =
         sending ? std::exchange(own[round], at::Tensor()).cpu() : at::empty({1}, host);
-    transport.all_to_all(bytes_of(sent), sending ? shards : nothing, bytes_of(received), parts);
+    transport.all_to_all(bytes_of(sent), sending ? others : nothing, bytes_of(received), parts);
     for (int rank = 0; rank < size; ++rank) {
       if (round >= subtrees[rank].size()) continue;
       const auto first = static_cast<std::int64_t>(parts.offsets[rank] / element_size);
-      tree.add(subtrees[rank][round], received.narrow(0, first, mine.size()));
+      tree.add(subtrees[rank][round], rank == transport.rank()
+                                          ? sent.narrow(0, mine.begin, mine.size())
+                                          : received.narrow(0, first, mine.size()));
     }
   }
   const at::Tensor total = at::empty({elements}, host);

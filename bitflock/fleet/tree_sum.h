@@ -47,7 +47,8 @@ class TreeSum {
  public:
   explicit TreeSum(Merge merge) : merge_(merge) {}
 
-  /// Takes `value` over, and may write into it. Threads may call this at once, in any order.
+  /// It may write into `value`, unless that is a single slice's, which autograd may share with
+  /// others. Threads may call this at once, in any order.
   void add(Subtree subtree, at::Tensor value);
   /// The subtrees that are still apart, in order.
   std::vector<at::Tensor> take_subtrees();

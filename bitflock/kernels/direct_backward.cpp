@@ -5,7 +5,7 @@
 #include <cstring>
 #include <vector>
 
-#include "bitflock/kernels/conv_backward.h"
+#include "bitflock/kernels/float_backward.h"
 #include "bitflock/kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -21,7 +21,7 @@ namespace {
 
 class DirectBackward {
  public:
-  DirectBackward(const ConvShape& shape, const ConvBackward& data)
+  DirectBackward(const ConvShape& shape, const FloatBackward& data)
       : shape_(shape),
         data_(data),
         window_(shape.taps() * shape.channels),
@@ -144,7 +144,7 @@ class DirectBackward {
   }
 
   ConvShape shape_;
-  ConvBackward data_;
+  FloatBackward data_;
   int64_t window_;  // values in one
   int64_t blocks_;  // of kBlock values, in a window
   int64_t at_once_;
@@ -157,7 +157,7 @@ class DirectBackward {
   std::vector<int64_t> sources_;       // [pixels][taps]: where each lies in the input, or -1
 };
 
-void run_direct(const ConvShape& shape, const ConvBackward& data) {
+void run_direct(const ConvShape& shape, const FloatBackward& data) {
   DirectBackward(shape, data).run();
 }
 
@@ -180,7 +180,7 @@ bool suits_direct_backward(const ConvShape& shape, bool for_input) {
          (!for_input || shape.channels % 16 == 0) && !HWY_DYNAMIC_DISPATCH(has_wider_vectors)();
 }
 
-void direct_backward(const ConvShape& shape, const ConvBackward& data) {
+void direct_backward(const ConvShape& shape, const FloatBackward& data) {
   HWY_DYNAMIC_DISPATCH(run_direct)(shape, data);
 }
 

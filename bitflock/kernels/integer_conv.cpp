@@ -68,7 +68,6 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Sums = hn::CappedTag<std::int32_t, 8>;
 constexpr Sums kSums;
 constexpr hn::Repartition<std::int16_t, Sums> kPairs;
-constexpr hn::Rebind<std::int16_t, Sums> kShorts;
 constexpr hn::Rebind<float, Sums> kFloats;
 constexpr std::int64_t kLanes = hn::MaxLanes(kSums);
 constexpr std::int64_t kVectors = kBlock / kLanes;
@@ -267,34 +266,6 @@ void convolve_winograd(const ConvShape& shape, const Windows& windows, const std
   }
 }
 
-void convolve_depthwise(const ConvShape& shape, const Windows& windows, const std::int16_t* weights,
-                        float* sums) {
-  const std::int64_t channels = shape.channels;
-  const std::int64_t taps = shape.taps();
-  const std::int64_t* offsets = windows.tap_offsets.data();
-  for (const std::int64_t start : windows.starts) {
-    const std::int16_t* window = windows.values.data() + start;
-    std::int64_t c = 0;
-    for (; c + kLanes <= channels; c += kLanes) {
-      auto total = hn::Zero(kSums);
-      for (std::int64_t tap = 0; tap < taps; ++tap) {
-        // 255 * 128 fits in 16 bits.
-        total += hn::PromoteTo(kSums, hn::LoadU(kShorts, window + offsets[tap] + c) *
-                                          hn::LoadU(kShorts, weights + tap * channels + c));
-      }
-      hn::StoreU(hn::ConvertTo(kFloats, total), kFloats, sums + c);
-    }
-    for (; c < channels; ++c) {
-      std::int32_t total = 0;
-      for (std::int64_t tap = 0; tap < taps; ++tap) {
-        total += window[offsets[tap] + c] * weights[tap * channels + c];
-      }
-      sums[c] = static_cast<float>(total);
-    }
-    sums += channels;
-  }
-}
-
 void convolve(const ConvShape& shape, const std::uint8_t* codes, int zero_point,
               const std::int16_t* weights, float* sums) {
   thread_local Windows windows;
@@ -307,7 +278,7 @@ void convolve(const ConvShape& shape, const std::uint8_t* codes, int zero_point,
     return;
   }
   lay_out(shape, codes, zero_point, windows);
-  (shape.is_depthwise() ? convolve_depthwise : convolve_dense)(shape, windows, weights, sums);
+  convolve_dense(shape, windows, weights, sums);
 }
 
 }  // namespace
@@ -348,15 +319,6 @@ std::int64_t images_at_once(const ConvShape& shape) {
 
 PackedFilters pack_filters(const ConvShape& shape, std::span<const std::int8_t> weights) {
   PackedFilters packed;
-  if (shape.is_depthwise()) {
-    packed.values.resize(weights.size());
-    for (std::int64_t c = 0; c < shape.channels; ++c) {
-      for (std::int64_t tap = 0; tap < shape.taps(); ++tap) {
-        packed.values[tap * shape.channels + c] = weights[c * shape.taps() + tap];
-      }
-    }
-    return packed;
-  }
   const Layout layout(shape);
   packed.values.resize(shape.groups * layout.group_blocks * layout.block_size);
   const std::int64_t filter_size = shape.taps() * layout.group_channels;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "bitflock/kernels/gather.h"
 #include "bitflock/kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -10,11 +11,11 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "bitflock/kernels/convert-inl.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace bitflock::kernels::HWY_NAMESPACE {
 namespace {
-
-namespace hn = hwy::HWY_NAMESPACE;
 
 HWY_INLINE void challenge(const std::uint8_t* codes, std::uint8_t tap, std::int64_t channels,
                           std::uint8_t* largest, std::uint8_t* winners) {
@@ -62,6 +63,45 @@ void pool_image(const ConvShape& shape, const std::uint8_t* codes, std::uint8_t*
   }
 }
 
+// Each input takes the gradients of the windows that it has won.
+template <class D, class Real>
+HWY_NOINLINE void collect(D d, const Gather::Phase& phase, std::int64_t channels,
+                          const std::uint8_t* winners, const Real* incoming, Real* gradient) {
+  for (const Gather::Place place : phase.places) {
+    for_vectors(d, channels, [&](std::int64_t c) HWY_ATTR {
+      auto sum = hn::Zero(d);
+      for (const Gather::Tap& tap : phase.taps) {
+        const std::int64_t at = (place.source + tap.offset) * channels + c;
+        const auto won = load(d, winners + at) == hn::Set(d, static_cast<float>(tap.index));
+        sum += hn::IfThenElseZero(won, load(d, incoming + at));
+      }
+      store(sum, d, gradient + place.result * channels + c);
+    });
+  }
+}
+
+template <class Real>
+void backward(const ConvShape& shape, std::span<const std::uint8_t> winners,
+              std::span<const Real> output_gradient, std::span<Real> input_gradient) {
+  const std::int64_t channels = shape.channels;
+  const Gather gather = Gather::backward(shape);
+  const std::vector<Gather::Phase> phases = gather.phases(1);
+  const Buffer<std::byte> room = gather.padded_room(1, channels, 0);
+  const auto spread = [&](std::int64_t image, const Real* incoming) HWY_ATTR {
+    gather.pad(&winners[image * shape.output_pixels() * channels], 1, channels, room.get());
+    with_vectors_for(channels, [&](auto d) HWY_ATTR {
+      for (const Gather::Phase& phase : phases) {
+        collect(d, phase, channels, reinterpret_cast<const std::uint8_t*>(room.get()), incoming,
+                &input_gradient[image * shape.input_pixels() * channels]);
+      }
+    });
+  };
+  gather.for_each_image(output_gradient, channels, 0, spread);
+}
+
+constexpr auto& backward_float = backward<float>;
+constexpr auto& backward_bfloat16 = backward<Bfloat16>;
+
 }  // namespace
 }  // namespace bitflock::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -70,6 +110,8 @@ HWY_AFTER_NAMESPACE();
 namespace bitflock::kernels {
 
 HWY_EXPORT(pool_image);
+HWY_EXPORT(backward_float);
+HWY_EXPORT(backward_bfloat16);
 
 void max_pool(const ConvShape& shape, std::span<const std::uint8_t> codes,
               std::span<std::uint8_t> largest, std::span<std::uint8_t> winners) {
@@ -82,27 +124,13 @@ void max_pool(const ConvShape& shape, std::span<const std::uint8_t> codes,
 
 void max_pool_backward(const ConvShape& shape, std::span<const std::uint8_t> winners,
                        std::span<const float> output_gradient, std::span<float> input_gradient) {
-  const auto index_of = [&](std::int64_t y, std::int64_t x) {
-    return (y * shape.columns.input + x) * shape.channels;
-  };
-  std::vector<std::int64_t> tap_offsets(shape.taps());
-  for (std::int64_t tap = 0; tap < shape.taps(); ++tap) {
-    tap_offsets[tap] = index_of(tap / shape.columns.kernel * shape.rows.dilation,
-                                tap % shape.columns.kernel * shape.columns.dilation);
-  }
-  const std::int64_t image_size = shape.input_pixels() * shape.channels;
-  std::size_t at = 0;
-  for (std::int64_t image = 0; image < shape.batch; ++image) {
-    const std::span<float> gradient = input_gradient.subspan(image * image_size, image_size);
-    std::ranges::fill(gradient, 0.0F);
-    for (std::int64_t pixel = 0; pixel < shape.output_pixels(); ++pixel) {
-      const std::int64_t window = index_of(shape.rows.source(pixel / shape.columns.output, 0),
-                                           shape.columns.source(pixel % shape.columns.output, 0));
-      for (std::int64_t c = 0; c < shape.channels; ++c, ++at) {
-        gradient[window + tap_offsets[winners[at]] + c] += output_gradient[at];
-      }
-    }
-  }
+  HWY_DYNAMIC_DISPATCH(backward_float)(shape, winners, output_gradient, input_gradient);
+}
+
+void max_pool_backward(const ConvShape& shape, std::span<const std::uint8_t> winners,
+                       std::span<const Bfloat16> output_gradient,
+                       std::span<Bfloat16> input_gradient) {
+  HWY_DYNAMIC_DISPATCH(backward_bfloat16)(shape, winners, output_gradient, input_gradient);
 }
 
 }  // namespace bitflock::kernels

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "bitflock/kernels/conv_shape.h"
+#include "bitflock/kernels/element.h"
 
 namespace bitflock::kernels {
 
@@ -16,5 +17,8 @@ void max_pool(const ConvShape& shape, std::span<const std::uint8_t> codes,
 
 void max_pool_backward(const ConvShape& shape, std::span<const std::uint8_t> winners,
                        std::span<const float> output_gradient, std::span<float> input_gradient);
+void max_pool_backward(const ConvShape& shape, std::span<const std::uint8_t> winners,
+                       std::span<const Bfloat16> output_gradient,
+                       std::span<Bfloat16> input_gradient);
 
 }  // namespace bitflock::kernels

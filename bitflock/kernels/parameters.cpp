@@ -35,16 +35,20 @@ void quantize_lanes(std::span<const float> weights, float scale, CodeRange range
 
 float backward_lanes(std::span<const float> weights, float scale, CodeRange range,
                      std::span<const float> gradient, std::span<float> passed) {
-  float scale_gradient = 0;
-  for_lanes(weights.size(), [=, &scale_gradient](auto d, std::size_t i) HWY_ATTR {
+  const auto pass = [=](auto d, std::size_t i) HWY_ATTR {
     const auto steps = hn::LoadU(d, &weights[i]) / hn::Set(d, scale);
     const auto rounded = hn::Round(hn::Clamp(steps, hn::Set(d, range.low), hn::Set(d, range.high)));
     const auto clipped = hn::Abs(rounded - steps) > hn::Set(d, 0.5F);
     const auto incoming = hn::LoadU(d, &gradient[i]);
     hn::StoreU(hn::IfThenZeroElse(clipped, incoming), d, &passed[i]);
-    const auto slope = hn::IfThenElse(clipped, rounded, rounded - steps);
-    scale_gradient += hn::GetLane(hn::SumOfLanes(d, incoming * slope));
-  });
+    return incoming * hn::IfThenElse(clipped, rounded, rounded - steps);
+  };
+  const hn::ScalableTag<float> whole;
+  auto sums = hn::Zero(whole);
+  std::size_t i = 0;
+  for (; i + hn::Lanes(whole) <= weights.size(); i += hn::Lanes(whole)) sums += pass(whole, i);
+  float scale_gradient = hn::GetLane(hn::SumOfLanes(whole, sums));
+  for (; i < weights.size(); ++i) scale_gradient += hn::GetLane(pass(hn::CappedTag<float, 1>(), i));
   return scale_gradient;
 }
 

@@ -10,65 +10,31 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "bitflock/kernels/convert-inl.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace bitflock::kernels::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::ScalableTag<float>;
-template <class T>
-using Like = hn::Rebind<T, Floats>;
 using Vector = hn::Vec<Floats>;
 constexpr Floats kFloats;
 constexpr std::size_t kLanes = hn::MaxLanes(kFloats);
 
 HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
 
-HWY_INLINE Vector load(const float* from) { return hn::LoadU(kFloats, from); }
-
-template <class Byte>
-HWY_INLINE Vector load(const Byte* from) {
-  return hn::ConvertTo(kFloats, hn::PromoteTo(Like<std::int32_t>(), hn::LoadU(Like<Byte>(), from)));
-}
-
-HWY_INLINE Vector load(const Bfloat16* from) {
-  const auto bits =
-      hn::PromoteTo(Like<std::uint32_t>(), hn::LoadU(Like<std::uint16_t>(), &from->bits));
-  return hn::BitCast(kFloats, hn::ShiftLeft<16>(bits));
-}
-
-HWY_INLINE void store(Vector values, float* to) { hn::StoreU(values, kFloats, to); }
-
-template <class Byte>
-HWY_INLINE void store(Vector values, Byte* to) {
-  hn::StoreU(hn::DemoteTo(Like<Byte>(), hn::NearestInt(values)), Like<Byte>(), to);
-}
-
-// Highway's own conversion truncates.
-HWY_INLINE void store(Vector values, Bfloat16* to) {
-  const Like<std::uint32_t> words;
-  const auto bits = hn::BitCast(words, values);
-  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
-  const auto rounded = hn::ShiftRight<16>(bits + hn::Set(words, 0x7fff) + odd);
-  hn::StoreU(hn::DemoteTo(Like<std::uint16_t>(), hn::BitCast(Like<std::int32_t>(), rounded)),
-             Like<std::uint16_t>(), &to->bits);
-}
-
-HWY_INLINE void store_encoded(Vector steps, CodeRange range, CodeOutput out, std::size_t at) {
-  const auto above_low = steps > splat(range.low);
-  const Vector rounded =
-      hn::Round(hn::IfThenElse(above_low, hn::Min(steps, splat(range.high)), splat(range.low)));
-  store(rounded + splat(range.offset), &out.codes[at]);
-  if (out.traces.empty()) return;
-  const Vector trace =
-      hn::IfThenElse(above_low, (rounded - steps) * splat(kTraceUnits), splat(-kTraceClipped));
-  store(hn::IfThenElse(steps > splat(range.high), splat(kTraceClipped), trace), &out.traces[at]);
-}
-
-HWY_INLINE void store_encoded(float steps, CodeRange range, CodeOutput out, std::size_t at) {
+HWY_INLINE void store_one(float steps, CodeRange range, CodeOutput out, std::size_t at) {
   const Encoded encoded = encode(steps, range);
   out.codes[at] = encoded.code;
   if (!out.traces.empty()) out.traces[at] = encoded.trace;
+}
+
+// For values that came from that type, and need no rounding.
+HWY_INLINE void store_exact(Vector values, float* to) { store(values, kFloats, to); }
+HWY_INLINE void store_exact(Vector values, Bfloat16* to) {
+  const hn::Rebind<std::uint16_t, Floats> halves;
+  const auto bits = hn::BitCast(hn::RebindToUnsigned<Floats>(), values);
+  hn::StoreU(hn::TruncateTo(halves, hn::ShiftRight<16>(bits)), halves, &to->bits);
 }
 
 // Per-channel values, repeated until they fill whole vectors whatever the channel count.
@@ -81,9 +47,9 @@ std::vector<float> repeated(std::span<const float> channels) {
 void quantize_lanes(std::span<const float> values, float scale, CodeRange range, CodeOutput out) {
   std::size_t i = 0;
   for (; i + kLanes <= values.size(); i += kLanes) {
-    store_encoded(load(&values[i]) / splat(scale), range, out, i);
+    store_encoded(load(kFloats, &values[i]) / splat(scale), kFloats, range, out, i);
   }
-  for (; i < values.size(); ++i) store_encoded(values[i] / scale, range, out, i);
+  for (; i < values.size(); ++i) store_one(values[i] / scale, range, out, i);
 }
 
 void requantize_lanes(std::span<const float> sums, std::span<const float> bias,
@@ -95,12 +61,13 @@ void requantize_lanes(std::span<const float> sums, std::span<const float> bias,
   std::size_t i = 0;
   std::size_t channel = 0;
   for (; i + kLanes <= sums.size(); i += kLanes) {
-    store_encoded((load(&sums[i]) + load(&biases[channel])) * load(&multipliers[channel]), range,
-                  out, i);
+    store_encoded((load(kFloats, &sums[i]) + load(kFloats, &biases[channel])) *
+                      load(kFloats, &multipliers[channel]),
+                  kFloats, range, out, i);
     channel = channel + kLanes == biases.size() ? 0 : channel + kLanes;
   }
   for (; i < sums.size(); ++i, ++channel) {
-    store_encoded((sums[i] + biases[channel]) * multipliers[channel], range, out, i);
+    store_one((sums[i] + biases[channel]) * multipliers[channel], range, out, i);
   }
 }
 
@@ -109,10 +76,11 @@ void add_lanes(std::span<const std::uint8_t> left, std::span<const std::uint8_t>
   std::size_t i = 0;
   for (; i + kLanes <= left.size(); i += kLanes) {
     const Vector partial =
-        hn::MulAdd(load(&right[i]), splat(factors.right), splat(factors.constant));
-    store_encoded(hn::MulAdd(load(&left[i]), splat(factors.left), partial), range, out, i);
+        hn::MulAdd(load(kFloats, &right[i]), splat(factors.right), splat(factors.constant));
+    store_encoded(hn::MulAdd(load(kFloats, &left[i]), splat(factors.left), partial), kFloats, range,
+                  out, i);
   }
-  for (; i < left.size(); ++i) store_encoded(add_steps(left[i], right[i], factors), range, out, i);
+  for (; i < left.size(); ++i) store_one(add_steps(left[i], right[i], factors), range, out, i);
 }
 
 template <class Real>
@@ -120,7 +88,7 @@ void dequantize_lanes(std::span<const std::uint8_t> codes, float zero_point, flo
                       std::span<Real> values) {
   std::size_t i = 0;
   for (; i + kLanes <= codes.size(); i += kLanes) {
-    store((load(&codes[i]) - splat(zero_point)) * splat(scale), &values[i]);
+    store((load(kFloats, &codes[i]) - splat(zero_point)) * splat(scale), kFloats, &values[i]);
   }
   for (; i < codes.size(); ++i) {
     narrow((static_cast<float>(codes[i]) - zero_point) * scale, values[i]);
@@ -136,16 +104,16 @@ float backward_lanes(std::span<const Real> gradient, std::span<const std::int8_t
   std::size_t i = 0;
   std::size_t channel = 0;
   for (; i + kLanes <= gradient.size(); i += kLanes) {
-    const Vector incoming = load(&gradient[i]);
-    const Vector trace = load(&traces[i]);
+    const Vector incoming = load(kFloats, &gradient[i]);
+    const Vector trace = load(kFloats, &traces[i]);
     const auto clipped = hn::Abs(trace) == splat(kTraceClipped);
     const Vector at_end = hn::IfThenElse(trace < splat(0), splat(slopes.low), splat(slopes.high));
     const Vector slope = hn::IfThenElse(clipped, at_end, trace * splat(1 / kTraceUnits));
     scale_gradients = hn::MulAdd(incoming, slope, scale_gradients);
     const Vector kept = hn::IfThenZeroElse(clipped, incoming);
-    store(kept, &passed[i]);
+    store_exact(kept, &passed[i]);
     if (sums.empty()) continue;
-    store(load(&sums[channel]) + kept, &sums[channel]);
+    store(load(kFloats, &sums[channel]) + kept, kFloats, &sums[channel]);
     channel = channel + kLanes == sums.size() ? 0 : channel + kLanes;
   }
   float scale_gradient = hn::GetLane(hn::SumOfLanes(kFloats, scale_gradients));
@@ -184,9 +152,8 @@ void quantize(std::span<const float> values, float scale, CodeRange range, CodeO
   HWY_DYNAMIC_DISPATCH(quantize_lanes)(values, scale, range, out);
 }
 
-void requantize(std::span<const float> sums, std::span<const float> bias,
-                std::span<const float> multiplier, CodeRange range, CodeOutput out) {
-  HWY_DYNAMIC_DISPATCH(requantize_lanes)(sums, bias, multiplier, range, out);
+void requantize(std::span<const float> sums, const Requantization& how, CodeOutput out) {
+  HWY_DYNAMIC_DISPATCH(requantize_lanes)(sums, how.bias, how.multiplier, how.range, out);
 }
 
 void add_codes(std::span<const std::uint8_t> left, std::span<const std::uint8_t> right,

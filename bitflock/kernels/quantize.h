@@ -15,12 +15,32 @@ struct CodeOutput {
   std::span<std::int8_t> traces;
 };
 
+/// From a layer's integer sums to steps of its output: (sum + bias) * multiplier, by channel.
+struct Requantization {
+  std::span<const float> bias;
+  std::span<const float> multiplier;
+  CodeRange range;
+};
+
+/// The end of a float layer: its bias, then a Relu or Clip.
+struct Activation {
+  std::span<const float> bias;
+  float floor;
+  float ceiling;
+};
+
+/// A layer's input, which means (values - zero_point) * scale.
+template <class Stored>
+struct ScaledInput {
+  std::span<const Stored> values;
+  int zero_point = 0;
+  float scale = 1;
+};
+
 /// Encodes values / scale.
 void quantize(std::span<const float> values, float scale, CodeRange range, CodeOutput out);
 
-/// Encodes (sums + bias) * multiplier, with one bias and one multiplier for each channel.
-void requantize(std::span<const float> sums, std::span<const float> bias,
-                std::span<const float> multiplier, CodeRange range, CodeOutput out);
+void requantize(std::span<const float> sums, const Requantization& how, CodeOutput out);
 
 /// Encodes add_steps(left, right).
 void add_codes(std::span<const std::uint8_t> left, std::span<const std::uint8_t> right,

@@ -61,7 +61,9 @@ void count_lanes(std::span<const float> values, Extent extent, std::span<std::in
       const auto lanes = load_padded(values, i);
       const auto place = hn::Clamp(lanes * factor - origin, hn::Zero(kFloats), last);
       const auto nonzero = hn::RebindMask(integers, lanes != hn::Zero(kFloats));
-      count += hn::CompressStore(hn::ConvertTo(integers, place), nonzero, integers, &found[count]);
+      // CompressStore takes over a hundred cycles on Zen 4.
+      hn::StoreU(hn::Compress(hn::ConvertTo(integers, place), nonzero), integers, &found[count]);
+      count += hn::CountTrue(integers, nonzero);
     }
     for (std::size_t i = 0; i < count; ++i) ++bins[static_cast<std::size_t>(found[i])];
   }

@@ -3,7 +3,7 @@
 //   dx = B [z * (G w G')] B'      dw = G' [z * (B' x B)] G
 // Each of the 36 positions of a transformed tile is one matrix product for dx and one for dw.
 
-#include "bitflock/kernels/conv_backward.h"
+#include "bitflock/kernels/float_backward.h"
 
 #include <algorithm>
 #include <vector>
@@ -222,7 +222,7 @@ HWY_NOINLINE void add_weight_gradient(Planes planes, int64_t filters, int64_t ch
 
 class Backward {
  public:
-  Backward(const ConvShape& shape, const ConvBackward& data, int64_t most_tiles)
+  Backward(const ConvShape& shape, const FloatBackward& data, int64_t most_tiles)
       : shape_(shape), data_(data) {
     const int64_t row = spread(shape.filters);
     gradients_ = {nullptr, row, spread(most_tiles * row)};
@@ -287,7 +287,7 @@ class Backward {
   }
 
   ConvShape shape_;
-  ConvBackward data_;
+  FloatBackward data_;
   Scratch storage_;
   Planes gradients_{};  // [tiles][filters]
   Planes images_{};     // [tiles][kBlock]
@@ -296,7 +296,7 @@ class Backward {
   Product weight_mode_ = Product::replace;
 };
 
-void backward(const ConvShape& shape, const ConvBackward& data) {
+void backward(const ConvShape& shape, const FloatBackward& data) {
   std::ranges::fill(data.input_gradient, 0.0F);
 
   const int64_t total =
@@ -332,7 +332,7 @@ bool suits_winograd(const ConvShape& shape) {
          suits(shape.rows) && suits(shape.columns);
 }
 
-void winograd_backward(const ConvShape& shape, const ConvBackward& data) {
+void winograd_backward(const ConvShape& shape, const FloatBackward& data) {
   HWY_DYNAMIC_DISPATCH(backward)(shape, data);
 }
 

@@ -122,6 +122,15 @@ std::vector<std::int64_t> without_spikes(std::vector<std::int64_t> counts) {
 
 }  // namespace
 
+Histogram Histogram::trimmed() const {
+  const Axis axis(*this);
+  std::int64_t low = 0;
+  std::int64_t high = axis.bins();
+  while (low < axis.last_low() && counts[low] == 0) ++low;
+  while (high > std::max(axis.first_high(), low + 1) && counts[high - 1] == 0) --high;
+  return {axis.between(low, high), {counts.begin() + low, counts.begin() + high}, zeros};
+}
+
 Extent percentile_range(const Histogram& histogram, double percentile) {
   const Axis axis(histogram);
   const Moments moments(histogram.counts);

@@ -15,8 +15,11 @@ struct Histogram {
   static constexpr std::int64_t kBins = 4096;
 
   Extent extent;                     // holds zero; fixed before counting starts
-  std::vector<std::int64_t> counts;  // [kBins] over the extent, without the exact zeros
+  std::vector<std::int64_t> counts;  // equal bins over the extent, without the exact zeros
   std::int64_t zeros = 0;
+
+  /// Without the empty bins at its ends, as far as they lie beyond zero.
+  [[nodiscard]] Histogram trimmed() const;
 };
 
 /// Leaves (100 - percentile)% of all values outside, at each end that has a tail.

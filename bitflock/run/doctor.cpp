@@ -36,11 +36,11 @@ std::string row(std::string_view label, std::string_view text) {
 }
 
 std::string describe_machine(int threads) {
-  const bool has_vnni = fastest_conv_engine() == ConvEngine::onednn;
+  const kernels::Cpu cpu = kernels::this_cpu();
   return row("  CPU", machine_kind()) + row("  threads", std::to_string(threads)) +
          row("  vector kernels", kernels::instruction_set()) +
-         row("  int8 forward", has_vnni ? "oneDNN, with VNNI" : "our 16-bit kernels (no VNNI)") +
-         row("  backward", computes_in_bfloat16() ? "bfloat16" : "float32 (no bfloat16)");
+         row("  int8 forward", cpu.vnni ? "AVX-512 VNNI" : "16-bit pairs (no AVX-512 VNNI)") +
+         row("  backward", fastest_gradients(cpu)) + row("  bfloat16", cpu.bfloat16 ? "yes" : "no");
 }
 
 // Workers that are alike and on one host share their lines.

@@ -100,16 +100,17 @@ std::string predict_arrays(const Job& job, const Names& paths, const Model& mode
 
 Names find_images(const Names& inputs, Fleet& fleet) {
   const std::string listed = fleet.once([&] {
-    Listing listing;
-    Names& files = listing.splits["all"].files;
+    Names files;
     for (const std::string& input : inputs) {
       const Names found = fs::is_directory(input) ? list_images(input) : Names{input};
       if (found.empty()) throw InputError("folder '{}' holds no images", input);
       files.insert(files.end(), found.begin(), found.end());
     }
-    return listing.serialize();
+    std::string bytes;
+    Json::to_msgpack(files, bytes);
+    return bytes;
   });
-  return Listing::deserialize(listed).splits.at("all").files;
+  return Json::from_msgpack(listed).get<Names>();
 }
 
 // For each image, the task's description or else the raw outputs.
@@ -148,7 +149,7 @@ std::string predict_images(const Job& job, const Names& inputs, Graph graph, Arr
         "{}: {} ({:.1f}%)\n", *file, image["name"].get<std::string>(),
         image["probability"].is_number() ? 100 * image["probability"].get<double>() : NAN);
   };
-  const PlainSlices slices{Samples(image_files(files), {}), subject.how,
+  const PlainSlices slices{Samples(image_files(FileList(files)), {}), subject.how,
                            settings.integer("train.slice")};
   sweep_samples(slices, fleet, progress, "predicting", [&](const Batch<Slice>& batch) {
     const auto results = fleet.gather(batch, [&](const Slice& slice) {

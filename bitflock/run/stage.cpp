@@ -53,6 +53,24 @@ std::optional<Model> Stage::reference() const {
   return work_.teacher ? work_.teacher : original_;
 }
 
+Runtime Stage::for_training(Runtime runtime) const {
+  if (settings().text("train.precision") == "bfloat16" && runtime.cpu.bfloat16)
+    runtime.precision = at::kBFloat16;
+  return runtime;
+}
+
+void Stage::note_missing_formats(Start from) const {
+  const kernels::Cpu& cpu = input().runtime.cpu;
+  for (const std::string key : {"train.precision", "train.gradients"}) {
+    const std::string format = settings().text(key);
+    const bool has_it =
+        format == "int8" ? cpu.vnni && !cpu.amx : format == "float32" || cpu.bfloat16;
+    if (has_it || (key == "train.gradients" && from != Start::quantized)) continue;
+    progress_.note(fmt::format(
+        "note: {}={} would be no faster on this CPU, which uses a wider format", key, format));
+  }
+}
+
 void Stage::plan_float_training() {
   const bool from_zoo = !follows_another_ && work_.job.model.starts_with(kZooPrefix);
   Training& training =
@@ -65,7 +83,7 @@ void Stage::plan_float_training() {
                             work_.new_weights);
   const Graph live = make_batch_norm_live(
       input().graph, [&](const Node& node) { return !frozen.contains(node, node.inputs[1]); });
-  training.student = {live, input().runtime};
+  training.student = {live, for_training(input().runtime)};
   training.trainable = trainable_weights(live, frozen);
   for (Trainable& trainable : training.trainable) {
     if (std::ranges::count(work_.new_weights, trainable.name) > 0)
@@ -96,7 +114,8 @@ Training& Stage::plan(Start from, const Model& teacher) {
   Training& training = training_.emplace(
       plan_training(from, work_.job.settings, work_.data.training, work_.subject.how));
   if (training.teacher_share > 0)
-    training.teacher = {fold_batch_norm(teacher.graph), teacher.runtime};
+    training.teacher = {fold_batch_norm(teacher.graph), for_training(teacher.runtime)};
+  note_missing_formats(from);
   if (const std::int64_t slices = training.batches.slicing(0).count();
       fleet_.idle_lanes(slices) > 0) {
     progress_.note(fmt::format(

@@ -36,6 +36,9 @@ class Stage {
   [[nodiscard]] Model shipped_input() const;
 
   void require_float_input(std::string_view advice) const;
+  /// With the precision that training may use. Scores and ranges are always taken in float32.
+  [[nodiscard]] Runtime for_training(Runtime runtime) const;
+  void note_missing_formats(Start from) const;
   Training& plan(Start from, const Model& teacher);
   void plan_float_training();
   void plan_quantized_training();

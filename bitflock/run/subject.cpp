@@ -93,14 +93,15 @@ Tensors outputs_for_one_image(const Model& model, const Preprocessing& how, Flee
 }  // namespace
 
 Runtime runtime_for(Settings& settings, Fleet& fleet) {
-  settings.fill("train.gradients", fleet.once([] {
-    return std::string(computes_in_bfloat16() ? "bfloat16" : "float32");
-  }));
-  return {
-      .device = fleet.device(),
-      .integer = settings.text("quant.arithmetic") == "integer",
-      .engine = fastest_conv_engine(),
-      .gradient_type = settings.text("train.gradients") == "bfloat16" ? at::kBFloat16 : at::kFloat};
+  const kernels::Cpu cpu = kernels::this_cpu();
+  settings.fill("train.gradients", fleet.once([&] { return std::string(fastest_gradients(cpu)); }));
+  static const std::map<std::string, Gradients> formats = {{"float32", Gradients::float32},
+                                                           {"bfloat16", Gradients::bfloat16},
+                                                           {"int8", Gradients::int8}};
+  return {.device = fleet.device(),
+          .integer = settings.text("quant.arithmetic") == "integer",
+          .cpu = cpu,
+          .gradients = formats.at(settings.text("train.gradients"))};
 }
 
 Subject Subject::open(Graph graph, Settings& settings, Fleet& fleet) {

@@ -55,18 +55,22 @@ Training plan_training(Start start, Settings& settings, const Samples& samples,
   settings.fill("train.lr", defaults.rate);
   settings.fill("train.weight_decay", defaults.weight_decay);
   const Key key = Key(settings.integer("seed")).with(static_cast<std::int64_t>(start));
-  const TrainingBatches batches{samples,
-                                how,
-                                Augmentation::of(settings),
-                                key,
-                                settings.integer("train.batch"),
-                                settings.integer("train.slice")};
-  return {
-      .teacher_share = fill_teacher_share(start, settings, samples),
-      .batches = batches,
-      .optimizer = OptimizerOptions::of(settings),
-      .schedule = Schedule::of(settings, fill_length(start, settings, batches.steps_per_epoch())),
-      .fresh_statistics = start == Start::scratch};
+  TrainingBatches batches{samples,
+                          how,
+                          Augmentation::of(settings),
+                          key,
+                          settings.integer("train.batch"),
+                          settings.integer("train.slice")};
+  const double teacher_share = fill_teacher_share(start, settings, samples);
+  const std::int64_t steps = fill_length(start, settings, batches.steps_per_epoch());
+  const bool repeats_images = steps > batches.steps_per_epoch();
+  batches.samples =
+      samples.quickened(how, repeats_images ? settings.integer("data.cache") << 20U : 0);
+  return {.teacher_share = teacher_share,
+          .batches = batches,
+          .optimizer = OptimizerOptions::of(settings),
+          .schedule = Schedule::of(settings, steps),
+          .fresh_statistics = start == Start::scratch};
 }
 
 }  // namespace bitflock

@@ -11,7 +11,9 @@ Slice TrainingBatches::load(std::int64_t step, std::int64_t slice) const {
     picks.push_back({permuted(order, samples.size(), first + place),
                      key.with(Purpose::augment).with(step).with(place)});
   }
-  return load_slice(samples, picks, how, augmentation);
+  Slice loaded = load_slice(samples, picks, how, augmentation);
+  loaded.key = key.with(Purpose::compute).with(step).with(cut.begin(slice));
+  return loaded;
 }
 
 }  // namespace bitflock

@@ -46,15 +46,8 @@ Learner::Learner(const Training& training, const Task& task, Fleet& fleet)
 double Learner::step(const Batch<Slice>& batch, std::int64_t number) {
   const Parameters parameters = executor_.prepare(fleet_.lanes());
   const Tensors running = initializers(statistics_);
-  // A slice's result: the leaves' gradients, its share of each statistic, and its loss.
-  Tensors examples = parameters.leaves();
-  examples.insert(examples.end(), running.begin(), running.end());
-  examples.push_back(at::scalar_tensor(0));
-  const FlatLayout layout(examples);
   const auto images = static_cast<double>(training_.batches.slicing(number).images);
-  Tensors sums = layout.unpack(fleet_.sum(batch, [&](const Slice& slice) {
-    return layout.pack(learn_from(slice, parameters, images));
-  }));
+  Tensors sums = sum_slices(batch, parameters, images);
 
   const auto loss = sums.back().item<double>();
   if (!std::isfinite(loss))
@@ -71,6 +64,31 @@ double Learner::step(const Batch<Slice>& batch, std::int64_t number) {
     if (const auto& constrain = training_.trainable[index].constrain) constrain(executor_);
   });
   return loss;
+}
+
+Tensors Learner::sum_slices(const Batch<Slice>& batch, const Parameters& parameters,
+                            double batch_images) {
+  Tensors examples = parameters.leaves();
+  std::ranges::copy(initializers(statistics_), std::back_inserter(examples));
+  examples.push_back(at::scalar_tensor(0));
+  const FlatLayout layout(examples, parameters.leaves().size());
+  const std::vector<std::size_t>& apart = layout.apart();
+  const auto compute = [&](const Slice& slice, const Fleet::Emit& emit) {
+    Parameters own = parameters;
+    std::vector<bool> sent(apart.size());
+    const auto send = [&](std::size_t part, const at::Tensor& gradient) {
+      emit(part, FlatLayout::flat(gradient));
+      sent[part] = true;
+    };
+    for (std::size_t part = 0; part < apart.size(); ++part)
+      executor_.divert(own, apart[part], std::bind_front(send, part));
+    const Tensors results = learn_from(slice, own, batch_images);
+    for (std::size_t part = 0; part < apart.size(); ++part) {
+      if (!sent[part]) send(part, results[apart[part]]);  // the loss does not depend on it
+    }
+    emit(apart.size(), layout.pack(results));
+  };
+  return layout.unpack(fleet_.sum_parts(batch, apart.size() + 1, compute));
 }
 
 std::map<std::string, NamedTensors> Learner::state() const {
@@ -105,8 +123,8 @@ Tensors Learner::initializers(const Names& names) const {
 Tensors Learner::learn_from(const Slice& slice, const Parameters& parameters,
                             double batch_images) const {
   const Tensors taught = teacher_ ? (*teacher_)(slice.images) : Tensors{};
-  const Tensors computed =
-      executor_.run(parameters, {{training_.student.graph.inputs.front().name, slice.images}});
+  const Tensors computed = executor_.run(
+      parameters, {{training_.student.graph.inputs.front().name, slice.images}}, slice.key);
   const auto first_statistic = computed.end() - std::ssize(statistics_);
   const Tensors tensors(computed.begin(), first_statistic);
   const double share = training_.teacher_share;

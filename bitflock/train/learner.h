@@ -25,6 +25,9 @@ class Learner {
 
  private:
   [[nodiscard]] Tensors initializers(const Names& names) const;
+  /// The sums over all slices of what `learn_from` gives.
+  Tensors sum_slices(const Batch<Slice>& batch, const Parameters& parameters, double batch_images);
+  /// The leaves' gradients, the slice's share of each statistic, and its loss.
   [[nodiscard]] Tensors learn_from(const Slice& slice, const Parameters& parameters,
                                    double batch_images) const;
 

@@ -191,3 +191,25 @@ def test_idx_files_are_read_like_the_same_pictures_in_folders(suffix, opener, tm
     result = attempt("eval", trained, "--data", tmp_path / "idx")
     assert result.returncode == 2
     assert f"{damaged}': the file is truncated" in result.stderr
+
+
+def test_training_decodes_a_large_jpeg_at_the_least_size_that_covers_the_input(tmp_path):
+    """The first loss depends only on what the model is shown. Pillow's draft is the judge."""
+    noise = np.random.default_rng(0).integers(0, 256, (72, 152, 3), np.uint8)
+    for kind in ("jpg", "png"):
+        (tmp_path / kind).mkdir()
+    Image.fromarray(noise).save(tmp_path / "jpg/0.jpg")
+    with Image.open(tmp_path / "jpg/0.jpg") as image:
+        image.draft("RGB", (18, 18))  # 16 over the crop ratio
+        assert image.size == (38, 18)
+        image.save(tmp_path / "png/0.png")
+    student, teacher = Net(), Net()
+    student.save(tmp_path / "student.onnx", student.conv("x", 3, 4, "conv", gain=1))
+    teacher.save(tmp_path / "teacher.onnx", teacher.node("Relu", teacher.conv("x", 3, 4, "conv")))
+    settings = [f"train.teacher={tmp_path}/teacher.onnx", "train.steps=1", "eval.split=train"]
+    logs = []
+    for kind in ("jpg", "png"):
+        out = tmp_path / f"{kind} run"
+        run_stage("train", tmp_path / "student.onnx", tmp_path / kind, out, *settings)
+        logs.append(json.loads((out / "metrics.jsonl").read_text())["loss"])
+    assert logs[0] == pytest.approx(logs[1], rel=1e-4)

@@ -3,10 +3,12 @@
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 from support import (
     PLAIN,
     Net,
+    bitflock,
     evaluate,
     float_convolutions,
     load_images,
@@ -189,3 +191,32 @@ def test_qat_comes_closer_to_the_float_model_than_calibration(task, model, data,
     calibrated = run_stage("calibrate", model, data, tmp_path / "calibrated", f"task={task}")
     trained = run_stage("qat", model, data, tmp_path / "trained", f"task={task}")
     assert trained["metrics"]["sqnr"] > calibrated["metrics"]["sqnr"]
+
+
+@pytest.mark.parametrize("brightest", [60, 255])
+def test_histograms_hold_a_late_value_whether_or_not_it_was_foreseen(brightest, tmp_path):
+    """One image of 300 is brighter than the rest: within the room that they leave, or beyond."""
+    for index in range(300):
+        pixels = np.random.default_rng(index).integers(0, 31, (16, 16, 3), np.uint8)
+        pixels[0, 0, 0] = brightest if index == 150 else 30
+        (tmp_path / "data").mkdir(exist_ok=True)
+        Image.fromarray(pixels).save(tmp_path / f"data/{index:03}.png")
+    net = Net()
+    model = net.save(tmp_path / "model.onnx", net.conv("x", 3, 4, "conv"))
+    settings = ["quant.calibrator=percentile", "quant.percentile=100", "eval.split=train"]
+    place = ["--data", tmp_path / "data", "--out", tmp_path / "run"]
+    messages = bitflock("calibrate", model, *place, *PLAIN, *settings).stderr
+    assert ("finding ranges: 300/300" in messages) == (brightest == 255)
+    graph = onnx.load(tmp_path / "run/model.onnx").graph
+    (first,) = (node for node in graph.node if node.input[0] == "x")
+    scale = weights_of(tmp_path / "run/model.onnx")[first.input[1]]
+    assert scale * 255 == pytest.approx(brightest / 255, rel=1e-3)
+
+
+def test_a_cpu_that_is_held_to_avx2_gives_the_same_integers(
+    model, data, images, tmp_path, monkeypatch
+):
+    quantized = quantize("calibrate", model, data, tmp_path)
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    assert "no AVX-512 VNNI" in bitflock("doctor").stdout
+    assert_ships_as_measured(quantized, images, tmp_path)

@@ -1,11 +1,12 @@
 """Every stage, task and option belongs in CASES."""
 
+import errno
 import signal
 
 import pytest
 
 from running import Running, file_fault
-from support import bitflock, results_in, summary_of, under_mpirun
+from support import Net, bitflock, results_in, summary_of, under_mpirun, write_pictures
 
 # 43 images: the last batch of 20 has 3, and that of 21 has one. A batch of 2 is one slice.
 STEPS = ["train.steps=4", "train.batch=20", "train.slice=3"]
@@ -29,6 +30,7 @@ CASES = {
         "quant.percentile=99",
         "eval.split=holdout",
     ],
+    "calibrate-many-photos": ["calibrate"],
     "qat": ["qat", *STEPS],
     "qat-labels-bfloat16": [
         "qat",
@@ -45,14 +47,39 @@ CASES = {
         "quant.avoid_saturation=false",
         "train.keep=best",
     ],
+    "train-bfloat16": ["train", *STEPS, "train.precision=bfloat16"],
+    "qat-int8-bfloat16-teacher": [
+        "qat",
+        *STEPS,
+        "train.gradients=int8",
+        "train.precision=bfloat16",
+    ],
+    "qat-wide-photos": ["qat", *STEPS, "train.slice=7", "data.cache=1"],
     "recipe": ["run", *STEPS],
 }
 FULL = [(1, 2), (2, 1), (2, 2), (3, 1), (3, 2), (5, 1), (5, 2)]
 SHORT = [(2, 2), (3, 1), (5, 1)]
 
 
+def wide_model(path):
+    """Its gradients are large enough to travel apart."""
+    net = Net()
+    x = net.node("Relu", net.conv("x", 3, 256, "stem", stride=4))
+    x = net.conv(net.conv(x, 256, 256, "first", stride=2), 256, 256, "second")
+    return net.save(path, net.classify(x, 256))
+
+
+def photos(folder, count):
+    """They are large enough to be decoded reduced."""
+    return folder if folder.exists() else write_pictures(folder, count, size=90, suffix="jpg")
+
+
 def command_of(case, model, data, out):
     command, *settings = CASES[case]
+    if "wide" in case:
+        model = wide_model(out.parent / "wide.onnx")
+    if "photos" in case:
+        data = photos(out.parent / "photos", 140 if "many" in case else 43)
     source = ["zoo:resnet20" if "zoo" in case else model]
     if command == "run":
         recipe = out.with_suffix(".yaml")
@@ -94,6 +121,17 @@ def test_results_do_not_depend_on_being_killed_and_resumed(case, model, data, tm
         command = ["resume", out, f"--workers={1 if '--workers=3' in command else 3}"]
     assert (command[0], summary_of(out)["status"]) == ("resume", "done")
     assert results_in(out) == results(case, model, data, tmp_path / "whole")
+
+
+def test_the_cache_saves_reads_and_changes_nothing(model, data, tmp_path):
+    uncached = results("qat-wide-photos", model, data, tmp_path / "a", "data.cache=0")
+    # An image is read to recognise the data, to check it, twice to calibrate, and then to train.
+    sixth_read = file_fault("*/red/005.jpg", "fail", errno.EIO, nth=6)
+    for size, status in ((0, 1), (1, 0)):
+        command = command_of("qat-wide-photos", model, data, tmp_path / "b")
+        with Running(*command, f"data.cache={size}", "--force", fault=sixth_read) as run:
+            assert run.finish() == status, run.messages()
+    assert results_in(tmp_path / "b")["model.onnx"] == uncached["model.onnx"]
 
 
 def test_the_command_joins_a_job_that_mpirun_started(model, data, tmp_path):

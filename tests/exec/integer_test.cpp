@@ -51,14 +51,16 @@ void expect_like_simulation(const QuantizedLayer& layer, const Runtime& runtime,
   for (std::size_t i = 0; i < layer.trainable.size(); ++i) {
     SCOPED_TRACE(i);
     const at::Tensor& expected = simulated.gradients[i];
-    const bool in_bfloat16 = runtime.gradient_type == at::kBFloat16;
+    const bool in_bfloat16 = runtime.gradients != Gradients::float32;
+    const double noise = runtime.gradients == Gradients::int8 ? 3 : 1;
     if (expected.dim() == 0) {
       // A scale's gradient is a sum of many terms of either sign, each kept to 1/500 of a step.
       const double terms = std::sqrt(static_cast<double>(integer.output.numel()));
-      EXPECT_NEAR(integer.gradients[i].item<double>(), expected.item<double>(),
-                  (in_bfloat16 ? 0.3 : 0.03) * terms + 0.01 * std::abs(expected.item<double>()));
+      EXPECT_NEAR(
+          integer.gradients[i].item<double>(), expected.item<double>(),
+          (in_bfloat16 ? 0.3 * noise : 0.03) * terms + 0.01 * std::abs(expected.item<double>()));
     } else {
-      EXPECT_LT(relative_error(integer.gradients[i], expected), in_bfloat16 ? 1e-2 : 1e-4);
+      EXPECT_LT(relative_error(integer.gradients[i], expected), in_bfloat16 ? 1e-2 * noise : 1e-4);
     }
   }
 }
@@ -80,7 +82,7 @@ QuantizedLayer conv_layer(const ConvCase& given) {
       layer.input({3, given.weights[1] * groups, 10, 9}, input_scale, given.zero_point);
   const at::Tensor real = noise(
       given.weights, 1, 1.5 / std::sqrt(given.weights[1] * given.weights[2] * given.weights[3]));
-  // Codes stay within 64, where oneDNN is exact on every CPU; some weights are clipped.
+  // Some weights are clipped.
   const at::Tensor largest = real.flatten(1).abs().amax(1) / 70;
   const std::string weight_scale = layer.trained(given.per_channel ? largest : largest.mean());
   const std::string weights = layer.node(kQuantizer, {layer.trained(real), weight_scale},
@@ -127,23 +129,25 @@ void expect_convs_like_simulation(const Runtime& runtime) {
 
 TEST(IntegerPath, ConvolutionsMatchTheSimulation) { expect_convs_like_simulation({}); }
 
-TEST(IntegerPath, Bfloat16GradientsMatchTheSimulation) {
-  expect_convs_like_simulation({.gradient_type = at::kBFloat16});
+TEST(IntegerPath, NarrowGradientsMatchTheSimulationOnEveryKindOfCpu) {
+  kernels::Cpu with_amx = kernels::this_cpu();  // which takes LibTorch's kernels
+  with_amx.amx = with_amx.bfloat16 = true;
+  for (const kernels::Cpu cpu : {kernels::Cpu{}, kernels::this_cpu(), with_amx}) {
+    for (const Gradients gradients : {Gradients::bfloat16, Gradients::int8})
+      expect_convs_like_simulation({.cpu = cpu, .gradients = gradients});
+  }
 }
 
-TEST(IntegerPath, OneDnnGivesTheSameCodesAsOurKernel) {
-#ifndef __x86_64__
-  GTEST_SKIP() << "oneDNN's int8 convolution is used on x86 only";
-#endif
+TEST(IntegerPath, EveryKindOfCpuGivesTheSameCodes) {
   for (const ConvCase& given : conv_cases()) {
     const QuantizedLayer layer = conv_layer(given);
-    EXPECT_TRUE(run_with_gradients(layer, {.engine = ConvEngine::onednn})
+    EXPECT_TRUE(run_with_gradients(layer, {.cpu = kernels::this_cpu()})
                     .output.equal(run_with_gradients(layer, {}).output))
         << testing::PrintToString(given.weights);
   }
 }
 
-TEST(IntegerPath, TheChosenEngineDoesNotSaturate) {
+TEST(IntegerPath, ThisCpusKernelsDoNotSaturate) {
   QuantizedLayer layer;
   const std::string one = layer.scale(1);
   const std::string weights =
@@ -152,7 +156,7 @@ TEST(IntegerPath, TheChosenEngineDoesNotSaturate) {
   const std::string sums = layer.node("Conv", {layer.quantized("x", one, 0), weights});
   const Graph graph = layer.finish(layer.quantized(sums, layer.scale(64 * 127), 0));
   const at::Tensor output =
-      run_graph(graph, at::full({1, 64, 4, 4}, 255.0), {.engine = fastest_conv_engine()});
+      run_graph(graph, at::full({1, 64, 4, 4}, 255.0), {.cpu = kernels::this_cpu()});
   EXPECT_EQ(output.min().item<float>(), 255 * 127 * 64);
 }
 

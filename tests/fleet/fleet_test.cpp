@@ -4,6 +4,7 @@
 
 #include <barrier>
 #include <bit>
+#include <future>
 
 #include "tests/support.h"
 
@@ -19,11 +20,17 @@ class ThreadTransport : public Transport {
  public:
   struct Board {
     explicit Board(int workers)
-        : arrived(workers), buffers(workers), parts(workers), hosts(workers, "here") {}
+        : arrived(workers),
+          buffers(workers),
+          parts(workers),
+          hosts(workers, "here"),
+          sent(workers) {}
     std::barrier<> arrived;
     std::vector<const std::byte*> buffers;
     std::vector<const Parts*> parts;
     Names hosts;
+    std::vector<std::atomic<std::int64_t>> sent;  // by each worker, in all_to_all
+    std::atomic<std::int64_t> gathered = 0;
   };
 
   ThreadTransport(Board& board, int rank) : board_(board), rank_(rank) {}
@@ -48,6 +55,10 @@ class ThreadTransport : public Transport {
     for (int from = 0; from < size(); ++from) {
       const int part = addressed ? rank_ : from;
       EXPECT_EQ(board_.parts[from]->sizes[part], parts.sizes[from]);
+      if (from != rank_) {
+        board_.sent[from] += addressed ? parts.sizes[from] : 0;
+        board_.gathered += addressed ? 0 : parts.sizes[from];
+      }
       if (addressed || from != rank_) {
         std::copy_n(board_.buffers[from] + board_.parts[from]->offsets[part], parts.sizes[from],
                     received + parts.offsets[from]);
@@ -63,6 +74,7 @@ class ThreadTransport : public Transport {
 struct Ending {
   std::vector<int> statuses;
   Names messages;
+  Ints bytes_sent;  // with an even share of those that were gathered, as in a ring
 };
 
 Ending run_on(int workers, int threads, const std::function<void(Fleet&, int rank)>& program) {
@@ -78,6 +90,7 @@ Ending run_on(int workers, int threads, const std::function<void(Fleet&, int ran
     });
   }
   running.clear();
+  for (const auto& sent : board.sent) ending.bytes_sent.push_back(sent + board.gathered / workers);
   return ending;
 }
 
@@ -109,6 +122,58 @@ TEST(Fleet, SumsAsASerialTreeBitForBit) {
       }
     });
     EXPECT_THAT(ending.statuses, Each(0));
+  }
+}
+
+TEST(Fleet, SumsPartsAlikeAndLeavesTheSlicesResultsAsTheyAre) {
+  std::vector<at::Tensor> results;
+  for (int slice = 0; slice < 11; ++slice) results.push_back(slice_result(slice));
+  for (int workers = 1; workers <= 13; workers += 2) {
+    const Ending ending = run_on(workers, 2, [&](Fleet& fleet, int) {
+      const auto compute = [&](std::int64_t slice, const Fleet::Emit& emit) {
+        for (const std::size_t part : {1, 0, 2}) emit(part, results[slice]);
+      };
+      for (const at::Tensor& total : fleet.sum_parts(one_batch(fleet, 11).next(), 3, compute))
+        EXPECT_TRUE(total.equal(serial_tree(0, 11)));
+    });
+    EXPECT_THAT(ending.statuses, Each(0));
+  }
+}
+
+TEST(Fleet, AnEarlyPartTravelsWhileTheLanesStillCompute) {
+  const Ending ending = run_on(2, 1, [](Fleet& fleet, int) {
+    fleet.sum_parts(one_batch(fleet, 2).next(), 2, [](std::int64_t slice, const Fleet::Emit& emit) {
+      std::promise<void> sent;
+      std::array<float, 4> values{};
+      emit(0, at::from_blob(values.data(), {4}, [&](void*) { sent.set_value(); }));
+      sent.get_future().wait();  // the fleet lets go of a part once it has been exchanged
+      emit(1, slice_result(slice));
+    });
+  });
+  EXPECT_THAT(ending.statuses, Each(0));
+}
+
+TEST(Fleet, AWorkerSendsAGradientForEachOfItsSubtreesAndOneMore) {
+  constexpr std::int64_t kFloats = 100000;
+  constexpr std::int64_t kSlices = 29;
+  for (const int workers : {2, 3, 7, 16}) {
+    const Ending ending = run_on(workers, 1, [&](Fleet& fleet, int) {
+      fleet.sum(one_batch(fleet, kSlices).next(), [&](std::int64_t) { return at::ones(kFloats); });
+    });
+    for (int rank = 0; rank < workers; ++rank) {
+      const std::int64_t subtrees = std::ssize(subtrees_of(Share::of(kSlices, rank, workers)));
+      EXPECT_THAT(ending.bytes_sent[rank],
+                  testing::AllOf(testing::Ge(4 * kFloats * subtrees / 2),
+                                 testing::Le(4 * kFloats * (subtrees + 1))));
+    }
+  }
+}
+
+TEST(TreeSum, HoldsAsManyGradientsAsTheSliceCountHasBits) {
+  for (const std::int64_t slices : {1, 6, 255, 256, 1000}) {
+    TreeSum tree(Merge::add);
+    for (std::int64_t slice = 0; slice < slices; ++slice) tree.add({slice, 1}, at::ones(1));
+    EXPECT_EQ(tree.take_subtrees().size(), std::popcount(static_cast<std::uint64_t>(slices)));
   }
 }
 
@@ -163,6 +228,21 @@ TEST(Fleet, AFailureInOneSliceEndsAllWorkersWithOneMessage) {
                                       [](std::int64_t) { return Ints{}; });
                        }),
                 2, "bad slice (worker 2 on ");
+}
+
+TEST(Fleet, AFailureBetweenTwoPartsEndsAllWorkers) {
+  for (const std::size_t failing : {0, 1, 2, 3}) {
+    const auto compute = [&](std::int64_t slice, const Fleet::Emit& emit) {
+      for (std::size_t part = 0; part <= 3; ++part) {
+        if (slice == 3 && part == failing) throw InputError("bad part");
+        if (part < 3) emit(part, slice_result(slice));
+      }
+    };
+    expect_ending(
+        run_on(3, 2,
+               [&](Fleet& fleet, int) { fleet.sum_parts(one_batch(fleet, 6).next(), 3, compute); }),
+        2, "bad part (worker 1 on ");
+  }
 }
 
 TEST(Fleet, AFailureOutsideAnyVerbDoesNotHangTheOthers) {

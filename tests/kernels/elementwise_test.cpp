@@ -61,7 +61,7 @@ TEST(Quantize, EncodesAsTheScalarReference) {
     Codes out;
     quantize(values, 0.25F, kRange, out.output());
     out.expect_encoding_of([&](auto i) { return values[i] / 0.25F; });
-    requantize(values, bias, multiplier, kRange, out.output());
+    requantize(values, {bias, multiplier, kRange}, out.output());
     out.expect_encoding_of(
         [&](auto i) { return (values[i] + bias[i % kChannels]) * multiplier[i % kChannels]; });
     add_codes(left, right, kFactors, kRange, out.output());

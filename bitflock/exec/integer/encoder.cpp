@@ -31,8 +31,8 @@ Encoder::Encoder(const Encoding& encoding, const at::Tensor& scale, at::IntArray
   if (needs_gradient(inputs_)) traces_ = empty_channels_last(sizes, at::kChar);
   const auto low = static_cast<float>(encoding.spec.low - encoding.spec.zero_point);
   const auto high = static_cast<float>(encoding.spec.high - encoding.spec.zero_point);
-  range_ = {std::clamp(encoding.floor / scale_, low, high),
-            std::clamp(encoding.ceiling / scale_, low, high),
+  range_ = {std::clamp(encoding.bounds.floor / scale_, low, high),
+            std::clamp(encoding.bounds.ceiling / scale_, low, high),
             static_cast<float>(encoding.spec.zero_point)};
   // A value that the activation clipped stays where it is when the scale changes.
   slopes_ = {range_.low == low ? low : std::nearbyint(range_.low) - range_.low,

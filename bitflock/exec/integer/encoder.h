@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cmath>
 #include <functional>
 
 #include "bitflock/exec/quantizer.h"
@@ -12,8 +11,7 @@ namespace bitflock {
 /// The end of an integer step: an optional Relu or Clip, then a Quantizer.
 struct Encoding {
   QuantizerSpec spec;
-  float floor = -INFINITY;
-  float ceiling = INFINITY;
+  Bounds bounds;
   at::ScalarType gradient_type = at::kFloat;
 };
 

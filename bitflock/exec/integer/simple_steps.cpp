@@ -18,7 +18,8 @@ template <class Compute>
 class SimpleStep : public Step {
  public:
   SimpleStep(Node node, Compute compute) : Step(std::move(node)), compute_(std::move(compute)) {}
-  [[nodiscard]] std::vector<Value> run(Inputs inputs, const Packed* /*packed*/) const override {
+  [[nodiscard]] std::vector<Value> run(Inputs inputs, const Packed* /*packed*/,
+                                       Key /*key*/) const override {
     return {compute_(node(), inputs)};
   }
 
@@ -69,7 +70,7 @@ Value global_average(Inputs inputs, const Encoding& encoding) {
   const at::Tensor sums = input.codes.sum({2, 3}, false, at::kInt).to(at::kFloat).contiguous();
   const std::array bias = {-static_cast<float>(input.zero_point * pixels)};
   const std::array multiplier = {input.scale / (encoder.scale() * static_cast<float>(pixels))};
-  kernels::requantize(elements<float>(sums), bias, multiplier, encoder.range(), encoder.output());
+  kernels::requantize(elements<float>(sums), {bias, multiplier, encoder.range()}, encoder.output());
   return encoder.finish([sizes, pixels](const Passed& passed, Wanted) {
     return Tensors{(passed.gradient / pixels).expand(sizes)};
   });
@@ -85,10 +86,13 @@ Value max_pool(const Node& node, Inputs inputs) {
                     elements<std::uint8_t>(winners));
   const auto backward = [shape, winners, input_sizes = input.codes.sizes().vec()](
                             const at::Tensor& incoming, Wanted) {
-    const at::Tensor gradient = channels_last(incoming.to(at::kFloat));
-    const at::Tensor spread = empty_channels_last(input_sizes, at::kFloat);
-    kernels::max_pool_backward(shape, elements<std::uint8_t>(winners), elements<float>(gradient),
-                               elements<float>(spread));
+    const at::Tensor gradient = channels_last(incoming);
+    const at::Tensor spread = empty_channels_last(input_sizes, gradient.scalar_type());
+    const auto in = [&]<class Real>(Real /*type*/) {
+      kernels::max_pool_backward(shape, elements<std::uint8_t>(winners), elements<Real>(gradient),
+                                 elements<Real>(spread));
+    };
+    gradient.scalar_type() == at::kFloat ? in(float{}) : in(kernels::Bfloat16{});
     return Tensors{spread};
   };
   return {with_backward(carrier(sizes, input.tensor.scalar_type()), {input.tensor}, backward),
@@ -133,7 +137,7 @@ Value quantize_weights(const Node& node, Inputs inputs) {
 
 std::unique_ptr<const Step> quantize_step(Node node, const Encoding& encoding) {
   return simple_step(std::move(node), [encoding](const Node&, Inputs inputs) {
-    return quantize(inputs[0].real(), inputs[1].tensor, encoding);
+    return quantize(inputs[0].widened(), inputs[1].tensor, encoding);
   });
 }
 

@@ -21,7 +21,7 @@ std::unique_ptr<const Step> max_pool_step(Node node);
 /// Inputs: codes, output scale.
 std::unique_ptr<const Step> global_average_step(Node node, const Encoding& encoding);
 /// Inputs: codes, quantized weights, quantized bias or none, and the scales of the input, the
-/// weights and the output. The node has the further attribute `input_zero_point`.
-std::unique_ptr<const Step> conv_step(Node node, const Encoding& encoding, ConvEngine engine);
+/// weights and the output.
+std::unique_ptr<const Step> conv_step(Node node, const Encoding& encoding, const Runtime& runtime);
 
 }  // namespace bitflock

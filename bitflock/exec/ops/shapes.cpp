@@ -4,6 +4,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
@@ -12,6 +13,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "bitflock/exec/autograd.h"
 #include "bitflock/exec/operators.h"
 #include "bitflock/graph/builder.h"
 
@@ -107,6 +109,18 @@ Tensors gather(Call call) {
   return {call[0].index_select(axis, indices).reshape(sizes)};
 }
 
+// LibTorch's own slice gives its gradient channels first, which slows all that it then meets.
+at::Tensor sliced(const at::Tensor& tensor, std::int64_t axis, std::int64_t start, std::int64_t end,
+                  std::int64_t step) {
+  const auto backward = [=, sizes = tensor.sizes().vec(), layout = tensor.suggest_memory_format()](
+                            const at::Tensor& gradient, Wanted) {
+    const at::Tensor whole = at::empty(sizes, gradient.options(), layout).zero_();
+    whole.slice(axis, start, end, step).copy_(gradient);
+    return Tensors{whole};
+  };
+  return with_backward(tensor.detach().slice(axis, start, end, step), {tensor}, backward);
+}
+
 Tensors slice(Call call) {
   const Ints starts = to_ints(call[1]);
   const Ints ends = to_ints(call[2]);
@@ -116,7 +130,7 @@ Tensors slice(Call call) {
   for (std::size_t i = 0; i < starts.size(); ++i) {
     const std::int64_t axis = axes.at(i);
     if (steps.at(i) > 0) {
-      result = result.slice(axis, starts[i], ends.at(i), steps[i]);
+      result = sliced(result, axis, starts[i], ends.at(i), steps[i]);
       continue;
     }
     const std::int64_t last = result.size(axis) - 1;
@@ -152,8 +166,9 @@ Tensors pad(Call call) {
     if (before == 0 && after == 0) continue;
     // A negative pad crops: after a constant is added, but before values are repeated.
     const auto cropped = [&](const at::Tensor& tensor) {
-      return tensor.slice(axis, -std::min<std::int64_t>(before, 0),
-                          tensor.size(axis) + std::min<std::int64_t>(after, 0));
+      if (before >= 0 && after >= 0) return tensor;
+      return sliced(tensor, axis, -std::min<std::int64_t>(before, 0),
+                    tensor.size(axis) + std::min<std::int64_t>(after, 0), 1);
     };
     Ints last_axis_first(2 * (rank - 1 - axis), 0);
     const std::int64_t in_front = last_axis_first.emplace_back(std::max<std::int64_t>(before, 0));

@@ -7,6 +7,7 @@ namespace bitflock {
 
 /// The graph's nodes as steps, in order. On the integer path a Conv, Add, MaxPool or
 /// GlobalAveragePool between quantizers becomes one step on 8-bit codes, with its activation.
-Steps plan_steps(const Graph& graph, const Runtime& runtime);
+/// A float Conv takes its activation in too, unless a backward pass will follow.
+Steps plan_steps(const Graph& graph, const Runtime& runtime, bool for_training);
 
 }  // namespace bitflock

@@ -9,7 +9,7 @@
 
 namespace bitflock::kernels {
 
-struct ConvBackward {
+struct FloatBackward {
   std::span<const std::uint8_t> codes;  // the input is (codes - zero_point) * scale
   float zero_point;
   float scale;
@@ -20,11 +20,11 @@ struct ConvBackward {
 };
 
 /// Winograd's F(4x4, 3x3), which needs a quarter of the multiplications.
-void winograd_backward(const ConvShape& shape, const ConvBackward& data);
+void winograd_backward(const ConvShape& shape, const FloatBackward& data);
 bool suits_winograd(const ConvShape& shape);
 
 /// For a convolution with one group. The input's gradient takes a multiple of 16 channels.
-void direct_backward(const ConvShape& shape, const ConvBackward& data);
+void direct_backward(const ConvShape& shape, const FloatBackward& data);
 /// Whether that applies, and is likely to be faster than oneDNN.
 bool suits_direct_backward(const ConvShape& shape, bool for_input);
 

@@ -1,9 +1,10 @@
-#include "bitflock/exec/integer/fusion.h"
+#include "bitflock/exec/fusion.h"
 
 #include <c10/util/accumulate.h>
 
 #include <set>
 
+#include "bitflock/exec/float_conv.h"
 #include "bitflock/exec/integer/steps.h"
 #include "bitflock/kernels/max_pool.h"
 
@@ -16,7 +17,7 @@ class Fuser {
       : graph_(graph), runtime_(runtime), links_(graph) {}
 
   /// The integer step that starts at this node, or null. Later nodes may become part of it.
-  std::unique_ptr<const Step> fuse(const Node& node) {
+  std::unique_ptr<const Step> fuse_integer(const Node& node) {
     if (quantizes_activation(&node)) return quantize_step(renamed(node), encoding_of(node));
     if (quantizes_weights(&node)) return quantize_weights_step(renamed(node));
     const Node* source = node.has_input(0) ? links_.producer(node.inputs[0]) : nullptr;
@@ -27,6 +28,23 @@ class Fuser {
     std::unique_ptr<const Step> step = fuse_layer(node, std::move(fused), *source, *tail);
     if (step) absorbed_.insert({tail->activation, tail->quantizer});
     return step;
+  }
+
+  /// Likewise, for a float Conv.
+  std::unique_ptr<const Step> fuse_float(const Node& node, bool for_training) {
+    if (node.op != "Conv" || graph_.constant(node, 0).defined()) return nullptr;
+    const at::Tensor weights = graph_.constant(node, 1);
+    if (!weights.defined() || weights.dim() != 4 || weights.scalar_type() != at::kFloat ||
+        weights.numel() == 0 || (node.has_input(2) && !graph_.constant(node, 2).defined()) ||
+        !suits_float_conv(node, weights.sizes(), runtime_, for_training)) {
+      return nullptr;
+    }
+    const Node* next = links_.sole_reader(node.outputs[0]);
+    const std::optional<Bounds> bounds = for_training ? std::nullopt : bounds_of(next);
+    Node fused = node;
+    fused.name = node.label();
+    if (bounds) fused.outputs = (*absorbed_.insert(next).first)->outputs;
+    return float_conv_step(std::move(fused), bounds.value_or(Bounds{}), runtime_);
   }
 
   [[nodiscard]] bool absorbed(const Node& node) const { return absorbed_.contains(&node); }
@@ -45,7 +63,7 @@ class Fuser {
   }
 
   [[nodiscard]] Encoding encoding_of(const Node& quantizer) const {
-    return {.spec = QuantizerSpec::of(quantizer), .gradient_type = runtime_.gradient_type};
+    return {.spec = QuantizerSpec::of(quantizer), .gradient_type = runtime_.gradient_type()};
   }
 
   [[nodiscard]] bool quantizes_activation(const Node* node) const {
@@ -64,23 +82,27 @@ class Fuser {
            weights.numel() > 0 && graph_.constant(*node, 1).defined();
   }
 
+  // Nothing unless the node is a Relu, or a Clip between constants.
+  [[nodiscard]] std::optional<Bounds> bounds_of(const Node* node) const {
+    if (node != nullptr && node->op == "Relu") return Bounds{.floor = 0};
+    if (node == nullptr || node->op != "Clip") return std::nullopt;
+    Bounds bounds;
+    for (const std::size_t input : {1, 2}) {
+      if (!node->has_input(input)) continue;
+      const at::Tensor bound = graph_.constant(*node, input);
+      if (!bound.defined() || bound.numel() != 1) return std::nullopt;
+      (input == 1 ? bounds.floor : bounds.ceiling) = bound.item<float>();
+    }
+    return bounds.floor <= bounds.ceiling ? std::optional(bounds) : std::nullopt;
+  }
+
   [[nodiscard]] std::optional<Tail> tail_after(const Node& node) const {
     const Node* next = links_.sole_reader(node.outputs[0]);
-    const Node* activation = nullptr;
-    if (next != nullptr && (next->op == "Relu" || next->op == "Clip")) {
-      activation = next;
-      next = links_.sole_reader(activation->outputs[0]);
-    }
-    if (!quantizes_activation(next)) return std::nullopt;
-    Tail tail{activation, next, encoding_of(*next)};
-    if (activation == nullptr) return tail;
-    if (activation->op == "Relu") tail.encoding.floor = 0;
-    for (const std::size_t input : {1, 2}) {
-      if (!activation->has_input(input)) continue;
-      const at::Tensor bound = graph_.constant(*activation, input);
-      if (!bound.defined() || bound.numel() != 1) return std::nullopt;
-      (input == 1 ? tail.encoding.floor : tail.encoding.ceiling) = bound.item<float>();
-    }
+    const std::optional<Bounds> bounds = bounds_of(next);
+    const Node* quantizer = bounds ? links_.sole_reader(next->outputs[0]) : next;
+    if (!quantizes_activation(quantizer)) return std::nullopt;
+    Tail tail{bounds ? next : nullptr, quantizer, encoding_of(*quantizer)};
+    tail.encoding.bounds = bounds.value_or(Bounds{});
     return tail;
   }
 
@@ -94,8 +116,7 @@ class Fuser {
       if (node.has_input(2) && (bias == nullptr || bias->op != kBiasQuantizer)) return nullptr;
       fused.inputs.resize(3);
       fused.inputs.insert(fused.inputs.end(), {source.inputs[1], weights->inputs[1], output_scale});
-      fused.attributes["input_zero_point"] = QuantizerSpec::of(source).zero_point;
-      return conv_step(std::move(fused), tail.encoding, runtime_.engine);
+      return conv_step(std::move(fused), tail.encoding, runtime_);
     }
     if (node.op == "MaxPool") {
       const bool keeps_codes = tail.activation == nullptr && output_scale == source.inputs[1] &&
@@ -121,15 +142,15 @@ class Fuser {
 
 }  // namespace
 
-Steps plan_steps(const Graph& graph, const Runtime& runtime) {
+Steps plan_steps(const Graph& graph, const Runtime& runtime, bool for_training) {
   const bool integer = runtime.integer && runtime.device.is_cpu();
-  const std::int64_t replaceable_batch = runtime.batching.all_at_once ? runtime.batching.baked : 0;
   Fuser fuser(graph, runtime);
   Steps steps;
   for (const Node& node : graph.nodes) {
     if (fuser.absorbed(node)) continue;
-    std::unique_ptr<const Step> fused = integer ? fuser.fuse(node) : nullptr;
-    steps.push_back(fused ? std::move(fused) : plain_step(node, replaceable_batch));
+    std::unique_ptr<const Step> fused = integer ? fuser.fuse_integer(node) : nullptr;
+    if (!fused) fused = fuser.fuse_float(node, for_training);
+    steps.push_back(fused ? std::move(fused) : plain_step(node, runtime));
   }
   return steps;
 }

@@ -1,0 +1,79 @@
+"""Runs bitflock as a user does, and reads what that took."""
+
+import json
+import re
+import statistics
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from running import PROGRAM, Running, wait_until
+
+# The loops that multiply: ours, then MKL's and oneDNN's, whose generated code has no names.
+PRODUCTS = re.compile(
+    r"multiply|sum_taps|correlate|convolve_|N_AVX.*(transform_|add_\w+_gradient)|gemm|\[JIT\]"
+)
+
+
+@dataclass(frozen=True)
+class Cost:
+    images_per_second: float
+    mebibytes: float
+    seconds: float = 0
+
+
+def training(
+    command: str, model: Path, data: Path, batch: int, steps: int, *settings: str
+) -> list[str]:
+    """The words of a run that does little besides training."""
+    words = [command, str(model), "--data", str(data), "--out", str(model.parent / "run")]
+    words += ["--force", f"train.batch={batch}", f"train.steps={steps}", "train.lr=1e-4"]
+    return [*words, "quant.images=8", "quant.calibrator=max", "eval.images=0", *settings]
+
+
+def measure(words: Sequence[str]) -> Cost:
+    # GNU time, since a child of this process would start with PyTorch's memory as its peak.
+    began = time.perf_counter()
+    command = ["/usr/bin/time", "--format=%M", str(PROGRAM), *words]
+    messages = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    seconds = time.perf_counter() - began
+    summary = json.loads((Path(words[words.index("--out") + 1]) / "summary.json").read_text())
+    return Cost(summary["images_per_second"], int(messages.split()[-1]) / 1024, seconds)
+
+
+def wait_for_first_step(run: Running, words: Sequence[str]) -> None:
+    log = Path(words[words.index("--out") + 1]) / "metrics.jsonl"
+    wait_until(lambda: run.command.poll() is not None or (log.exists() and log.read_text()), 600)
+    if run.command.poll() is not None:
+        raise RuntimeError(run.messages())
+
+
+def share_in_products(words: Sequence[str]) -> float | None:
+    """Of the CPU time of a long run's steps, by sampling. Nothing where perf may not run."""
+    (Path(words[words.index("--out") + 1]) / "metrics.jsonl").unlink(missing_ok=True)
+    with Running(*words, environment={"LD_PRELOAD": ""}) as run:
+        wait_for_first_step(run, words)
+        samples = str(run.file("samples"))
+        record = ["perf", "record", "-e", "cpu-clock", "-o", samples, "-p", str(run.workers()[0])]
+        if subprocess.run([*record, "sleep", "4"], capture_output=True).returncode != 0:
+            return None
+        report = ["perf", "report", "-i", samples, "--stdio", "-q", "-n", "--sort", "dso,symbol"]
+        lines = subprocess.run(report, capture_output=True, text=True, check=True).stdout
+    rows = [(int(line.split()[1]), line) for line in lines.splitlines() if line.strip()]
+    return sum(n for n, line in rows if PRODUCTS.search(line)) / sum(n for n, _ in rows)
+
+
+def spread(values: Sequence[float]) -> str:
+    """The median, and the range."""
+    digits = 0 if min(values) >= 100 else 1
+    low, middle, high = (f"{pick(values):.{digits}f}" for pick in (min, statistics.median, max))
+    return f"{middle} ({low}-{high})"
+
+
+def check(what: str, value: float, least: float = 0, most: float = float("inf")) -> bool:
+    met = least <= value <= most
+    bound = f"at least {least:g}" if least else f"at most {most:g}"
+    print(f"{'ok    ' if met else 'MISSED'} {what}: {value:.2f} ({bound})", flush=True)
+    return met

@@ -1,0 +1,139 @@
+"""Other tools' training steps. Each runs in a process of its own, so its memory is its own."""
+
+import contextlib
+import io
+import multiprocessing
+import os
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from ours import Cost
+from workloads import Workload
+
+
+def as_float(model: nn.Module, images: torch.Tensor) -> nn.Module:
+    return model
+
+
+def compiled(model: nn.Module, images: torch.Tensor) -> nn.Module:
+    return torch.compile(model)
+
+
+def torch_ao(model: nn.Module, images: torch.Tensor) -> nn.Module:
+    from torch.ao.quantization import get_default_qat_qconfig_mapping
+    from torch.ao.quantization.quantize_fx import prepare_qat_fx
+
+    return prepare_qat_fx(model, get_default_qat_qconfig_mapping("x86"), (images,))
+
+
+def modelopt(model: nn.Module, images: torch.Tensor) -> nn.Module:
+    import modelopt.torch.quantization as quantization
+
+    return quantization.quantize(model, quantization.INT8_DEFAULT_CFG, lambda net: net(images))
+
+
+def brevitas(model: nn.Module, images: torch.Tensor) -> nn.Module:
+    from brevitas.graph.calibrate import calibration_mode
+    from brevitas.graph.quantize import layerwise_quantize
+
+    model = layerwise_quantize(model)
+    # Without this, its first 300 steps would also gather statistics.
+    with torch.no_grad(), calibration_mode(model):
+        model(images)
+    return model
+
+
+@dataclass(frozen=True)
+class Peer:
+    prepare: Callable[[nn.Module, torch.Tensor], nn.Module]
+    tuned: bool = False  # channels-last, a fused optimizer, and bfloat16 where the CPU has it
+    processes: int = 1  # several train by DistributedDataParallel
+    threads: int = 0
+
+
+def peak_mebibytes() -> float:
+    status = Path("/proc/self/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) / 1024
+
+
+def has_bfloat16() -> bool:
+    held = torch.backends.cpu.get_cpu_capability() != "AVX512"
+    return not held and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+
+
+def step_of(peer: Peer, workload: Workload, data: Path, rank: int) -> Callable[[], None]:
+    """The batch is ready in memory. Ours is read and decoded within the timed steps."""
+    images, labels = (
+        tensor.chunk(peer.processes)[rank] for tensor in workload.read_images(data, workload.batch)
+    )
+    with contextlib.redirect_stdout(io.StringIO()):
+        model = peer.prepare(workload.model().train(), images[:2]).train()
+    if peer.tuned:
+        model = model.to(memory_format=torch.channels_last)
+        images = images.contiguous(memory_format=torch.channels_last)
+    if peer.processes > 1:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        store = f"file://{data.parent}/store"
+        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=peer.processes)
+        model = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=peer.tuned or None)
+    # torch.ao's observers take only float32.
+    in_bfloat16 = peer.tuned and has_bfloat16() and peer.prepare is not torch_ao
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast("cpu", enabled=in_bfloat16):
+            loss = nn.functional.cross_entropy(model(images), labels)
+        loss.backward()
+        optimizer.step()
+
+    return step
+
+
+def serve(peer: Peer, workload: Workload, data: Path, rank: int, line: Connection) -> None:
+    warnings.simplefilter("ignore")  # torch.ao announces its deprecation at every call
+    if peer.threads:
+        torch.set_num_threads(peer.threads)
+    step = step_of(peer, workload, data, rank)
+    while steps := line.recv():
+        began = time.perf_counter()
+        for _ in range(steps):
+            step()
+        line.send(Cost(steps * workload.batch / (time.perf_counter() - began), peak_mebibytes()))
+
+
+class RunningPeer:
+    """Takes its first step, which is never timed, when it is made."""
+
+    def __init__(self, peer: Peer, workload: Workload, data: Path) -> None:
+        self.steps = workload.steps
+        self.lines: list[Connection] = []
+        spawn = multiprocessing.get_context("spawn")
+        for rank in range(peer.processes):
+            ours, theirs = spawn.Pipe()
+            spawn.Process(
+                target=serve, args=(peer, workload, data, rank, theirs), daemon=True
+            ).start()
+            self.lines.append(ours)
+            theirs.close()
+        self.first = self.run(1)
+
+    def run(self, steps: int) -> Cost:
+        for line in self.lines:
+            line.send(steps)
+        costs: list[Cost] = [line.recv() for line in self.lines]
+        return min(costs, key=lambda cost: cost.images_per_second)
+
+    def __call__(self) -> Cost:
+        return self.run(self.steps)
+
+    def close(self) -> None:
+        for line in self.lines:
+            line.send(0)

@@ -1,0 +1,120 @@
+"""Times our training steps beside the peers', on the same cores, model, batch, images and loss."""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+
+from ours import Cost, check, measure, share_in_products, spread, training
+from peers import Peer, RunningPeer, as_float, brevitas, compiled, has_bfloat16, modelopt, torch_ao
+from running import BUILD
+from workloads import WORKLOADS, Workload
+
+FLOAT, TORCH_AO = "PyTorch float", "torch.ao QAT"
+QAT, DEFAULT = "bitflock QAT", "bitflock QAT with its teacher (default)"
+FLOAT_PEERS = {
+    FLOAT: Peer(as_float),
+    "PyTorch float, tuned": Peer(as_float, tuned=True),
+    "PyTorch float, tuned and compiled": Peer(compiled, tuned=True),
+}
+QAT_PEERS = {
+    f"{name} QAT{', tuned' * tuned}": Peer(prepare, tuned)
+    for name, prepare in (("torch.ao", torch_ao), ("ModelOpt", modelopt), ("Brevitas", brevitas))
+    for tuned in (False, True)
+}
+OURS = {QAT: ["qat", "train.distill=0"], DEFAULT: ["qat"]}
+OURS_WITH_BFLOAT16 = {
+    "bitflock QAT, bfloat16 gradients": ["qat", "train.distill=0", "train.gradients=bfloat16"],
+    "bitflock QAT with a bfloat16 teacher": ["qat", "train.precision=bfloat16"],
+    "bitflock float, bfloat16": ["train", "train.precision=bfloat16"],
+}
+# We get no untimed first step, so we take more of them.
+STEPS_FOR_EACH_OF_A_PEER = 5
+HELD_TO_AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+
+Costs = dict[str, list[Cost]]
+
+
+def race(workload: Workload, repeats: int, fast: bool) -> tuple[Costs, float | None]:
+    """Returns each contender's runs, and the share of our QAT's time that goes into products."""
+    steps = workload.steps * STEPS_FOR_EACH_OF_A_PEER
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as peers:
+        model = workload.export(Path(folder) / "model.onnx")
+        data = workload.write_images(Path(folder) / "data", workload.batch * steps)
+        contenders: dict[str, Callable[[], Cost]] = {}
+        for name, peer in ((FLOAT_PEERS if fast else {FLOAT: Peer(as_float)}) | QAT_PEERS).items():
+            contenders[name] = peers.enter_context(closing(RunningPeer(peer, workload, data)))
+        for name, (command, *settings) in (OURS | (OURS_WITH_BFLOAT16 if fast else {})).items():
+            words = training(command, model, data, workload.batch, steps, *settings)
+            contenders[name] = partial(measure, words)
+        rounds = [{name: run() for name, run in contenders.items()} for _ in range(repeats)]
+        endless = training("qat", model, data, workload.batch, 1999, "data.cache=0", OURS[QAT][1])
+        share = share_in_products(endless)
+    return {name: [costs[name] for costs in rounds] for name in contenders}, share
+
+
+def median_speeds(costs: Costs) -> dict[str, float]:
+    return {
+        name: statistics.median(cost.images_per_second for cost in runs)
+        for name, runs in costs.items()
+    }
+
+
+def meets_targets(model: str, costs: Costs, fast: bool) -> bool:
+    speed = median_speeds(costs)
+    best_peer = max(speed[name] for name in QAT_PEERS)
+    ratios = [("the best QAT peer", speed[QAT] / best_peer, 1.0)]
+    if fast and model != "resnet50":
+        ratios.append((TORCH_AO, speed[QAT] / speed[TORCH_AO], 5))
+    if fast and model in ("resnet18", "resnet20"):
+        ratios.append((FLOAT, speed[QAT] / speed[FLOAT], 2.2))
+        ratios.append((f"{FLOAT}, with our teacher", speed[DEFAULT] / speed[FLOAT], 1.5))
+    met = [check(f"{model} over {other}", ratio, least) for other, ratio, least in ratios]
+    return all(met)
+
+
+def print_table(results: dict[str, Costs], shares: dict[str, float | None]) -> None:
+    print("| Images a second; peak MiB | " + " | ".join(results) + " |")
+    print("|---" * (len(results) + 1) + "|")
+    for name in next(iter(results.values())):
+        cells = [
+            f"{spread([cost.images_per_second for cost in costs[name]])}; "
+            f"{max(cost.mebibytes for cost in costs[name]):.0f}"
+            for costs in results.values()
+        ]
+        print(f"| {name} | " + " | ".join(cells) + " |")
+    cells = ["unknown" if share is None else f"{share:.0%}" for share in shares.values()]
+    print("| share of our QAT's time in products | " + " | ".join(cells) + " |")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("--repeats", type=int, default=3, help="interleaved runs of each contender")
+    parser.add_argument("--avx2", action="store_true", help="hold everyone to AVX2")
+    options = parser.parse_args()
+    if options.avx2:
+        os.environ.update(HELD_TO_AVX2)
+    fast = not options.avx2 and has_bfloat16()
+    results, shares, met = {}, {}, []
+    for model in options.models:
+        results[model], shares[model] = race(WORKLOADS[model], options.repeats, fast)
+        met.append(meets_targets(model, results[model], fast))
+    print_table(results, shares)
+    medians = {model: median_speeds(costs) for model, costs in results.items()}
+    (BUILD / f"training-speed{'-avx2' * options.avx2}.json").write_text(json.dumps(medians))
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

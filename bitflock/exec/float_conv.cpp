@@ -1,0 +1,110 @@
+#include "bitflock/exec/float_conv.h"
+
+#include <ATen/ops/zeros.h>
+
+#include "bitflock/exec/conv_backward.h"
+#include "bitflock/exec/window.h"
+#include "bitflock/kernels/depthwise.h"
+
+namespace bitflock {
+namespace {
+
+using kernels::ConvShape;
+
+enum Input : std::uint8_t { kImages, kWeights, kBias };
+
+struct PackedConv : Packed {
+  at::Tensor bias;
+  at::Tensor taps;  // or else
+  kernels::Panels panels;
+  std::shared_ptr<const ConvBackward> backward;
+};
+
+template <class Real>
+class FloatConvStep : public Step {
+ public:
+  FloatConvStep(Node node, Bounds bounds, const Runtime& runtime)
+      : Step(std::move(node)), bounds_(bounds), runtime_(runtime) {}
+
+  [[nodiscard]] std::unique_ptr<const Packed> pack(std::span<const Value> inputs,
+                                                   bool for_training) const override {
+    const at::Tensor weights = inputs[kWeights].tensor.detach().to(runtime_.precision);
+    const ConvShape shape = filter_shape(node(), weights.sizes());
+    auto packed = std::make_unique<PackedConv>();
+    const at::Tensor& bias = inputs[kBias].tensor;
+    packed->bias = bias.defined() ? bias.detach().contiguous() : at::zeros({shape.filters});
+    TORCH_CHECK(packed->bias.sizes() == Ints{shape.filters} && packed->bias.dtype() == at::kFloat,
+                "its bias does not fit its weights");
+    if (kernels::suits_depthwise(shape)) {
+      packed->taps = depthwise_taps(weights);
+    } else if constexpr (kernels::kHasDenseConv) {
+      packed->panels = kernels::forward_panels(shape, elements<const Real>(weights));
+    }
+    if (for_training)
+      packed->backward =
+          std::make_shared<ConvBackward>(shape, Value{weights}, at::Tensor(), runtime_);
+    return packed;
+  }
+
+  [[nodiscard]] std::vector<Value> run(std::span<const Value> inputs, const Packed* packing,
+                                       Key key) const override {
+    const auto& packed = dynamic_cast<const PackedConv&>(*packing);
+    const at::Tensor images = inputs[kImages].real();
+    TORCH_CHECK(images.dtype() == at::kFloat || images.dtype() == at::kBFloat16,
+                "its input is not float32");
+    const ConvShape shape = conv_shape(node(), images.sizes(), inputs[kWeights].tensor.sizes());
+    const at::Tensor input = channels_last(images.detach().to(runtime_.precision));
+    const at::Tensor output = empty_channels_last(
+        {shape.batch, shape.filters, shape.rows.output, shape.columns.output}, runtime_.precision);
+    const kernels::Activation how{elements<float>(packed.bias), bounds_.floor, bounds_.ceiling};
+    if (packed.taps.defined()) {
+      kernels::depthwise_conv(shape, elements<const Real>(input), elements<float>(packed.taps), how,
+                              elements<Real>(output));
+    } else if constexpr (kernels::kHasDenseConv) {
+      kernels::dense_conv(shape, elements<const Real>(input), packed.panels, how,
+                          elements<Real>(output));
+    }
+    const auto backward = [shape, input, key, pass = packed.backward](const at::Tensor& incoming,
+                                                                      Wanted wanted) {
+      const at::Tensor gradient = channels_last(incoming);
+      Tensors gradients =
+          (*pass)({shape, {input}, gradient, key, wanted[kImages], wanted[kWeights]});
+      gradients.push_back(wanted[kBias] ? gradient.sum({0, 2, 3}, false, at::kFloat)
+                                        : at::Tensor());
+      return gradients;
+    };
+    return {
+        {with_backward(output, {images, inputs[kWeights].tensor, inputs[kBias].tensor}, backward)}};
+  }
+
+ private:
+  Bounds bounds_;
+  Runtime runtime_;
+};
+
+}  // namespace
+
+bool suits_float_conv(const Node& node, at::IntArrayRef weights, const Runtime& runtime,
+                      bool for_training) {
+  const bool in_float = runtime.precision == at::kFloat;
+  if (!runtime.device.is_cpu() || (in_float && for_training)) return false;
+  const std::int64_t groups = node.integer("group", 1);
+  if (kernels::suits_depthwise({1,
+                                weights[1] * groups,
+                                weights[0],
+                                groups,
+                                {.kernel = weights[2]},
+                                {.kernel = weights[3]}})) {
+    return true;
+  }
+  return groups == 1 && (in_float ? runtime.cpu.vnni : runtime.cpu.bfloat16 && !runtime.cpu.amx);
+}
+
+std::unique_ptr<const Step> float_conv_step(Node node, Bounds bounds, const Runtime& runtime) {
+  node.inputs.resize(3);
+  if (runtime.precision == at::kFloat)
+    return std::make_unique<FloatConvStep<float>>(std::move(node), bounds, runtime);
+  return std::make_unique<FloatConvStep<kernels::Bfloat16>>(std::move(node), bounds, runtime);
+}
+
+}  // namespace bitflock

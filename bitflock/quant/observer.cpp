@@ -1,0 +1,126 @@
+#include "bitflock/quant/observer.h"
+
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "bitflock/train/sweep.h"
+
+namespace bitflock {
+namespace {
+
+// So many images set the bins, with room for so many times their extent.
+constexpr std::int64_t kScouts = 64;
+constexpr std::int64_t kRoom = 4;
+
+Extent with_room(Extent extent) {
+  const float sides = extent.min < 0 && extent.max > 0 ? 2 : 1;
+  const float more = (extent.max - extent.min) * (kRoom - 1) / sides;
+  if (!std::isfinite(kRoom * more)) return extent;
+  return {extent.min < 0 ? extent.min - more : 0, extent.max > 0 ? extent.max + more : 0};
+}
+
+}  // namespace
+
+Observer::Observer(const Model& model, Names tensors, Fleet& fleet, Progress& progress)
+    : tensors_(std::move(tensors)),
+      model_(model, fleet.lanes(), tensors_),
+      fleet_(fleet),
+      progress_(progress) {}
+
+template <class T, class Measure>
+at::Tensor Observer::merged(const PlainSlices& slices, std::string_view activity, Merge merge,
+                            std::int64_t row_size, Measure measure) const {
+  const auto measure_slice = [&](const Slice& slice) {
+    at::Tensor rows =
+        at::zeros({std::ssize(tensors_) * row_size}, c10::CppTypeToScalarType<T>::value);
+    const Tensors activations = model_(slice.images);
+    for (std::size_t i = 0; i < activations.size(); ++i) {
+      const at::Tensor& tensor = activations[i];
+      const at::Tensor dense =
+          (tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous()).cpu();
+      measure(i, elements<const float>(dense), elements<T>(rows).subspan(i * row_size, row_size));
+    }
+    return rows;
+  };
+  at::Tensor total;
+  sweep_samples(slices, fleet_, progress_, activity, [&](const Batch<Slice>& batch) {
+    const at::Tensor part = fleet_.sum(batch, measure_slice, merge).cpu();
+    if (total.defined()) {
+      merge_into(total, part, merge);
+    } else {
+      total = part;
+    }
+  });
+  return total;
+}
+
+std::vector<Extent> Observer::extents(const PlainSlices& slices) const {
+  // The lower end is negated, so that one maximum merges both.
+  const at::Tensor ends =
+      merged<float>(slices, "finding ranges", Merge::max, 2, [](auto, auto values, auto row) {
+        const Extent extent = kernels::extent_with_zero(values);
+        row[0] = 0 - extent.min;
+        row[1] = extent.max;
+      });
+  std::vector<Extent> extents;
+  for (std::size_t i = 0; i < tensors_.size(); ++i) {
+    extents.push_back({0 - elements<float>(ends)[2 * i], elements<float>(ends)[2 * i + 1]});
+    if (std::isfinite(extents.back().max)) continue;
+    throw InputError(
+        "tensor '{}' is infinite or NaN on the calibration images; check the model's weights, "
+        "data.mean and data.std",
+        tensors_[i]);
+  }
+  return extents;
+}
+
+std::optional<std::vector<Histogram>> Observer::count(const PlainSlices& slices,
+                                                      const std::vector<Extent>& extents,
+                                                      std::int64_t bins) const {
+  // After its bins, a row counts all values, and the pieces that hold one outside.
+  const std::int64_t row_size = bins + 2;
+  const auto measure = [&](std::size_t index, std::span<const float> values, auto row) {
+    constexpr std::size_t kPiece = 1U << 14U;  // stays in the cache between the two looks
+    row[bins] = std::ssize(values);
+    for (std::size_t at = 0; at < values.size(); at += kPiece) {
+      const auto piece = values.subspan(at, std::min(kPiece, values.size() - at));
+      const Extent own = kernels::extent_with_zero(piece);
+      if (own.min < extents[index].min || own.max > extents[index].max) {
+        ++row[bins + 1];
+      } else {
+        kernels::count_nonzero_into_bins(piece, extents[index], row.first(bins));
+      }
+    }
+  };
+  const at::Tensor counts =
+      merged<std::int64_t>(slices, "counting values", Merge::add, row_size, measure);
+  std::vector<Histogram> histograms;
+  for (std::size_t i = 0; i < tensors_.size(); ++i) {
+    const auto row = elements<std::int64_t>(counts).subspan(i * row_size, row_size);
+    if (row[bins + 1] > 0) return std::nullopt;
+    const auto end = row.begin() + bins;
+    histograms.push_back(
+        {extents[i], {row.begin(), end}, row[bins] - std::reduce(row.begin(), end)});
+  }
+  return histograms;
+}
+
+std::vector<Histogram> Observer::histograms(const PlainSlices& slices) const {
+  if (slices.samples.size() > 2 * kScouts) {
+    PlainSlices scouts = slices;
+    scouts.samples = slices.samples.draw(kScouts, Key(0).with(Purpose::probe)).first;
+    std::vector<Extent> guesses = extents(scouts);
+    std::ranges::transform(guesses, guesses.begin(), with_room);
+    if (auto found = count(slices, guesses, kRoom * Histogram::kBins)) {
+      for (Histogram& histogram : *found) histogram = histogram.trimmed();
+      return *found;
+    }
+  }
+  if (auto found = count(slices, extents(slices), Histogram::kBins)) return *found;
+  throw RunError("the calibration images changed while they were being read");
+}
+
+}  // namespace bitflock
