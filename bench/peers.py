@@ -1,6 +1,7 @@
 """Other tools' training steps. Each runs in a process of its own, so its memory is its own."""
 
 import contextlib
+import ctypes
 import io
 import multiprocessing
 import os
@@ -58,9 +59,12 @@ class Peer:
     threads: int = 0
 
 
+def mebibytes(file: str, key: str) -> float:
+    return int(Path(file).read_text().split(f"{key}:")[1].split()[0]) / 1024
+
+
 def peak_mebibytes() -> float:
-    status = Path("/proc/self/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) / 1024
+    return mebibytes("/proc/self/status", "VmHWM")
 
 
 def has_bfloat16() -> bool:
@@ -106,7 +110,11 @@ def serve(peer: Peer, workload: Workload, data: Path, rank: int, line: Connectio
         began = time.perf_counter()
         for _ in range(steps):
             step()
-        line.send(Cost(steps * workload.batch / (time.perf_counter() - began), peak_mebibytes()))
+        cost = Cost(steps * workload.batch / (time.perf_counter() - began), peak_mebibytes())
+        # Nine idle peers can fill the machine. Otherwise each keeps its heap, as in a long run.
+        if mebibytes("/proc/meminfo", "MemAvailable") < 8000:
+            ctypes.CDLL(None).malloc_trim(0)
+        line.send(cost)
 
 
 class RunningPeer:

@@ -48,7 +48,7 @@ def seconds_per_byte() -> float:
     """Over shared memory, where each of two workers sends as much as the sum's size."""
     command = [str(PROGRAM), "doctor", "--workers=2"]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return float(re.findall(r"16 MB in (\d+) ms", report)[0]) / 1000 / 16e6
+    return float(re.findall(r"16 MB in ([\d.]+) ms", report)[0]) / 1000 / 16e6
 
 
 def print_model(large_step: float, one_slice_step: float) -> None:

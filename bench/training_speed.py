@@ -94,7 +94,7 @@ def print_table(results: dict[str, Costs], shares: dict[str, float | None]) -> N
         ]
         print(f"| {name} | " + " | ".join(cells) + " |")
     cells = ["unknown" if share is None else f"{share:.0%}" for share in shares.values()]
-    print("| share of our QAT's time in products | " + " | ".join(cells) + " |")
+    print("| share of our QAT's time in products | " + " | ".join(cells) + " |", flush=True)
 
 
 def main() -> int:
@@ -110,9 +110,9 @@ def main() -> int:
     for model in options.models:
         results[model], shares[model] = race(WORKLOADS[model], options.repeats, fast)
         met.append(meets_targets(model, results[model], fast))
-    print_table(results, shares)
-    medians = {model: median_speeds(costs) for model, costs in results.items()}
-    (BUILD / f"training-speed{'-avx2' * options.avx2}.json").write_text(json.dumps(medians))
+        print_table(results, shares)  # so far, since a model takes minutes
+        medians = {model: median_speeds(costs) for model, costs in results.items()}
+        (BUILD / f"training-speed{'-avx2' * options.avx2}.json").write_text(json.dumps(medians))
     return 0 if all(met) else 1
 
 

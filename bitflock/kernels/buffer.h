@@ -14,7 +14,7 @@ struct FreeAligned {
 };
 
 template <class T>
-using Buffer = std::unique_ptr<T[], FreeAligned>;
+using Buffer = std::unique_ptr<T[], FreeAligned>;  // NOLINT(modernize-avoid-c-arrays)
 
 /// Uninitialized, and aligned to a cache line.
 template <class T>

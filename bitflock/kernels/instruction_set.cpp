@@ -13,9 +13,10 @@ namespace {
 
 #ifdef __x86_64__
 Cpu find_cpu() {
-  Cpu cpu{.vnni = __builtin_cpu_supports("avx512vnni") != 0,
-          .bfloat16 = __builtin_cpu_supports("avx512bf16") != 0,
-          .amx = __builtin_cpu_supports("amx-bf16") != 0};
+  Cpu cpu;
+  if (__builtin_cpu_supports("avx512vnni")) cpu.vnni = true;
+  if (__builtin_cpu_supports("avx512bf16")) cpu.bfloat16 = true;
+  if (__builtin_cpu_supports("amx-bf16")) cpu.amx = true;
   for (const char* variable : {"ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"}) {
     const char* value = std::getenv(variable);
     const std::string limit = lower_case(value == nullptr ? "" : value);

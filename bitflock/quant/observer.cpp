@@ -114,7 +114,7 @@ std::vector<Histogram> Observer::histograms(const PlainSlices& slices) const {
     scouts.samples = slices.samples.draw(kScouts, Key(0).with(Purpose::probe)).first;
     std::vector<Extent> guesses = extents(scouts);
     std::ranges::transform(guesses, guesses.begin(), with_room);
-    if (auto found = count(slices, guesses, kRoom * Histogram::kBins)) {
+    if (auto found = count(slices, guesses, kRoom * Histogram::kBins / 2)) {
       for (Histogram& histogram : *found) histogram = histogram.trimmed();
       return *found;
     }

@@ -1,6 +1,7 @@
 #include <ATen/ops/full.h>
 
 #include <chrono>
+#include <cmath>
 
 #include "bitflock/base/activity.h"
 #include "bitflock/fleet/machine.h"
@@ -83,20 +84,25 @@ std::string test_quantization(Fleet& fleet) {
 // Returns the seconds for one sum of so many floats, in which every worker has a part.
 double time_sums(Fleet& fleet, std::int64_t workers, std::int64_t floats, std::int64_t repeats) {
   auto stream = fleet.stream(
-      repeats + 1, [=](std::int64_t) { return workers; },
+      repeats, [=](std::int64_t) { return workers; },
       [](std::int64_t, std::int64_t slice) { return slice; });
-  const auto add = [&] {
-    const at::Tensor total = fleet.sum(stream.next(), [&](std::int64_t slice) {
-      return at::full({floats}, slice + 1, at::kFloat);
-    });
+  std::vector<at::Tensor> terms(workers);  // each lane fills in its own
+  const auto term_of = [&](std::int64_t slice) {
+    if (!terms[slice].defined()) terms[slice] = at::full({floats}, slice + 1, at::kFloat);
+    return terms[slice];
+  };
+  // The quickest, since connections and buffers are made on first use.
+  double least = INFINITY;
+  while (!stream.done()) {
+    fleet.once([] {});  // so that all start together
+    const auto began = std::chrono::steady_clock::now();
+    const at::Tensor total = fleet.sum(stream.next(), term_of);
+    const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - began;
+    least = std::min(least, seconds.count());
     if (!total.eq(workers * (workers + 1) / 2).all().item<bool>())
       throw RunError("a sum came back wrong; check this host's memory and network");
-  };
-  add();  // connections are made on first use
-  const auto began = std::chrono::steady_clock::now();
-  while (!stream.done()) add();
-  const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - began;
-  return seconds.count() / static_cast<double>(repeats);
+  }
+  return least;
 }
 
 std::string test_exchange(Fleet& fleet) {
@@ -104,8 +110,8 @@ std::string test_exchange(Fleet& fleet) {
   const std::int64_t workers = std::ssize(fleet.ask_each([] { return std::string(); }));
   if (workers == 1) return "not tested; give --workers or --hosts";
   const double small = time_sums(fleet, workers, 1, 50);
-  const double large = time_sums(fleet, workers, 4'000'000, 3);
-  return fmt::format("ok ({} workers sum one number in {:.2f} ms, and 16 MB in {:.0f} ms)", workers,
+  const double large = time_sums(fleet, workers, 4'000'000, 6);
+  return fmt::format("ok ({} workers sum one number in {:.2f} ms, and 16 MB in {:.1f} ms)", workers,
                      1000 * small, 1000 * large);
 }
 

@@ -90,7 +90,7 @@ def test_a_read_that_never_returns_is_named(workers, train, data):
 
 def test_an_exception_on_one_worker_is_named(train):
     failing = file_fault("*.png", "fail", errno.EIO, worker=1, nth=150)
-    message = error_of(*train, *ENDLESS, "--workers=3", fault=failing, status=1)
+    message = error_of(*train, *ENDLESS, "data.cache=0", "--workers=3", fault=failing, status=1)
     assert f".png': Input/output error (worker 1 on {HOST})" in message
 
 

@@ -56,7 +56,7 @@ struct Layer {
     for (std::int64_t k = 0; k < of.filters; ++k)
       scales.push_back(of.is_depthwise() ? 1 : 0.5F + 0.25F * (k % 3));
     const std::size_t filter_size = filters.size() / of.filters;
-    for (std::size_t i = 0; i < filters.size(); ++i) real_filters.push_back(filters[i]);
+    real_filters.assign(filters.begin(), filters.end());
     for_each_product(shape, [&](auto output, auto in, auto weight) {
       sums[output] += input[in] * filters[weight];
       const float scale = scales[weight / filter_size];

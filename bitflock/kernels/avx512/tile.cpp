@@ -41,16 +41,19 @@ BITFLOCK_AVX512 void multiply_vectors(std::span<const Term> terms, Tile& tile) {
 }
 
 template <Words Kind>
-constexpr std::array kByVectors = {multiply_vectors<Kind, 1>, multiply_vectors<Kind, 2>,
-                                   multiply_vectors<Kind, 3>};
+void multiply_words(std::span<const Term> terms, Tile& tile) {
+  if (tile.vectors == 1) multiply_vectors<Kind, 1>(terms, tile);
+  if (tile.vectors == 2) multiply_vectors<Kind, 2>(terms, tile);
+  if (tile.vectors == 3) multiply_vectors<Kind, 3>(terms, tile);
+}
 
 }  // namespace
 
 void multiply(Words words, std::span<const Term> terms, Tile& tile) {
-  static constexpr std::array kProducts = {kByVectors<Words::unsigned_left>,
-                                           kByVectors<Words::unsigned_right>,
-                                           kByVectors<Words::bfloat16>, kByVectors<Words::float32>};
-  kProducts[static_cast<std::size_t>(words)][tile.vectors - 1](terms, tile);
+  if (words == Words::unsigned_left) multiply_words<Words::unsigned_left>(terms, tile);
+  if (words == Words::unsigned_right) multiply_words<Words::unsigned_right>(terms, tile);
+  if (words == Words::bfloat16) multiply_words<Words::bfloat16>(terms, tile);
+  if (words == Words::float32) multiply_words<Words::float32>(terms, tile);
 }
 
 }  // namespace bitflock::kernels::avx512
