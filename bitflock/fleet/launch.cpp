@@ -27,7 +27,7 @@ int launch(const LaunchPlan& plan) {
   using namespace std::chrono_literals;
   const Placement placement = placement_of(plan);
   SignalQueue signals;
-  std::random_device entropy;
+  std::random_device entropy;  // only tells this command from others; no result depends on it
   Launched launched{fmt::format("{:08x}{:08x}", entropy(), entropy()), 0,
                     messages_go_to_terminal()};
   std::string advice = plan.advice;
