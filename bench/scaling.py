@@ -19,7 +19,7 @@ from running import PROGRAM
 from workloads import RESNET18
 
 WORKLOAD = replace(RESNET18, batch=64)
-STEPS, REPEATS, SLICE = 4, 3, 8
+STEPS, REPEATS, SLICE = 4, 5, 8
 ALONE = ["--threads=1", "train.distill=0", "data.cache=0"]
 LANES = 16  # in a modelled worker
 LINKS = {10: 30e-6, 100: 5e-6}  # Gbit/s, and the assumed seconds for a message

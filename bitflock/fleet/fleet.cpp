@@ -34,7 +34,8 @@ int workers_on_this_host(const Transport& transport) {
 Fleet::Fleet(std::unique_ptr<Transport> transport, int threads, at::Device device)
     : transport_(std::move(transport)),
       device_(device),
-      lanes_(threads > 0 ? threads : cores_for_worker(workers_on_this_host(*transport_))) {
+      lanes_(threads > 0 ? threads : cores_for_worker(workers_on_this_host(*transport_))),
+      overlaps_(gains_from_overlap()) {
   for (const int count : all_gather_values(*transport_, lanes_.count())) total_lanes_ += count;
 }
 
@@ -56,6 +57,13 @@ void Fleet::require_workers(int count) const {
   if (count == transport_->size()) return;
   throw InputError("--workers {} does not match the {} that the launcher started; leave it out",
                    count, counted(transport_->size(), "worker"));
+}
+
+// Within one host an exchange is all copying, and two threads on one core keep each other waiting.
+bool Fleet::gains_from_overlap() const {
+  const int here = workers_on_this_host(*transport_);
+  return transport_->size() > 1 && (here < transport_->size() || !device_.is_cpu() ||
+                                    lanes_.count() < cores_for_worker(here));
 }
 
 std::int64_t Fleet::sweep_round() const {

@@ -134,8 +134,8 @@ class Fleet {
   }
 
   using Emit = std::function<void(std::size_t part, at::Tensor value)>;
-  /// Several such sums: `compute(slice, emit)` emits each part once. They travel in order, each as
-  /// soon as the workers have it, while the lanes go on computing.
+  /// Several such sums: `compute(slice, emit)` emits each part once. They travel in order. Between
+  /// hosts, or with a core to spare, each goes while the lanes are still computing.
   template <class Slice, class Compute>
   std::vector<at::Tensor> sum_parts(const Batch<Slice>& batch, std::size_t parts, Compute compute,
                                     Merge merge = Merge::add) {
@@ -217,6 +217,7 @@ class Fleet {
     Pace::Lap lap{};
   };
 
+  [[nodiscard]] bool gains_from_overlap() const;
   [[nodiscard]] std::int64_t sweep_round() const;
   [[nodiscard]] Share share_of(std::int64_t slices) const;
   [[nodiscard]] std::string name_of(std::size_t worker) const;
@@ -245,6 +246,7 @@ class Fleet {
   std::unique_ptr<Transport> transport_;
   at::Device device_;
   Lanes lanes_;
+  bool overlaps_;  // exchanges with computing
   Progress silence_;
   Progress* voice_ = &silence_;
   std::int64_t total_lanes_ = 0;

@@ -70,7 +70,7 @@ std::vector<at::Tensor> Fleet::sum_any(const SpreadSlices& batch, std::size_t pa
     }
   };
   std::jthread courier;
-  if (parts > 1 && transport_->size() > 1) {
+  if (parts > 1 && overlaps_) {
     try {
       courier = std::jthread([&] {
         compute_on_this_thread_only();

@@ -77,8 +77,10 @@ struct Ending {
   Ints bytes_sent;  // with an even share of those that were gathered, as in a ring
 };
 
-Ending run_on(int workers, int threads, const std::function<void(Fleet&, int rank)>& program) {
+Ending run_on(int workers, int threads, const std::function<void(Fleet&, int rank)>& program,
+bool apart = false) {
   ThreadTransport::Board board(workers);
+  if (apart) board.hosts.front() = "there";  // only then do parts travel early on any machine
   Ending ending{std::vector<int>(workers)};
   std::vector<std::jthread> running;
   for (int rank = 0; rank < workers; ++rank) {
@@ -135,21 +137,25 @@ TEST(Fleet, SumsPartsAlikeAndLeavesTheSlicesResultsAsTheyAre) {
       };
       for (const at::Tensor& total : fleet.sum_parts(one_batch(fleet, 11).next(), 3, compute))
         EXPECT_TRUE(total.equal(serial_tree(0, 11)));
-    });
+    }, workers % 4 == 3);
     EXPECT_THAT(ending.statuses, Each(0));
   }
 }
 
-TEST(Fleet, AnEarlyPartTravelsWhileTheLanesStillCompute) {
-  const Ending ending = run_on(2, 1, [](Fleet& fleet, int) {
-    fleet.sum_parts(one_batch(fleet, 2).next(), 2, [](std::int64_t slice, const Fleet::Emit& emit) {
-      std::promise<void> sent;
-      std::array<float, 4> values{};
-      emit(0, at::from_blob(values.data(), {4}, [&](void*) { sent.set_value(); }));
-      sent.get_future().wait();  // the fleet lets go of a part once it has been exchanged
-      emit(1, slice_result(slice));
-    });
-  });
+TEST(Fleet, AnEarlyPartTravelsBetweenHostsWhileTheLanesStillCompute) {
+  const Ending ending = run_on(
+      2, 1,
+      [](Fleet& fleet, int) {
+        fleet.sum_parts(
+            one_batch(fleet, 2).next(), 2, [](std::int64_t slice, const Fleet::Emit& emit) {
+              std::promise<void> sent;
+              std::array<float, 4> values{};
+              emit(0, at::from_blob(values.data(), {4}, [&](void*) { sent.set_value(); }));
+              sent.get_future().wait();  // the fleet lets go of a part once it has been exchanged
+              emit(1, slice_result(slice));
+            });
+      },
+      true);
   EXPECT_THAT(ending.statuses, Each(0));
 }
 
@@ -238,10 +244,8 @@ TEST(Fleet, AFailureBetweenTwoPartsEndsAllWorkers) {
         if (part < 3) emit(part, slice_result(slice));
       }
     };
-    expect_ending(
-        run_on(3, 2,
-               [&](Fleet& fleet, int) { fleet.sum_parts(one_batch(fleet, 6).next(), 3, compute); }),
-        2, "bad part (worker 1 on ");
+const auto program = [&](Fleet& fleet, int) { fleet.sum_parts(one_batch(fleet, 6).next(), 3, compute); };
+    for (const bool apart : {false, true}) expect_ending(run_on(3, 2, program, apart), 2, "bad part (worker 1 on ");
   }
 }
 
