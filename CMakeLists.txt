@@ -29,6 +29,7 @@ find_package(nlohmann_json REQUIRED)
 find_package(yaml-cpp REQUIRED)
 find_package(CLI11 REQUIRED)
 find_library(HIGHWAY_LIBRARY hwy REQUIRED)
+find_library(ZIP_LIBRARY zip REQUIRED)
 find_library(XXHASH_LIBRARY xxhash REQUIRED)
 find_library(ONNX_PROTO_LIBRARY onnx_proto REQUIRED)
 
@@ -52,7 +53,8 @@ target_compile_definitions(bitflock_library PUBLIC ONNX_ML=1 ONNX_NAMESPACE=onnx
 target_link_libraries(
   bitflock_library
   PUBLIC bitflock_core libtorch nlohmann_json::nlohmann_json Threads::Threads MPI::MPI_CXX
-         "${ONNX_PROTO_LIBRARY}" protobuf::libprotobuf JPEG::JPEG PNG::PNG ZLIB::ZLIB yaml-cpp)
+         "${ONNX_PROTO_LIBRARY}" protobuf::libprotobuf JPEG::JPEG PNG::PNG ZLIB::ZLIB
+         "${ZIP_LIBRARY}" yaml-cpp)
 target_precompile_headers(
   bitflock_library PRIVATE <ATen/core/Tensor.h> <ATen/TensorOperators.h> <fmt/format.h>
   <fmt/ranges.h> <filesystem> <future> <map> <set> <span> <variant>)

@@ -45,7 +45,7 @@ format: configure
 	$(VENV)/ruff format
 
 bench: all
-	@tools/install-packages.sh linux-perf time
+	@tools/install-packages.sh linux-perf
 	$(VENV)/python -m pip install --quiet --requirement tools/requirements-bench.txt
 	@missed=0; for script in $(BENCHMARKS); do $(VENV)/python bench/$$script || missed=1; done; exit $$missed
 

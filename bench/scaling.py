@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from running import PROGRAM
 from workloads import RESNET18
 
 WORKLOAD = replace(RESNET18, batch=64)
-STEPS, REPEATS, SLICE = 4, 5, 8
+STEPS, REPEATS, SLICE = 4, 9, 8
 ALONE = ["--threads=1", "train.distill=0", "data.cache=0"]
 LANES = 16  # in a modelled worker
 LINKS = {10: 30e-6, 100: 5e-6}  # Gbit/s, and the assumed seconds for a message
@@ -42,6 +42,11 @@ class StepCosts:
         messages = self.parts * (2 * (workers - 1) + 4 * math.log2(workers))
         exchange = sent * (8 / (gigabits * 1e9) + self.seconds_per_byte)
         return compute / (compute + exchange + messages * LINKS[gigabits])
+
+
+def ratio(faster: Sequence[float], slower: Sequence[float]) -> float:
+    """The median over the rounds, since a shared machine's speed drifts between them."""
+    return statistics.median(a / b for a, b in zip(faster, slower, strict=True))
 
 
 def seconds_per_byte() -> float:
@@ -101,11 +106,11 @@ def main() -> int:
     speeds = list(zip(*rounds, strict=True))
     for name, runs in zip(contenders, speeds, strict=True):
         print(f"{name}: {spread(runs)} images a second")
-    one, two, one_slice, separate, torch_one, torch_two = map(statistics.median, speeds)
-    print(f"DDP's two over one: {torch_two / torch_one:.2f}")
-    print(f"two separate runs over one: {separate / one:.2f}")
-    met = check("two workers over one", two / one, 1.8)
-    print_model(WORKLOAD.batch / one, SLICE / one_slice)
+    one, two, one_slice, separate, torch_one, torch_two = speeds
+    print(f"DDP's two over one: {ratio(torch_two, torch_one):.2f}")
+    print(f"two separate runs over one: {ratio(separate, one):.2f}")
+    met = check("two workers over one", ratio(two, one), 1.8)
+    print_model(WORKLOAD.batch / max(one), SLICE / max(one_slice))
     return 0 if met else 1
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from support import save_classifier, write_pictures
+from support import load_images, save_branching_model, save_classifier, write_pictures
 
 
 @pytest.fixture(scope="session")
@@ -12,5 +12,15 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def images(data):
+    return load_images(sorted(data.glob("train/*/*.png")))
+
+
+@pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return save_classifier(tmp_path_factory.mktemp("model") / "model.onnx")
+
+
+@pytest.fixture(scope="session")
+def branching(tmp_path_factory):
+    return save_branching_model(tmp_path_factory.mktemp("model") / "branching.onnx")

@@ -52,7 +52,7 @@ struct TestGraph {
 inline at::Tensor run_graph(const Graph& graph, const at::Tensor& input,
                             const Runtime& runtime = {}) {
   Lanes lanes(1);
-  return FixedModel({graph, runtime}, lanes)(input).front();
+  return FixedModel({graph, runtime}, lanes)({input}).front();
 }
 
 }  // namespace bitflock

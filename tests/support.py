@@ -89,6 +89,34 @@ def predict_array(model, array, folder):
     return output
 
 
+def predict_arrays(model, arrays, folder):
+    """All outputs, from an array for each input's name."""
+    np.savez(folder / "inputs.npz", **arrays)
+    lines = bitflock("predict", model, folder / "inputs.npz", "--out", folder / "all").stdout
+    return [np.load(line.removeprefix("wrote ")) for line in lines.splitlines()]
+
+
+def inspect(model, *arguments):
+    return json.loads(bitflock("inspect", model, "--json", *arguments).stdout)
+
+
+def quantize(command, model, data, folder, *settings):
+    """A short run on pixels from 0 to 1. Returns its model, which is valid ONNX."""
+    run_stage(command, model, data, folder / "run", *PLAIN, "train.steps=10", *settings)
+    onnx.checker.check_model(folder / "run/model.onnx", full_check=True)
+    return folder / "run/model.onnx"
+
+
+def decibels(actual, exact):
+    return 10 * np.log10(np.sum(exact**2) / np.sum((actual - exact) ** 2))
+
+
+def outputs_in_onnxruntime(model, arrays):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    return onnxruntime.InferenceSession(model, options).run(None, arrays)
+
+
 def run_in_onnxruntime(model, images, optimized=None, batch=100, widen_weights=False):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
@@ -131,6 +159,10 @@ def write_pictures(folder, count, seed=0, classes=CLASSES, size=SIZE, suffix="pn
     return folder
 
 
+def port(name, sizes, kind=onnx.TensorProto.FLOAT):
+    return helper.make_tensor_value_info(name, kind, sizes)
+
+
 class Net:
     """An ONNX graph under construction, whose input is "x"."""
 
@@ -158,6 +190,9 @@ class Net:
             "Conv", x, self.constant(weights, f"{name}.weight"), bias, name=name, **layout
         )
 
+    def integers(self, *values):
+        return self.constant(values, dtype=np.int64)
+
     def norm(self, x, channels, name):
         ranges = {"weight": (0.5, 1.5), "bias": (-0.2, 0.2), "mean": (-0.2, 0.2), "var": (0.5, 1.5)}
         parameters = [
@@ -172,13 +207,10 @@ class Net:
         bias = self.constant(np.zeros(classes), "fc.bias")
         return self.node("Gemm", features, weights, bias, name="fc", transB=1)
 
-    def save(self, path, output, shape=None):
-        def port(name, sizes):
-            return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, sizes)
-
-        graph = helper.make_graph(
-            self.nodes, "test", [port("x", self.shape)], [port(output, shape)], self.constants
-        )
+    def save(self, path, output, shape=None, inputs=(), outputs=()):
+        """`inputs` and `outputs` are further ports."""
+        inputs, outputs = [port("x", self.shape), *inputs], [port(output, shape), *outputs]
+        graph = helper.make_graph(self.nodes, "test", inputs, outputs, self.constants)
         opsets = [helper.make_opsetid("", self.opset)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
         if shape is None:
@@ -198,3 +230,19 @@ def save_classifier(path, classes=3, softmax=False):
     clipped = net.node("Clip", depthwise, net.constant(0), net.constant(6))
     logits = net.classify(clipped, 16, classes)
     return net.save(path, net.node("Softmax", logits) if softmax else logits)
+
+
+def save_branching_model(path):
+    """Has a projected shortcut, SiLU, a Concat, a pool, upsampling, and a convolution last."""
+    net = Net()
+    stem = net.node("Relu", net.conv("x", 3, 8, "stem"))
+    main = net.conv(net.node("Relu", net.conv(stem, 8, 8, "first")), 8, 16, "second")
+    block = net.node("Relu", net.node("Add", net.conv(stem, 8, 16, "shortcut", 1), main))
+    pooled = net.node("MaxPool", block, kernel_shape=[2, 2], strides=[2, 2])
+    wide = net.conv(pooled, 16, 8, "wide", gain=20)
+    gated = net.node("Mul", wide, net.node("Sigmoid", wide))
+    joined = net.node("Concat", gated, pooled, axis=1)
+    weights = net.constant(net.random.normal(0, 0.2, (24, 8, 2, 2)), "up.weight")
+    bias = net.constant(np.full(8, 0.1), "up.bias")
+    larger = net.node("ConvTranspose", joined, weights, bias, name="up", strides=[2, 2])
+    return net.save(path, net.conv(net.node("Relu", larger), 8, 4, "head", 1))

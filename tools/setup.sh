@@ -5,7 +5,8 @@ cd "$(dirname "$0")/.."
 
 tools/install-packages.sh ca-certificates cmake g++ iproute2 libcli11-dev libfmt-dev libgmock-dev libgtest-dev \
   libhwy-dev libjpeg-dev libonnx-dev libopenmpi-dev libpng-dev libprotobuf-dev libxxhash-dev \
-  libyaml-cpp-dev ninja-build nlohmann-json3-dev openmpi-bin python3 python3-venv zlib1g-dev
+  libyaml-cpp-dev libzip-dev ninja-build nlohmann-json3-dev openmpi-bin python3 python3-venv time \
+  zlib1g-dev
 
 # A copy of each list marks it as installed.
 install_requirements() {

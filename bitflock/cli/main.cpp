@@ -47,8 +47,9 @@ constexpr std::array<Command, 9> kCommands = {{
      false},
     {"predict", "Run a model on images, folders or .npy arrays",
      "run/model.onnx cat.jpg photos --out predictions", Operand::model, Need::none, false},
-    {"inspect", "Describe a model, and how a data folder fits it", "model.onnx --json",
-     Operand::model, Need::optional, false},
+    {"inspect",
+     "Describe a model, check it against a target, and with data rank its layers by error",
+     "model.onnx --data images quant.target=tensorrt", Operand::model, Need::optional, false},
     {"doctor", "Check the install, this machine's fast paths, and the workers' exchange",
      "--hosts a:4,b:4", Operand::none, Need::none, false},
 }};

@@ -23,7 +23,8 @@ ClassNames choose_classes(const Listing& listing, const ClassNames& model_classe
   }
   if (folders.empty()) {
     if (numbered == 0) return {};
-    if (numbered == std::ssize(model_classes)) return model_classes;
+    if (numbered == std::ssize(model_classes) || (listing.arrays && !model_classes.empty()))
+      return model_classes;
     ClassNames numbers;
     for (std::int64_t label = 0; label < numbered; ++label)
       numbers.push_back(std::to_string(label));
@@ -61,9 +62,32 @@ std::vector<std::int64_t> class_numbers(const SplitListing& split, const ClassNa
   return labels;
 }
 
+// A file may hold many samples. Their labels are its folder's, else its own.
+Dataset open_arrays(Listing listing, const ClassNames& model_classes, bool use_labels,
+                    const Graph& model) {
+  std::map<std::string, std::shared_ptr<const ArraySamples>> sources;
+  for (auto& [name, split] : listing.splits) {
+    const auto& source = sources[name] = std::make_shared<ArraySamples>(split.files, model);
+    if (source->labels().empty()) continue;
+    split = {.idx_file = split.files[0], .labels = source->labels()};
+  }
+  const ClassNames classes = use_labels ? choose_classes(listing, model_classes) : ClassNames{};
+  Dataset dataset;
+  for (const auto& [name, split] : listing.splits) {
+    const ArraySamples& source = *sources[name];
+    std::vector<std::int64_t> labels = classes.empty() ? Ints{} : class_numbers(split, classes);
+    if (!labels.empty() && !split.folders.empty()) labels = source.for_each_sample(labels);
+    if (!labels.empty()) dataset.classes = classes;
+    dataset.splits[name] = Samples(sources[name], labels);
+  }
+  return dataset;
+}
+
 }  // namespace
 
-Dataset open_dataset(const Listing& listing, const ClassNames& model_classes, bool use_labels) {
+Dataset open_dataset(const Listing& listing, const ClassNames& model_classes, bool use_labels,
+                     const Graph& model) {
+  if (listing.arrays) return open_arrays(listing, model_classes, use_labels, model);
   const ClassNames classes = use_labels ? choose_classes(listing, model_classes) : ClassNames{};
   Dataset dataset;
   for (const auto& [name, split] : listing.splits) {

@@ -15,8 +15,9 @@ struct Dataset {
 };
 
 /// Turns class folders into class numbers. Their order is that of classes.txt; else that of
-/// `model_classes`, if it has them all; else alphabetical, as in torchvision.
+/// `model_classes`, if it has them all; else alphabetical, as in torchvision. Arrays must
+/// fit the `model`'s inputs.
 Dataset open_dataset(const Listing& listing, const std::vector<std::string>& model_classes,
-                     bool use_labels);
+                     bool use_labels, const Graph& model = {});
 
 }  // namespace bitflock

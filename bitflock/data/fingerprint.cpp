@@ -16,7 +16,7 @@ std::string described(std::uint64_t size, const std::string& content) {
 Facts fingerprint(const Listing& listing, const fs::path& root, ReadingBudget budget) {
   // Listed paths all start with the root as it was given.
   const auto name_of = [skipped = (root / "").native().size()](std::string_view file) {
-    return fmt::format("'{}'", file.substr(skipped));
+    return fmt::format("'{}'", file.size() > skipped ? file.substr(skipped) : "the file");
   };
   std::vector<std::uint64_t> sizes;
   std::uint64_t total = 0;

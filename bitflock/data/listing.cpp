@@ -6,6 +6,7 @@
 #include "bitflock/base/activity.h"
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
+#include "bitflock/data/array_file.h"
 #include "bitflock/data/idx.h"
 #include "bitflock/data/image.h"
 
@@ -22,7 +23,10 @@ struct Entries {
 
 std::string name_of(const std::string& path) { return fs::path(path).filename(); }
 
-Entries entries_of(const fs::path& folder) {
+// Says by its name whether a file holds samples.
+using IsSample = bool (*)(std::string_view);
+
+Entries entries_of(const fs::path& folder, IsSample is_sample) {
   const UsingFile use("listing", folder);
   Entries entries;
   std::error_code error;
@@ -30,7 +34,7 @@ Entries entries_of(const fs::path& folder) {
     const std::string name = entry.path().filename();
     if (name.starts_with('.') || name == "__MACOSX") continue;
     std::error_code broken_link;
-    auto& files = has_image_extension(name) ? entries.images : entries.others;
+    auto& files = is_sample(name) ? entries.images : entries.others;
     (entry.is_directory(broken_link) ? entries.folders : files).push_back(entry.path());
   }
   if (error) throw InputError("cannot read data folder '{}': {}", folder.string(), error.message());
@@ -38,14 +42,21 @@ Entries entries_of(const fs::path& folder) {
   return entries;
 }
 
-void add_images(const fs::path& folder, std::set<fs::path>& above,
-                std::vector<std::string>& images) {
-  const Entries entries = entries_of(folder);
+void add_samples(const fs::path& folder, IsSample is_sample, std::set<fs::path>& above,
+                 std::vector<std::string>& images) {
+  const Entries entries = entries_of(folder, is_sample);
   const auto [place, is_new] = above.insert(fs::canonical(folder));
   if (!is_new) return;  // a link back to a folder that contains it
   images.insert(images.end(), entries.images.begin(), entries.images.end());
-  for (const std::string& inner : entries.folders) add_images(inner, above, images);
+  for (const std::string& inner : entries.folders) add_samples(inner, is_sample, above, images);
   above.erase(place);
+}
+
+std::vector<std::string> list_samples(const fs::path& folder, IsSample is_sample) {
+  std::vector<std::string> files;
+  std::set<fs::path> above;
+  add_samples(folder, is_sample, above, files);
+  return files;
 }
 
 std::string_view split_named(const std::string& name) {
@@ -64,12 +75,13 @@ bool holds_runs(const fs::path& folder) {
       [](const fs::directory_entry& entry) { return entry.path().filename() == kRunLockFile; });
 }
 
-SplitListing list_split(const fs::path& folder, std::vector<std::string>& notes) {
-  const Entries entries = entries_of(folder);
+SplitListing list_split(const fs::path& folder, IsSample is_sample,
+                        std::vector<std::string>& notes) {
+  const Entries entries = entries_of(folder, is_sample);
   SplitListing split;
   std::vector<std::string> files;
   for (const std::string& class_folder : entries.folders) {
-    std::vector<std::string> images = list_images(class_folder);
+    std::vector<std::string> images = list_samples(class_folder, is_sample);
     if (images.empty() && holds_runs(class_folder)) continue;
     for (std::string& image : images) {
       files.push_back(std::move(image));
@@ -81,7 +93,7 @@ SplitListing list_split(const fs::path& folder, std::vector<std::string>& notes)
   if (entries.images.empty()) return split;
   const bool has_classes = !split.labels.empty() && split.labels.front() != split.labels.back();
   if (!has_classes || entries.images.size() >= split.files.size())
-    return {.files = FileList(list_images(folder))};
+    return {.files = FileList(list_samples(folder, is_sample))};
   notes.push_back(fmt::format("{} image(s) in '{}' lie in no class folder and are left out",
                               entries.images.size(), folder.string()));
   return split;
@@ -109,13 +121,32 @@ void add_idx_splits(const std::vector<std::string>& files, Listing& listing) {
   }
 }
 
+// Without splits if there are no samples.
+Listing list_folder(const fs::path& root, bool arrays) {
+  const IsSample is_sample = arrays ? has_array_extension : has_image_extension;
+  Listing listing{.arrays = arrays};
+  const Entries entries = entries_of(root, is_sample);
+  for (const std::string& folder : entries.folders) {
+    const std::string name(split_named(name_of(folder)));
+    if (name.empty() || listing.splits.contains(name)) continue;
+    SplitListing split = list_split(folder, is_sample, listing.notes);
+    if (!split.files.empty()) listing.splits[name] = std::move(split);
+  }
+  for (const std::string& file : entries.images) {
+    const std::string name(arrays ? split_named(fs::path(file).stem()) : "");
+    if (!name.empty()) listing.splits.try_emplace(name, SplitListing{.files = FileList({file})});
+  }
+  if (listing.splits.empty()) add_idx_splits(entries.others, listing);
+  if (!listing.splits.empty()) return listing;
+  SplitListing all = list_split(root, is_sample, listing.notes);
+  if (!all.files.empty()) listing.splits["all"] = std::move(all);
+  return listing;
+}
+
 }  // namespace
 
 std::vector<std::string> list_images(const fs::path& folder) {
-  std::vector<std::string> images;
-  std::set<fs::path> above;
-  add_images(folder, above, images);
-  return images;
+  return list_samples(folder, has_image_extension);
 }
 
 std::vector<std::string> read_class_names(const fs::path& path) {
@@ -133,19 +164,16 @@ std::vector<std::string> read_class_names(const fs::path& path) {
 }
 
 Listing list_data(const fs::path& root) {
-  Listing listing;
-  const Entries entries = entries_of(root);
-  for (const std::string& folder : entries.folders) {
-    const std::string name(split_named(name_of(folder)));
-    if (name.empty() || listing.splits.contains(name)) continue;
-    SplitListing split = list_split(folder, listing.notes);
-    if (!split.files.empty()) listing.splits[name] = std::move(split);
-  }
-  if (listing.splits.empty()) add_idx_splits(entries.others, listing);
-  if (listing.splits.empty()) listing.splits["all"] = list_split(root, listing.notes);
-  if (listing.splits.contains("all") && listing.splits["all"].files.empty()) {
-    throw InputError("data folder '{}' holds no images; it needs JPEG or PNG files, or IDX files",
-                     root.string());
+  std::error_code unreadable;
+  if (has_array_extension(root.native()) && fs::is_regular_file(root, unreadable))
+    return {.splits = {{"all", {.files = FileList({root.native()})}}}, .arrays = true};
+  Listing listing = list_folder(root, false);
+  if (listing.splits.empty()) listing = list_folder(root, true);
+  if (listing.splits.empty()) {
+    throw InputError(
+        "data folder '{}' holds no images; it needs JPEG or PNG files, IDX files, or .npy or .npz "
+        "arrays",
+        root.string());
   }
   // A split's own folder may be given, with the class list beside it.
   const fs::path full = fs::canonical(root);

@@ -28,9 +28,10 @@ struct Listing {
   std::map<std::string, SplitListing> splits;
   std::vector<std::string> classes;  // from classes.txt
   std::vector<std::string> notes;    // for the user
+  bool arrays = false;               // whether the files are .npy and .npz files, not images
 };
 
-/// Throws if the folder holds no images.
+/// A folder of images, else one of arrays, or one file of arrays. Throws if it is none of those.
 Listing list_data(const fs::path& root);
 
 /// All images in and below a folder, sorted.

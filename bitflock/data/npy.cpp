@@ -1,6 +1,7 @@
 #include "bitflock/data/npy.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -17,15 +18,16 @@ namespace {
 
 constexpr std::string_view kMagic = "\x93NUMPY";
 using TypePair = std::pair<std::string_view, at::ScalarType>;
-constexpr std::array<TypePair, 9> kTypes = {{{"<f4", at::kFloat},
-                                             {"<f8", at::kDouble},
-                                             {"<f2", at::kHalf},
-                                             {"<i8", at::kLong},
-                                             {"<i4", at::kInt},
-                                             {"<i2", at::kShort},
-                                             {"|i1", at::kChar},
-                                             {"|u1", at::kByte},
-                                             {"|b1", at::kBool}}};
+constexpr std::array<TypePair, 10> kTypes = {{{"<f4", at::kFloat},
+                                              {"<f8", at::kDouble},
+                                              {"<f2", at::kHalf},
+                                              {"<i8", at::kLong},
+                                              {"<i4", at::kInt},
+                                              {"<i2", at::kShort},
+                                              {"<u2", at::kUInt16},
+                                              {"|i1", at::kChar},
+                                              {"|u1", at::kByte},
+                                              {"|b1", at::kBool}}};
 
 // The text of a header's field, between two delimiters.
 std::string_view field(std::string_view header, std::string_view key, char opening, char closing) {
@@ -35,50 +37,58 @@ std::string_view field(std::string_view header, std::string_view key, char openi
   return header.substr(begin + 1, end - begin - 1);
 }
 
-at::Tensor parse(std::string_view bytes) {
-  if (!bytes.starts_with(kMagic) || bytes.size() < 12) throw InputError("it is not a NumPy file");
-  const std::size_t length_size = bytes[kMagic.size()] == 1 ? 2 : 4;
-  std::uint32_t length = 0;
-  std::memcpy(&length, &bytes[kMagic.size() + 2], length_size);
-  bytes.remove_prefix(kMagic.size() + 2 + length_size);
-  const std::string_view header = bytes.substr(0, length);
-  bytes.remove_prefix(header.size());
+}  // namespace
 
-  const std::string_view type_name = field(header, "descr", '\'', '\'');
+std::size_t NpyHeader::size_from(std::string_view start) {
+  if (!start.starts_with(kMagic) || start.size() < kStartSize)
+    throw InputError("it is not a NumPy file");
+  const std::size_t length_size = start[kMagic.size()] == 1 ? 2 : 4;
+  std::uint32_t length = 0;
+  std::memcpy(&length, &start[kMagic.size() + 2], length_size);
+  return kMagic.size() + 2 + length_size + length;
+}
+
+NpyHeader NpyHeader::parse(std::string_view text, std::uint64_t file_size) {
+  NpyHeader header{.offset = text.size(),
+                   .column_major = text.find("True") != std::string_view::npos};
+  std::string type_name(field(text, "descr", '\'', '\''));
+  header.big_endian = type_name.starts_with('>');
+  if (header.big_endian) type_name[0] = '<';
   const auto* type = std::ranges::find(kTypes, type_name, &TypePair::first);
   if (type == kTypes.end())
     throw InputError("its type '{}' is not supported; save it as float32", type_name);
-  std::vector<std::int64_t> sizes;
-  auto expected = static_cast<double>(c10::elementSize(type->second));
-  for (const std::string& text : split(field(header, "shape", '(', ')'), ",")) {
-    if (text.empty()) continue;
-    std::int64_t& size = sizes.emplace_back(0);
-    std::from_chars(text.data(), text.data() + text.size(), size);
+  header.type = type->second;
+  auto expected = static_cast<double>(c10::elementSize(header.type));
+  for (const std::string& number : split(field(text, "shape", '(', ')'), ",")) {
+    if (number.empty()) continue;
+    std::int64_t& size = header.sizes.emplace_back(0);
+    std::from_chars(number.data(), number.data() + number.size(), size);
     if (size <= 0) throw InputError("it is empty, or its shape is damaged");
     expected *= static_cast<double>(size);
   }
-  if (expected > static_cast<double>(bytes.size())) throw InputError("the file is truncated");
+  if (expected + static_cast<double>(text.size()) > static_cast<double>(file_size))
+    throw InputError("the file is truncated");
+  return header;
+}
 
-  const bool column_major = header.find("True") != std::string_view::npos;
+std::uint64_t NpyHeader::bytes() const {
+  return c10::multiply_integers(sizes) * c10::elementSize(type);
+}
+
+at::Tensor NpyHeader::tensor_of(std::string_view values) const {
+  std::vector<std::int64_t> stored = sizes;
   std::vector<std::int64_t> axes(sizes.size());
   std::iota(axes.begin(), axes.end(), 0);
   if (column_major) {
-    std::ranges::reverse(sizes);
+    std::ranges::reverse(stored);
     std::ranges::reverse(axes);
   }
-  const at::Tensor tensor = at::empty(sizes, type->second);
-  std::memcpy(tensor.data_ptr(), bytes.data(), tensor.nbytes());
+  const at::Tensor tensor = at::empty(stored, type);
+  auto* first = static_cast<char*>(tensor.data_ptr());
+  values.copy(first, tensor.nbytes());
+  for (std::size_t at = 0; big_endian && at < tensor.nbytes(); at += tensor.itemsize())
+    std::reverse(first + at, first + at + tensor.itemsize());
   return tensor.permute(axes).contiguous();
-}
-
-}  // namespace
-
-at::Tensor parse_npy(std::string_view bytes, const std::string& name) {
-  try {
-    return parse(bytes);
-  } catch (const InputError& error) {
-    throw InputError("cannot read array '{}': {}", name, error.what());
-  }
 }
 
 std::string serialize_npy(const at::Tensor& tensor) {

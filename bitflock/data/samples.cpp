@@ -1,6 +1,5 @@
 #include "bitflock/data/samples.h"
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
@@ -9,6 +8,7 @@
 #include "bitflock/base/activity.h"
 #include "bitflock/base/files.h"
 #include "bitflock/data/image_cache.h"
+#include "bitflock/graph/builder.h"
 
 namespace bitflock {
 namespace {
@@ -39,11 +39,17 @@ Samples::Samples(std::shared_ptr<const ImageSource> source, std::vector<std::int
   std::iota(indices_.begin(), indices_.end(), 0);
 }
 
+Samples::Samples(std::shared_ptr<const ArraySamples> arrays, std::vector<std::int64_t> labels)
+    : arrays_(std::move(arrays)), indices_(arrays_->size()), labels_(std::move(labels)) {
+  std::iota(indices_.begin(), indices_.end(), 0);
+}
+
 std::pair<Samples, Samples> Samples::draw(std::int64_t count, Key key) const {
   std::vector<bool> drawn(indices_.size());
   for (std::int64_t i = 0; i < std::min(count, size()); ++i) drawn[permuted(key, size(), i)] = true;
   std::pair<Samples, Samples> parts;
   parts.first.source_ = parts.second.source_ = source_;
+  parts.first.arrays_ = parts.second.arrays_ = arrays_;
   for (std::int64_t i = 0; i < size(); ++i) {
     Samples& part = drawn[i] ? parts.first : parts.second;
     part.indices_.push_back(indices_[i]);
@@ -54,7 +60,7 @@ std::pair<Samples, Samples> Samples::draw(std::int64_t count, Key key) const {
 
 Samples Samples::quickened(const Preprocessing& how, std::int64_t cache_bytes) const {
   Samples quick = *this;
-  quick.source_ = reduced_and_cached(source_, how.resized(), cache_bytes);
+  if (source_) quick.source_ = reduced_and_cached(source_, how.resized(), cache_bytes);
   return quick;
 }
 
@@ -66,7 +72,13 @@ std::pair<Samples, Samples> hold_out(const Samples& samples) {
 }
 
 Slice Slice::to(at::Device device) const {
-  return {images.to(device), labels.defined() ? labels.to(device) : labels, key};
+  Slice moved = *this;
+  if (labels.defined()) moved.labels = labels.to(device);
+  for (auto* tensors : {&moved.inputs, &moved.targets}) {
+    for (at::Tensor& tensor : *tensors)
+      tensor = tensor.is_floating_point() ? tensor.to(device) : tensor;
+  }
+  return moved;
 }
 
 std::int64_t Slicing::count() const {
@@ -82,15 +94,23 @@ at::Tensor blank_input(const Preprocessing& how, std::int64_t count) {
 
 Slice load_slice(const Samples& samples, const std::vector<Pick>& picks, const Preprocessing& how,
                  Augmentation augmentation) {
-  Slice slice{blank_input(how, std::ssize(picks))};
-  if (samples.labelled()) slice.labels = at::empty({std::ssize(picks)}, at::kLong);
-  const std::size_t image_size = how.height * how.width * how.channel_count();
-  for (std::size_t i = 0; i < picks.size(); ++i) {
-    preprocess(samples.image(picks[i].index), how, augmentation, picks[i].key,
-               {slice.images.data_ptr<float>() + i * image_size, image_size});
-    if (samples.labelled())
-      slice.labels.data_ptr<std::int64_t>()[i] = samples.label(picks[i].index);
+  Slice slice;
+  Ints labels;
+  Ints places;
+  for (const Pick& pick : picks) {
+    if (samples.labelled()) labels.push_back(samples.label(pick.index));
+    places.push_back(samples.place_in_source(pick.index));
   }
+  if (samples.labelled()) slice.labels = int_tensor(labels);
+  if (samples.arrays() != nullptr) {
+    slice.inputs = samples.arrays()->load(places);
+    return slice;
+  }
+  auto* pixels = slice.inputs.emplace_back(blank_input(how, std::ssize(picks))).data_ptr<float>();
+  const std::size_t image_size = how.height * how.width * how.channel_count();
+  for (std::size_t i = 0; i < picks.size(); ++i)
+    preprocess(samples.image(picks[i].index), how, augmentation, picks[i].key,
+               {pixels + i * image_size, image_size});
   return slice;
 }
 

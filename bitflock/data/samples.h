@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "bitflock/data/array_samples.h"
 #include "bitflock/data/file_list.h"
 #include "bitflock/data/preprocess.h"
 
@@ -27,16 +28,20 @@ class ImageSource {
 
 std::shared_ptr<const ImageSource> image_files(FileList paths);
 
-/// Images in a fixed order, with or without labels.
+/// Images or arrays in a fixed order, with or without labels.
 class Samples {
  public:
   Samples() = default;
   /// All of the source. `labels` is empty, or holds one class for each image.
   Samples(std::shared_ptr<const ImageSource> source, std::vector<std::int64_t> labels);
+  Samples(std::shared_ptr<const ArraySamples> arrays, std::vector<std::int64_t> labels);
 
   [[nodiscard]] std::int64_t size() const { return std::ssize(indices_); }
   [[nodiscard]] bool labelled() const { return !labels_.empty(); }
   [[nodiscard]] Image image(std::int64_t index) const { return source_->load(indices_[index]); }
+  /// Null for images.
+  [[nodiscard]] const ArraySamples* arrays() const { return arrays_.get(); }
+  [[nodiscard]] std::int64_t place_in_source(std::int64_t index) const { return indices_[index]; }
   [[nodiscard]] std::int64_t label(std::int64_t index) const { return labels_[index]; }
 
   /// `count` samples drawn by the key (all, if there are fewer), and the rest. Both keep their
@@ -47,6 +52,7 @@ class Samples {
 
  private:
   std::shared_ptr<const ImageSource> source_;
+  std::shared_ptr<const ArraySamples> arrays_;
   std::vector<std::int64_t> indices_;
   std::vector<std::int64_t> labels_;
 };
@@ -56,11 +62,12 @@ std::pair<Samples, Samples> hold_out(const Samples& samples);
 
 /// What one lane computes on at a time.
 struct Slice {
-  at::Tensor images;  // as the model takes them
-  at::Tensor labels;  // undefined if there are none
-  Key key{0};         // of the random numbers that computing on it needs
+  std::vector<at::Tensor> inputs;   // the images, or an array for each input; a row for each sample
+  at::Tensor labels;                // undefined if there are none
+  Key key{0};                       // of the random numbers that computing on it needs
+  std::vector<at::Tensor> targets;  // what a part of a model is to give for these inputs
 
-  [[nodiscard]] std::int64_t size() const { return images.size(0); }
+  [[nodiscard]] std::int64_t size() const { return inputs.front().size(0); }
   [[nodiscard]] Slice to(at::Device device) const;
 };
 

@@ -48,7 +48,7 @@ ConvBackward::ConvBackward(const ConvShape& shape, const Value& weights, at::Ten
   if (method_ == Method::depthwise) {
     weights_ = depthwise_taps(real);
   } else if (method_ == Method::libtorch || method_ == Method::float32) {
-    weights_ = real.to(method_ == Method::libtorch ? at::kBFloat16 : at::kFloat);
+    weights_ = channels_last(real.to(method_ == Method::libtorch ? at::kBFloat16 : at::kFloat));
   } else if constexpr (kernels::kHasDenseConv) {
     if (method_ == Method::dense_int8) {
       panels_ = kernels::backward_panels(shape, codes);

@@ -14,37 +14,20 @@
 #include "bitflock/exec/operators.h"
 
 namespace bitflock {
-namespace {
-
-// The part of the graph between the fed and the wanted tensors.
-Graph requested_part(Graph graph, const Request& request) {
-  const auto is_fed = [&](const std::string& name) {
-    return std::ranges::find(request.fed, name) != request.fed.end();
-  };
-  std::erase_if(graph.nodes,
-                [&](const Node& node) { return std::ranges::all_of(node.outputs, is_fed); });
-  std::erase_if(graph.initializers, [&](const auto& entry) { return is_fed(entry.first); });
-  graph.inputs.clear();
-  graph.outputs.clear();
-  for (const std::string& name : request.fed) graph.inputs.push_back({name});
-  for (const std::string& name : request.wanted) graph.outputs.push_back({name});
-  prune(graph);
-  return graph;
-}
-
-}  // namespace
-
 Executor::Executor(const Graph& graph, const Runtime& runtime, Request request)
     : runtime_(runtime), request_(std::move(request)) {
   if (request_.wanted.empty()) request_.wanted = graph.output_names();
   if (request_.fed.empty()) {
     for (const Port& input : graph.inputs) request_.fed.push_back(input.name);
   }
-  const Graph part = requested_part(graph, request_);
+  for (const Port& input : graph.inputs) {
+    if (input.shape) declared_ranks_[input.name] = std::ssize(*input.shape);
+  }
+  const Graph part = part_between(graph, request_.fed, request_.wanted);
   slot("");  // stays empty, for optional inputs
   for (const auto& [name, value] : part.initializers) {
-    const at::Tensor own = value.is_floating_point() ? value.to(runtime.device) : value;
-    initializers_[slot(name)] = {channels_last(own)};
+    initializers_[slot(name)] = {value.is_floating_point() ? channels_last(value.to(runtime.device))
+                                                           : value};
   }
   for (const std::string& name : request_.trainable) {
     const at::Tensor own = channels_last(graph.initializers.at(name).to(runtime.device)).clone();
@@ -62,7 +45,9 @@ std::size_t Executor::slot(const std::string& name) {
 void Executor::place(Steps steps) {
   std::set<std::size_t> from_images;
   for (const std::string& name : request_.fed) from_images.insert(slot(name));
-  const auto is_from_images = [&](std::size_t index) { return from_images.contains(index); };
+  const auto is_from_images = [&](std::size_t index) {
+    return index != 0 && from_images.contains(index);
+  };
   for (auto& step : steps) {
     Placed placed{std::move(step)};
     for (const std::string& name : placed.step->node().inputs) placed.inputs.push_back(slot(name));
@@ -134,7 +119,7 @@ void Executor::execute(const Placed& placed, const Packed* packed, Key key,
   }
   for (const std::size_t input : placed.released) values[input] = {};
   for (std::size_t i = 0; i < std::min(outputs.size(), placed.outputs.size()); ++i) {
-    values[placed.outputs[i]] = std::move(outputs[i]);
+    if (placed.outputs[i] != 0) values[placed.outputs[i]] = std::move(outputs[i]);
   }
 }
 
@@ -195,7 +180,10 @@ Tensors Executor::run(const Parameters& parameters, const Feeds& feeds, Key key)
 Tensors Executor::run_whole(const Parameters& parameters, const Feeds& feeds, Key key) const {
   std::vector<Value> values = parameters.values_;
   for (const std::string& name : request_.fed) {
-    values[slots_.at(name)] = {feeds.at(name).to(runtime_.device)};
+    const auto feed = feeds.find(name);
+    if (feed == feeds.end()) continue;
+    const at::Tensor& given = feed->second;
+    values[slots_.at(name)] = {given.is_floating_point() ? given.to(runtime_.device) : given};
   }
   for (std::size_t i = 0; i < image_side_.size(); ++i) {
     execute(image_side_[i], parameters.packed_[i].get(), key.with(static_cast<std::int64_t>(i)),
@@ -217,8 +205,11 @@ Tensors Executor::run_in_pieces(const Parameters& parameters, const Feeds& feeds
     // A short last piece is filled with repeats, whose results are dropped.
     const at::Tensor rows = at::arange(first, first + size, at::kLong).clamp_max(count - 1);
     Feeds piece;
-    for (const auto& [name, feed] : feeds)
-      piece[name] = feed.index_select(0, rows.to(feed.device()));
+    for (const auto& [name, feed] : feeds) {
+      const auto rank = declared_ranks_.find(name);
+      const bool lacks_batch_axis = rank != declared_ranks_.end() && rank->second < feed.dim();
+      piece[name] = lacks_batch_axis ? feed[first] : feed.index_select(0, rows.to(feed.device()));
+    }
     const Tensors results = run_whole(parameters, piece, key.with(first));
     for (std::size_t i = 0; i < results.size(); ++i) {
       const bool by_image = results[i].dim() > 0 && results[i].size(0) == size;
@@ -227,7 +218,15 @@ Tensors Executor::run_in_pieces(const Parameters& parameters, const Feeds& feeds
     }
   }
   Tensors joined;
-  for (const Tensors& parts : pieces) joined.push_back(at::cat(parts));
+  for (Tensors& parts : pieces) {
+    // What depends on the data for its size, such as a list of boxes, has no axis to join along.
+    const bool alike = std::ranges::all_of(parts, [&](const at::Tensor& part) {
+      return part.sizes().slice(1) == parts.front().sizes().slice(1);
+    });
+    if (!alike)
+      throw InputError("the model's outputs differ in size between samples; give it one at a time");
+    joined.push_back(at::cat(parts));
+  }
   return joined;
 }
 

@@ -89,15 +89,15 @@ class Executor {
   Runtime runtime_;
   Request request_;
   std::map<std::string, std::size_t> slots_;
+  std::map<std::string, std::int64_t> declared_ranks_;
   std::vector<Value> initializers_;  // [slots]
   std::vector<Placed> parameter_side_;
   std::vector<Placed> image_side_;
   std::vector<Branch> branches_;
 };
 
-/// Finds out how a model takes slices, by running it on images like `example` ([1, ...]).
-/// This also shows, before any work, that every node can run.
-Batching probe_batching(const Graph& graph, Runtime runtime, const at::Tensor& example,
-                        Lanes& lanes);
+/// Finds out how a model takes slices, by running it on samples like the one in `example`.
+/// This also shows, before any work, that every node in front of its tail can run.
+Batching probe_batching(const Graph& graph, Runtime runtime, const Feeds& example, Lanes& lanes);
 
 }  // namespace bitflock

@@ -6,6 +6,8 @@
 
 #include "bitflock/exec/float_conv.h"
 #include "bitflock/exec/integer/steps.h"
+#include "bitflock/graph/flow.h"
+#include "bitflock/graph/layers.h"
 #include "bitflock/kernels/max_pool.h"
 
 namespace bitflock {
@@ -14,7 +16,7 @@ namespace {
 class Fuser {
  public:
   Fuser(const Graph& graph, const Runtime& runtime)
-      : graph_(graph), runtime_(runtime), links_(graph) {}
+      : graph_(graph), runtime_(runtime), links_(graph), flow_(graph) {}
 
   /// The integer step that starts at this node, or null. Later nodes may become part of it.
   std::unique_ptr<const Step> fuse_integer(const Node& node) {
@@ -22,7 +24,10 @@ class Fuser {
     if (quantizes_weights(&node)) return quantize_weights_step(renamed(node));
     const Node* source = node.has_input(0) ? links_.producer(node.inputs[0]) : nullptr;
     const std::optional<Tail> tail = tail_after(node);
-    if (!quantizes_activation(source) || !tail) return nullptr;
+    if (!quantizes_activation(source)) return nullptr;
+    if (multiplies(node) && (node.op != "Conv" || !tail))
+      return fuse_product(node, renamed(node), *source, nullptr);
+    if (!tail) return nullptr;
     Node fused = renamed(node);
     fused.outputs = tail->quantizer->outputs;
     std::unique_ptr<const Step> step = fuse_layer(node, std::move(fused), *source, *tail);
@@ -40,7 +45,7 @@ class Fuser {
       return nullptr;
     }
     const Node* next = links_.sole_reader(node.outputs[0]);
-    const std::optional<Bounds> bounds = for_training ? std::nullopt : bounds_of(next);
+    const std::optional<Bounds> bounds = for_training ? std::nullopt : bounds_of(graph_, next);
     Node fused = node;
     fused.name = node.label();
     if (bounds) fused.outputs = (*absorbed_.insert(next).first)->outputs;
@@ -62,43 +67,41 @@ class Fuser {
     return node;
   }
 
+  // Signed codes are carried as unsigned ones around a higher zero point.
   [[nodiscard]] Encoding encoding_of(const Node& quantizer) const {
-    return {.spec = QuantizerSpec::of(quantizer), .gradient_type = runtime_.gradient_type()};
+    const QuantizerSpec spec = QuantizerSpec::of(quantizer);
+    const std::int64_t shift = spec.low < 0 ? 128 : 0;
+    return {.spec = {spec.low + shift, spec.high + shift, spec.zero_point + shift},
+            .gradient_type = runtime_.gradient_type()};
   }
 
   [[nodiscard]] bool quantizes_activation(const Node* node) const {
     if (node == nullptr || node->op != kQuantizer) return false;
     const at::Tensor scale = graph_.constant(*node, 1);
-    return QuantizerSpec::of(*node).code_type() == at::kByte && scale.defined() &&
-           scale.numel() == 1 && !graph_.constant(*node, 0).defined();
+    return QuantizerSpec::of(*node).bits() <= 8 && scale.defined() && scale.numel() == 1 &&
+           flow_.varies(node->inputs[0]);
+  }
+
+  // The initializer that it quantizes, perhaps times the gains of a batch normalization.
+  [[nodiscard]] at::Tensor weights_under(const Node& quantizer) const {
+    const Node* gain = links_.producer(quantizer.inputs[0]);
+    const bool gained = gain != nullptr && gain->op == "Mul" && !flow_.varies(gain->outputs[0]);
+    return graph_.constant(gained ? *gain : quantizer, 0);
   }
 
   [[nodiscard]] bool quantizes_weights(const Node* node) const {
     if (node == nullptr || node->op != kQuantizer) return false;
     const QuantizerSpec spec = QuantizerSpec::of(*node);
-    const at::Tensor weights = graph_.constant(*node, 0);
-    return spec.code_type() == at::kChar && spec.zero_point == 0 && spec.axis == 0 &&
-           weights.defined() && weights.scalar_type() == at::kFloat && weights.dim() > 1 &&
-           weights.numel() > 0 && graph_.constant(*node, 1).defined();
-  }
-
-  // Nothing unless the node is a Relu, or a Clip between constants.
-  [[nodiscard]] std::optional<Bounds> bounds_of(const Node* node) const {
-    if (node != nullptr && node->op == "Relu") return Bounds{.floor = 0};
-    if (node == nullptr || node->op != "Clip") return std::nullopt;
-    Bounds bounds;
-    for (const std::size_t input : {1, 2}) {
-      if (!node->has_input(input)) continue;
-      const at::Tensor bound = graph_.constant(*node, input);
-      if (!bound.defined() || bound.numel() != 1) return std::nullopt;
-      (input == 1 ? bounds.floor : bounds.ceiling) = bound.item<float>();
-    }
-    return bounds.floor <= bounds.ceiling ? std::optional(bounds) : std::nullopt;
+    const at::Tensor weights = weights_under(*node);
+    return spec.code_type() == at::kChar && spec.zero_point == 0 && weights.defined() &&
+           (spec.axis == 0 || (spec.axis == 1 && weights.dim() == 2)) &&
+           weights.scalar_type() == at::kFloat && weights.dim() > 1 && weights.numel() > 0 &&
+           graph_.constant(*node, 1).defined();
   }
 
   [[nodiscard]] std::optional<Tail> tail_after(const Node& node) const {
     const Node* next = links_.sole_reader(node.outputs[0]);
-    const std::optional<Bounds> bounds = bounds_of(next);
+    const std::optional<Bounds> bounds = bounds_of(graph_, next);
     const Node* quantizer = bounds ? links_.sole_reader(next->outputs[0]) : next;
     if (!quantizes_activation(quantizer)) return std::nullopt;
     Tail tail{bounds ? next : nullptr, quantizer, encoding_of(*quantizer)};
@@ -106,24 +109,49 @@ class Fuser {
     return tail;
   }
 
+  [[nodiscard]] std::unique_ptr<const Step> fuse_product(const Node& node, Node fused,
+                                                         const Node& source,
+                                                         const Tail* tail) const {
+    const Node* quantizer = node.has_input(1) ? links_.producer(node.inputs[1]) : nullptr;
+    if (!quantizes_weights(quantizer) || node.op == "ConvTranspose") return nullptr;
+    const at::Tensor weights = weights_under(*quantizer);
+    const std::int64_t axis = output_axis(node, weights);
+    const bool by_filter =
+        QuantizerSpec::of(*quantizer).axis == axis || graph_.constant(*quantizer, 1).numel() == 1;
+    if (weights.dim() != (node.op == "Conv" ? 4 : 2) || !by_filter) return nullptr;
+    if (node.has_input(2)) {
+      const Node* rounding = links_.producer(node.inputs[2]);
+      const at::Tensor bias = rounding != nullptr && rounding->op == kBiasQuantizer
+                                  ? graph_.constant(*rounding, 0)
+                                  : graph_.constant(node, 2);
+      if (!bias.defined() || bias.sizes() != Ints{weights.size(axis)}) return nullptr;
+    }
+    fused.inputs.resize(3);
+    fused.inputs.insert(fused.inputs.end(), {source.inputs[1], quantizer->inputs[1]});
+    if (tail != nullptr) fused.inputs.push_back(tail->quantizer->inputs[1]);
+    if (node.op == "Conv")
+      return conv_step(std::move(fused),
+                       tail != nullptr ? std::optional(tail->encoding) : std::nullopt, runtime_);
+    const bool plain = node.integer("transA", 0) == 0 && node.attribute<float>("alpha", 1) == 1 &&
+                       node.attribute<float>("beta", 1) == 1;
+    // Longer rows could overflow the 32-bit sums.
+    constexpr std::int64_t kLongestRow = 1 << 16;
+    return plain && weights.size(1 - axis) <= kLongestRow ? matrix_step(fused, axis, runtime_)
+                                                          : nullptr;
+  }
+
   [[nodiscard]] std::unique_ptr<const Step> fuse_layer(const Node& node, Node fused,
                                                        const Node& source, const Tail& tail) const {
     const std::string& output_scale = tail.quantizer->inputs[1];
-    if (node.op == "Conv" && node.has_input(1)) {
-      const Node* weights = links_.producer(node.inputs[1]);
-      if (!quantizes_weights(weights) || graph_.constant(*weights, 0).dim() != 4) return nullptr;
-      const Node* bias = node.has_input(2) ? links_.producer(node.inputs[2]) : nullptr;
-      if (node.has_input(2) && (bias == nullptr || bias->op != kBiasQuantizer)) return nullptr;
-      fused.inputs.resize(3);
-      fused.inputs.insert(fused.inputs.end(), {source.inputs[1], weights->inputs[1], output_scale});
-      return conv_step(std::move(fused), tail.encoding, runtime_);
-    }
+    if (node.op == "Conv") return fuse_product(node, std::move(fused), source, &tail);
     if (node.op == "MaxPool") {
       const bool keeps_codes = tail.activation == nullptr && output_scale == source.inputs[1] &&
-                               QuantizerSpec::of(source) == tail.encoding.spec;
-      const std::int64_t taps = c10::multiply_integers(node.attribute<Ints>("kernel_shape"));
-      return keeps_codes && taps <= kernels::kMostPoolTaps ? max_pool_step(std::move(fused))
-                                                           : nullptr;
+                               encoding_of(source).spec == tail.encoding.spec;
+      const auto kernel = node.attribute<Ints>("kernel_shape");
+      return keeps_codes && kernel.size() == 2 &&
+                     c10::multiply_integers(kernel) <= kernels::kMostPoolTaps
+                 ? max_pool_step(std::move(fused))
+                 : nullptr;
     }
     fused.inputs.push_back(output_scale);
     if (node.op == "Add" && node.inputs.size() == 2 &&
@@ -137,10 +165,24 @@ class Fuser {
   const Graph& graph_;
   const Runtime& runtime_;
   Links links_;
+  Flow flow_;
   std::set<const Node*> absorbed_;
 };
 
 }  // namespace
+
+std::optional<Bounds> bounds_of(const Graph& graph, const Node* node) {
+  if (node != nullptr && node->op == "Relu") return Bounds{.floor = 0};
+  if (node == nullptr || node->op != "Clip") return std::nullopt;
+  Bounds bounds;
+  for (const std::size_t input : {1, 2}) {
+    if (!node->has_input(input)) continue;
+    const at::Tensor bound = graph.constant(*node, input);
+    if (!bound.defined() || bound.numel() != 1) return std::nullopt;
+    (input == 1 ? bounds.floor : bounds.ceiling) = bound.item<float>();
+  }
+  return bounds.floor <= bounds.ceiling ? std::optional(bounds) : std::nullopt;
+}
 
 Steps plan_steps(const Graph& graph, const Runtime& runtime, bool for_training) {
   const bool integer = runtime.integer && runtime.device.is_cpu();

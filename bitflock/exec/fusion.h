@@ -10,4 +10,7 @@ namespace bitflock {
 /// A float Conv takes its activation in too, unless a backward pass will follow.
 Steps plan_steps(const Graph& graph, const Runtime& runtime, bool for_training);
 
+/// Nothing unless the node is a Relu, or a Clip between constants.
+std::optional<Bounds> bounds_of(const Graph& graph, const Node* node);
+
 }  // namespace bitflock

@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include "bitflock/graph/flow.h"
+
 namespace bitflock {
 namespace {
 
@@ -9,7 +11,9 @@ const std::map<std::string_view, Operator>& table() {
   static const auto by_name = [] {
     std::map<std::string_view, Operator> all;
     for (const auto& part :
-         {arithmetic_operators(), layer_operators(), quantization_operators(), shape_operators()}) {
+         {arithmetic_operators(), control_operators(), indexing_operators(), layer_operators(),
+          normalization_operators(), quantization_operators(), reduction_operators(),
+          resampling_operators(), selection_operators(), shape_operators()}) {
       for (const Operator& entry : part) all.emplace(entry.name, entry);
     }
     return all;
@@ -33,6 +37,7 @@ void blame(const Node& node) {
 
 Tensors run_node(const OpCall& call) {
   try {
+    TORCH_CHECK(is_supported(call.node.op), "bitflock only carries this operator through");
     const Operator& entry = table().at(call.node.op);
     for (std::size_t i = 0; i < entry.required_inputs; ++i) {
       TORCH_CHECK(call[i].defined(), "its input ", i, " is missing");
@@ -43,18 +48,19 @@ Tensors run_node(const OpCall& call) {
   }
 }
 
-Names supported_operators() {
-  Names names;
-  for (const auto& [name, entry] : table()) {
-    if (name.find('.') == std::string_view::npos) names.emplace_back(name);
-  }
-  return names;
-}
+bool is_supported(std::string_view op) { return table().contains(op); }
 
 std::map<std::string, Names> unsupported_nodes(const Graph& graph) {
   const Links links(graph);
+  const Flow flow(graph);
+  const Names outputs = graph.output_names();
   std::map<std::string, Names> unsupported;
   for (const Node& node : graph.nodes) {
+    if (flow.in_tail(node)) continue;
+    for (const Body& body : node.bodies()) {
+      for (const auto& [op, names] : unsupported_nodes(*body))
+        unsupported[op].insert(unsupported[op].end(), names.begin(), names.end());
+    }
     const auto found = table().find(node.op);
     // Our own operators are not for files to use.
     if (found == table().end() || node.op.find('.') != std::string::npos) {
@@ -62,7 +68,9 @@ std::map<std::string, Names> unsupported_nodes(const Graph& graph) {
       continue;
     }
     for (std::size_t i = found->second.most_outputs; i < node.outputs.size(); ++i) {
-      if (links.readers(node.outputs[i]).empty()) continue;
+      if (links.readers(node.outputs[i]).empty() &&
+          std::ranges::count(outputs, node.outputs[i]) == 0)
+        continue;
       unsupported[fmt::format("{} with output {}", node.op, i + 1)].push_back(node.label());
     }
   }

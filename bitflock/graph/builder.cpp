@@ -8,12 +8,15 @@
 
 namespace bitflock {
 
-Builder::Builder(Graph& graph) : graph_(graph) {
+Builder::Builder(Graph& graph) : graph_(graph) { reserve_names_of(graph); }
+
+void Builder::reserve_names_of(const Graph& graph) {
   for (const Port& input : graph.inputs) taken_.insert(input.name);
   for (const auto& [name, value] : graph.initializers) taken_.insert(name);
   for (const Node& node : graph.nodes) {
     taken_.insert(node.name);
     taken_.insert(node.outputs.begin(), node.outputs.end());
+    for (const Body& body : node.bodies()) reserve_names_of(*body);
   }
 }
 

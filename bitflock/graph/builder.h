@@ -24,6 +24,8 @@ class Builder {
   std::vector<Node> take_nodes();
 
  private:
+  void reserve_names_of(const Graph& graph);
+
   Graph& graph_;
   std::set<std::string> taken_;
 };

@@ -8,6 +8,18 @@
 
 namespace bitflock {
 
+std::vector<Body> Node::bodies() const {
+  std::vector<Body> found;
+  for (const auto& [key, value] : attributes) {
+    if (const Body* body = std::get_if<Body>(&value)) found.push_back(*body);
+  }
+  return found;
+}
+
+bool Node::is_any_of(std::initializer_list<std::string_view> ops) const {
+  return std::ranges::find(ops, op) != ops.end();
+}
+
 std::string Port::shape_text() const {
   if (!shape) return "(shape not declared)";
   Names sizes;
@@ -60,6 +72,14 @@ const Node* Links::sole_reader(const std::string& tensor) const {
   return found.readers.size() == 1 && !found.is_output ? found.readers.front() : nullptr;
 }
 
+void rename_tensor(Graph& graph, const std::string& from, const std::string& to) {
+  for (Node& node : graph.nodes) {
+    std::ranges::replace(node.inputs, from, to);
+    std::ranges::replace(node.outputs, from, to);
+  }
+  if (auto entry = graph.initializers.extract(from)) graph.initializers[to] = entry.mapped();
+}
+
 void prune(Graph& graph) {
   std::set<std::string> needed;
   for (const Port& output : graph.outputs) needed.insert(output.name);
@@ -74,6 +94,21 @@ void prune(Graph& graph) {
   std::erase_if(graph.nodes,
                 [&](const Node& node) { return std::ranges::none_of(node.outputs, is_needed); });
   std::erase_if(graph.initializers, [&](const auto& entry) { return !is_needed(entry.first); });
+}
+
+Graph part_between(Graph graph, const Names& inputs, const Names& outputs) {
+  const auto is_given = [&](const std::string& name) {
+    return std::ranges::count(inputs, name) > 0;
+  };
+  std::erase_if(graph.nodes,
+                [&](const Node& node) { return std::ranges::any_of(node.outputs, is_given); });
+  std::erase_if(graph.initializers, [&](const auto& entry) { return is_given(entry.first); });
+  graph.inputs.clear();
+  graph.outputs.clear();
+  for (const std::string& name : inputs) graph.inputs.push_back({name, at::ScalarType::Undefined});
+  for (const std::string& name : outputs) graph.outputs.push_back({name});
+  prune(graph);
+  return graph;
 }
 
 }  // namespace bitflock

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -16,14 +17,20 @@ namespace bitflock {
 
 using Ints = std::vector<std::int64_t>;
 using Names = std::vector<std::string>;
-using Attribute =
-    std::variant<std::int64_t, float, std::string, Ints, std::vector<float>, at::Tensor>;
+struct Graph;
+/// A branch of an If, or the body of a Loop.
+using Body = std::shared_ptr<const Graph>;
+using Attribute = std::variant<std::int64_t, float, std::string, Ints, std::vector<float>, Names,
+                               at::Tensor, Body>;
 using Attributes = std::map<std::string, Attribute, std::less<>>;
 
 /// Working graphs spell their operators as this opset does. Later ones only add types and options.
 inline constexpr std::int64_t kWorkingOpset = 18;
 /// The oldest file format that knows that opset, so that as many runtimes as possible load it.
 inline constexpr std::int64_t kWorkingIrVersion = 8;
+/// The first opset with codes of 4 and 16 bits, and its file format.
+inline constexpr std::int64_t kMoreCodesOpset = 21;
+inline constexpr std::int64_t kMoreCodesIrVersion = 10;
 
 // Our own operators. They exist only in working graphs; `freeze` replaces them.
 
@@ -31,8 +38,10 @@ inline constexpr std::int64_t kWorkingIrVersion = 8;
 /// several elements runs along `axis`.
 inline constexpr std::string_view kQuantizer = "bitflock.Quantizer";
 /// (bias, input scale, weight scale) -> the bias rounded to the step of its layer's integer sums.
+/// A file stores those steps, or with `as_float` their real values.
 inline constexpr std::string_view kBiasQuantizer = "bitflock.BiasQuantizer";
 /// BatchNormalization by the slice's statistics, with their mean and variance as further outputs.
+/// While a sixth input is not zero, it takes the running statistics instead.
 inline constexpr std::string_view kLiveBatchNorm = "bitflock.LiveBatchNorm";
 
 struct Node {
@@ -41,7 +50,11 @@ struct Node {
   Names inputs;  // an empty name is an optional input that was left out
   Names outputs;
   Attributes attributes;
+  /// The last inputs are what its bodies read from outside. They know them by these names.
+  Names captures;
 
+  [[nodiscard]] std::vector<Body> bodies() const;
+  [[nodiscard]] bool is_any_of(std::initializer_list<std::string_view> ops) const;
   [[nodiscard]] bool has_input(std::size_t index) const {
     return index < inputs.size() && !inputs[index].empty();
   }
@@ -72,6 +85,7 @@ struct Port {
   std::string name;
   at::ScalarType type = at::kFloat;
   std::optional<std::vector<Dimension>> shape;
+  std::string other_type;  // in a body: the stored type of what is no tensor
 
   /// Such as "[N,3,32,32]".
   [[nodiscard]] std::string shape_text() const;
@@ -82,6 +96,7 @@ struct Graph {
   std::string name;
   std::int64_t opset = kWorkingOpset;
   std::int64_t ir_version = kWorkingIrVersion;
+  std::map<std::string, std::int64_t> domains;  // the versions of other opsets
   std::vector<Port> inputs;
   std::vector<Port> outputs;
   std::vector<Node> nodes;  // each after those that it reads from
@@ -115,7 +130,21 @@ class Links {
   std::map<std::string, Entry> entries_;
 };
 
+/// Replaces each of the node's bodies by `rewrite(body)`.
+template <class Rewrite>
+void rewrite_bodies(Node& node, Rewrite rewrite) {
+  for (auto& [key, value] : node.attributes) {
+    if (Body* body = std::get_if<Body>(&value)) *body = std::make_shared<Graph>(rewrite(**body));
+  }
+}
+
+/// Wherever a node makes or reads it. The graph's inputs and outputs keep their names.
+void rename_tensor(Graph& graph, const std::string& from, const std::string& to);
+
 /// Drops the nodes and initializers that no output needs.
 void prune(Graph& graph);
+
+/// What leads from any tensors to any others. Its inputs declare no type.
+Graph part_between(Graph graph, const Names& inputs, const Names& outputs);
 
 }  // namespace bitflock

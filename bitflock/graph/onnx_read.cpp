@@ -7,6 +7,7 @@
 #include <cstring>
 #include <set>
 
+#include "bitflock/graph/nibbles.h"
 #include "bitflock/graph/onnx_file.h"
 
 namespace bitflock {
@@ -16,7 +17,7 @@ using onnx::AttributeProto;
 using onnx::TensorProto;
 using TypePair = std::pair<int, at::ScalarType>;
 
-constexpr std::array<TypePair, 10> kTypes = {{
+constexpr std::array<TypePair, 13> kTypes = {{
     {TensorProto::FLOAT, at::kFloat},
     {TensorProto::UINT8, at::kByte},
     {TensorProto::INT8, at::kChar},
@@ -27,6 +28,9 @@ constexpr std::array<TypePair, 10> kTypes = {{
     {TensorProto::FLOAT16, at::kHalf},
     {TensorProto::DOUBLE, at::kDouble},
     {TensorProto::BFLOAT16, at::kBFloat16},
+    {TensorProto::UINT16, at::kUInt16},
+    {21, kUInt4},  // newer than the schema that we link
+    {22, kInt4},
 }};
 
 bool is_onnx_domain(const std::string& domain) { return domain.empty() || domain == "ai.onnx"; }
@@ -98,6 +102,15 @@ at::Tensor read_tensor(const TensorProto& proto) {
     if (bytes > 0) std::memcpy(tensor.data_ptr(), field.data(), bytes);
     return tensor;
   };
+  if (is_four_bit(type)) {
+    const std::string pairs =
+        proto.has_raw_data() ? proto.raw_data()
+                             : std::string(proto.int32_data().begin(), proto.int32_data().end());
+    if (static_cast<double>(pairs.size()) != std::ceil(count / 2))
+      throw InputError("tensor '{}' holds {} bytes, which do not fit its shape", proto.name(),
+                       pairs.size());
+    return unpack_nibbles(pairs, shape, type);
+  }
   if (proto.has_raw_data()) return copy(proto.raw_data(), type);
   if (type == at::kFloat) return copy(proto.float_data(), type);
   if (type == at::kLong) return copy(proto.int64_data(), type);
@@ -106,7 +119,9 @@ at::Tensor read_tensor(const TensorProto& proto) {
   return c10::isFloatingType(type) ? words.to(at::kShort).view(type) : words.to(type);
 }
 
-// Nothing for sub-graphs and the like: only operators that we do not run have them.
+Graph read_body(const onnx::GraphProto& proto);
+
+// Nothing for sparse tensors and the like: only operators that we do not run have them.
 std::optional<Attribute> read_attribute(const AttributeProto& proto) {
   switch (proto.type()) {
     case AttributeProto::INT:
@@ -121,9 +136,33 @@ std::optional<Attribute> read_attribute(const AttributeProto& proto) {
       return std::vector<float>(proto.floats().begin(), proto.floats().end());
     case AttributeProto::TENSOR:
       return read_tensor(proto.t());
+    case AttributeProto::STRINGS:
+      return Names(proto.strings().begin(), proto.strings().end());
+    case AttributeProto::GRAPH:
+      return std::make_shared<const Graph>(read_body(proto.g()));
     default:
       return std::nullopt;
   }
+}
+
+std::set<std::string> given_names(const Graph& graph) {
+  std::set<std::string> known = {""};
+  for (const Port& input : graph.inputs) known.insert(input.name);
+  for (const auto& [name, value] : graph.initializers) known.insert(name);
+  return known;
+}
+
+void capture(Node& node, const Graph& body) {
+  std::set<std::string> known = given_names(body);
+  known.insert(node.captures.begin(), node.captures.end());
+  const auto use = [&](const std::string& name) {
+    if (known.insert(name).second) node.inputs.push_back(node.captures.emplace_back(name));
+  };
+  for (const Node& inner : body.nodes) {
+    std::ranges::for_each(inner.inputs, use);
+    known.insert(inner.outputs.begin(), inner.outputs.end());
+  }
+  std::ranges::for_each(body.output_names(), use);
 }
 
 Node read_node(const onnx::NodeProto& proto) {
@@ -137,12 +176,15 @@ Node read_node(const onnx::NodeProto& proto) {
   for (const AttributeProto& attribute : proto.attribute()) {
     if (auto value = read_attribute(attribute)) node.attributes[attribute.name()] = *value;
   }
+  for (const Body& body : node.bodies()) capture(node, *body);
   return node;
 }
 
 Port read_port(const onnx::ValueInfoProto& proto) {
-  if (!proto.type().has_tensor_type()) throw InputError("'{}' is not a tensor", proto.name());
   const auto& type = proto.type().tensor_type();
+  if (type.elem_type() == TensorProto::UNDEFINED)
+    return {proto.name(), at::ScalarType::Undefined, std::nullopt,
+            proto.type().SerializeAsString()};
   Port port{proto.name(), scalar_type_from_onnx(type.elem_type())};
   if (!type.has_shape()) return port;
   port.shape.emplace();
@@ -153,10 +195,13 @@ Port read_port(const onnx::ValueInfoProto& proto) {
   return port;
 }
 
+void check_ports(const std::vector<Port>& ports) {
+  const auto other = std::ranges::find(ports, at::ScalarType::Undefined, &Port::type);
+  if (other != ports.end()) throw InputError("'{}' is not a tensor", other->name);
+}
+
 void check_links(const Graph& graph) {
-  std::set<std::string> known = {""};
-  for (const Port& input : graph.inputs) known.insert(input.name);
-  for (const auto& [name, value] : graph.initializers) known.insert(name);
+  std::set<std::string> known = given_names(graph);
   for (const Node& node : graph.nodes) {
     for (const std::string& input : node.inputs) {
       if (!known.contains(input)) {
@@ -181,21 +226,41 @@ NamedTensors read_initializers(const onnx::GraphProto& proto) {
   return tensors;
 }
 
-Graph read_graph(const onnx::ModelProto& model) {
-  Graph graph{.name = model.graph().name(), .opset = 0, .ir_version = model.ir_version()};
-  for (const auto& opset : model.opset_import()) {
-    if (is_onnx_domain(opset.domain())) graph.opset = opset.version();
-  }
-  for (const auto& entry : model.metadata_props()) graph.metadata[entry.key()] = entry.value();
-  graph.initializers = read_initializers(model.graph());
-  for (const auto& input : model.graph().input()) {
+Graph read_body(const onnx::GraphProto& proto) {
+  Graph graph{.name = proto.name(), .initializers = read_initializers(proto)};
+  for (const auto& input : proto.input()) {
     // Old exporters list the weights as inputs too.
     if (!graph.initializers.contains(input.name())) graph.inputs.push_back(read_port(input));
   }
-  for (const auto& output : model.graph().output()) graph.outputs.push_back(read_port(output));
-  for (const auto& node : model.graph().node()) graph.nodes.push_back(read_node(node));
+  for (const auto& output : proto.output()) graph.outputs.push_back(read_port(output));
+  for (const auto& node : proto.node()) graph.nodes.push_back(read_node(node));
+  return graph;
+}
+
+Graph read_graph(const onnx::ModelProto& model) {
+  Graph graph = read_body(model.graph());
+  graph.opset = 0;
+  graph.ir_version = model.ir_version();
+  for (const auto& opset : model.opset_import())
+    (is_onnx_domain(opset.domain()) ? graph.opset : graph.domains[opset.domain()]) =
+        opset.version();
+  for (const auto& entry : model.metadata_props()) graph.metadata[entry.key()] = entry.value();
+  check_ports(graph.inputs);
+  check_ports(graph.outputs);
   check_links(graph);
   return graph;
+}
+
+bool move_all_inside(onnx::GraphProto& graph, const fs::path& folder) {
+  bool changed = false;
+  for (TensorProto& tensor : *graph.mutable_initializer()) changed |= move_inside(tensor, folder);
+  for (auto& node : *graph.mutable_node()) {
+    for (AttributeProto& attribute : *node.mutable_attribute()) {
+      if (attribute.has_t()) changed |= move_inside(*attribute.mutable_t(), folder);
+      if (attribute.has_g()) changed |= move_all_inside(*attribute.mutable_g(), folder);
+    }
+  }
+  return changed;
 }
 
 }  // namespace
@@ -215,16 +280,7 @@ int onnx_type_of(at::ScalarType type) {
 std::string read_onnx_bytes(const fs::path& path) {
   std::string bytes = read_file(path, "model");
   onnx::ModelProto model = parse_message(bytes, path.string());
-  bool changed = false;
-  for (TensorProto& tensor : *model.mutable_graph()->mutable_initializer()) {
-    changed |= move_inside(tensor, path.parent_path());
-  }
-  for (auto& node : *model.mutable_graph()->mutable_node()) {
-    for (AttributeProto& attribute : *node.mutable_attribute()) {
-      if (attribute.has_t()) changed |= move_inside(*attribute.mutable_t(), path.parent_path());
-    }
-  }
-  if (!changed) return bytes;
+  if (!move_all_inside(*model.mutable_graph(), path.parent_path())) return bytes;
   if (model.ByteSizeLong() > kMaxFileBytes) {
     throw InputError("model '{}' is larger than the limit of 2 GiB", path.string());
   }

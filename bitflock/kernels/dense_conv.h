@@ -41,6 +41,9 @@ Panels forward_panels(const ConvShape& shape, std::span<const Weight> weights);
 /// Encodes (convolution of (codes - zero_point) + bias) * multiplier, exactly as `requantize` does.
 void dense_conv(const ConvShape& shape, std::span<const std::uint8_t> codes, int zero_point,
                 const Panels& weights, const Requantization& how, CodeOutput out);
+/// The bare sums, as `integer_conv` gives them.
+void dense_conv(const ConvShape& shape, std::span<const std::uint8_t> codes, int zero_point,
+                const Panels& weights, std::span<float> sums);
 /// Real is Bfloat16 or float.
 template <class Real>
 void dense_conv(const ConvShape& shape, std::span<const Real> input, const Panels& weights,

@@ -1,4 +1,6 @@
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
 #include <array>
@@ -6,6 +8,7 @@
 
 #include "bitflock/exec/quantizer.h"
 #include "bitflock/graph/builder.h"
+#include "bitflock/graph/layers.h"
 #include "bitflock/passes/passes.h"
 
 namespace bitflock {
@@ -20,24 +23,45 @@ bool has_constant_parameters(const Node& node, const Graph& graph) {
   });
 }
 
-std::int64_t filter_axis(const Node& layer) {
-  return layer.op == "Gemm" && layer.integer("transB", 0) == 0 ? 1 : 0;
+// y = x * gain + offset, for each channel.
+struct Affine {
+  at::Tensor gain;
+  at::Tensor offset;
+  std::string offset_name;
+};
+
+std::optional<Affine> affine_of(const Node& node, const Node& layer, const Graph& graph) {
+  const at::Tensor weights = graph.constant(layer, 1);
+  const std::int64_t channels = weights.size(output_axis(layer, weights));
+  const auto exact = [&](std::size_t input) { return graph.constant(node, input).to(at::kDouble); };
+  if (has_constant_parameters(node, graph) && exact(1).size(0) == channels) {
+    const at::Tensor gain = exact(1) / (exact(4) + node.attribute<float>("epsilon", 1e-5F)).sqrt();
+    return Affine{gain, exact(2) - exact(3) * gain, node.inputs[2]};
+  }
+  if (!node.is_any_of({"Add", "Mul"}) || node.inputs.size() != 2) return std::nullopt;
+  const std::size_t input = graph.constant(node, 0).defined() ? 0 : 1;
+  const at::Tensor given = graph.constant(node, input);
+  const std::int64_t axis = channel_axis(weights);
+  if (!given.defined() || given.dim() > weights.dim() || given.numel() != channels ||
+      given.dim() < -axis || given.size(axis) != channels)
+    return std::nullopt;
+  const at::Tensor values = exact(input).flatten();
+  return node.op == "Add" ? Affine{at::ones_like(values), values, node.inputs[input]}
+                          : Affine{values, at::zeros_like(values), node.inputs[input]};
 }
 
-bool can_absorb(const Node& layer, const Node& norm, const Graph& graph) {
-  const bool plain_gemm = layer.op == "Gemm" && layer.attribute<float>("beta", 1) == 1;
-  if ((layer.op != "Conv" && !plain_gemm) || !has_constant_parameters(norm, graph)) return false;
+bool can_absorb(const Node& layer, const Graph& graph) {
+  if (!is_weighted_layer(graph, layer) || layer.op == "MatMul" || !has_own_filters(layer) ||
+      layer.attribute<float>("beta", 1) != 1)
+    return false;
   const at::Tensor weights = graph.constant(layer, 1);
   const at::Tensor bias = graph.constant(layer, 2);
-  const at::IntArrayRef channels = graph.constant(norm, 1).sizes();
-  return weights.defined() && weights.dim() > 1 &&
-         weights.size(filter_axis(layer)) == channels[0] &&
-         (!layer.has_input(2) || (bias.defined() && bias.sizes() == channels));
+  return !layer.has_input(2) ||
+         (bias.defined() && bias.sizes() == Ints{weights.size(output_axis(layer, weights))});
 }
 
-}  // namespace
-
-Graph fold_batch_norm(Graph graph) {
+// Merges at most one node into each layer, and returns whether there was any.
+bool fold_once(Graph& graph) {
   const Graph original = graph;
   const Links links(original);
   Builder builder(graph);
@@ -46,31 +70,38 @@ Graph fold_batch_norm(Graph graph) {
   for (const Node& node : original.nodes) {
     if (folded.contains(&node)) continue;
     Node& layer = graph.nodes.emplace_back(node);
-    const Node* norm = links.sole_reader(node.outputs[0]);
-    if (norm == nullptr || !can_absorb(node, *norm, original)) continue;
-    const auto exact = [&](const Node& owner, std::size_t input) {
-      return original.constant(owner, input).to(at::kDouble);
-    };
-    const at::Tensor gain =
-        exact(*norm, 1) / (exact(*norm, 4) + norm->attribute<float>("epsilon", 1e-5F)).sqrt();
-    const at::Tensor weights = exact(node, 1);
-    const at::Tensor offset =
-        node.has_input(2) ? exact(node, 2) - exact(*norm, 3) : -exact(*norm, 3);
-    const at::ScalarType type = original.constant(node, 1).scalar_type();
+    const Node* next = links.sole_reader(node.outputs[0]);
+    if (next == nullptr || !can_absorb(node, original)) continue;
+    const std::optional<Affine> affine = affine_of(*next, node, original);
+    if (!affine) continue;
     // A tensor keeps its name, which train.freeze goes by, unless another node reads it too.
     const auto replace = [&](const std::string& name, const at::Tensor& value) {
-      if (links.sole_reader(name) == nullptr) return builder.constant(name, value.to(type));
-      graph.initializers[name] = value.to(type);
+      if (links.sole_reader(name) == nullptr) return builder.constant(name, value.to(at::kFloat));
+      graph.initializers[name] = value.to(at::kFloat);
       return name;
     };
-    layer.inputs = {node.inputs[0],
-                    replace(node.inputs[1], weights * along_axis(gain, weights, filter_axis(node))),
-                    replace(node.has_input(2) ? node.inputs[2] : norm->inputs[2],
-                            offset * gain + exact(*norm, 2))};
-    layer.outputs = {norm->outputs[0]};
-    folded.insert(norm);
+    const at::Tensor weights = original.constant(node, 1);
+    layer.name = node.label();
+    layer.inputs.resize(3);
+    if (next->op != "Add")
+      layer.inputs[1] = replace(
+          node.inputs[1], weights * along_axis(affine->gain, weights, output_axis(node, weights)));
+    layer.inputs[2] =
+        node.has_input(2)
+            ? replace(node.inputs[2], original.constant(node, 2) * affine->gain + affine->offset)
+            : replace(affine->offset_name, affine->offset);
+    layer.outputs = {next->outputs[0]};
+    folded.insert(next);
   }
   prune(graph);
+  return !folded.empty();
+}
+
+}  // namespace
+
+Graph fold_batch_norm(Graph graph) {
+  while (fold_once(graph)) {
+  }
   return graph;
 }
 

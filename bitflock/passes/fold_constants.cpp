@@ -1,42 +1,56 @@
 #include <algorithm>
-#include <set>
 #include <utility>
 
 #include "bitflock/exec/operators.h"
+#include "bitflock/graph/flow.h"
+#include "bitflock/graph/nibbles.h"
+#include "bitflock/graph/onnx_file.h"
 #include "bitflock/passes/passes.h"
 
 namespace bitflock {
 namespace {
 
 bool is_foldable(const Node& node, const Graph& graph) {
-  // Folding these would turn integer weights back into floats.
-  if (node.op == "DequantizeLinear" || node.op == "QuantizeLinear" || node.op == kQuantizer ||
-      node.op == kBiasQuantizer) {
+  // Folding these would turn integer weights back into floats, or into wider integers.
+  if (node.is_any_of({"DequantizeLinear", "QuantizeLinear", kQuantizer, kBiasQuantizer}))
     return false;
-  }
-  return std::ranges::all_of(node.inputs, [&](const std::string& input) {
-    return input.empty() || graph.initializers.contains(input);
-  });
+  const at::Tensor first = graph.constant(node, 0);
+  if (first.defined() && is_four_bit(first.scalar_type())) return false;
+  const bool may_give_sequence =
+      node.op.find("Sequence") != std::string::npos || !node.bodies().empty();
+  return is_supported(node.op) && !may_give_sequence &&
+         std::ranges::all_of(node.inputs, [&](const std::string& input) {
+           return input.empty() || graph.initializers.contains(input);
+         });
 }
 
-}  // namespace
+// This also unties equal weights, which exporters share through Identity nodes.
+void fold(const Node& node, Graph& graph) {
+  Tensors inputs;
+  for (std::size_t i = 0; i < node.inputs.size(); ++i) inputs.push_back(graph.constant(node, i));
+  const Tensors outputs = run_node({node, inputs});
+  for (std::size_t i = 0; i < std::min(outputs.size(), node.outputs.size()); ++i)
+    graph.initializers[node.outputs[i]] = outputs[i].contiguous();
+}
 
-Graph fold_constants(Graph graph) {
-  const Names output_names = graph.output_names();
-  const std::set<std::string> outputs(output_names.begin(), output_names.end());
+Graph fold_once(Graph graph) {
+  const Flow flow(graph);
+  const Names outputs = graph.output_names();
+  const auto is_output = [&](const std::string& name) {
+    return std::ranges::count(outputs, name) > 0;
+  };
   std::map<std::string, std::string> passed_on;
   for (Node& node : std::exchange(graph.nodes, {})) {
+    const bool casts_float_to_float = node.op == "Cast" && node.has_input(0) &&
+                                      flow.is_activation(node.inputs[0]) &&
+                                      node.integer("to", 0) == onnx_type_of(at::kFloat);
     for (std::string& input : node.inputs) {
       if (passed_on.contains(input)) input = passed_on[input];
     }
-    const bool makes_output = outputs.contains(node.outputs[0]);
+    const bool makes_output = std::ranges::any_of(node.outputs, is_output);
     if (!makes_output && is_foldable(node, graph)) {
-      // This also unties equal weights, which exporters share through Identity nodes.
-      Tensors inputs;
-      for (std::size_t i = 0; i < node.inputs.size(); ++i)
-        inputs.push_back(graph.constant(node, i));
-      graph.initializers[node.outputs[0]] = run_node({node, inputs}).front().contiguous();
-    } else if (!makes_output && node.op == "Identity") {
+      fold(node, graph);
+    } else if (!makes_output && (node.op == "Identity" || casts_float_to_float)) {
       passed_on[node.outputs[0]] = node.inputs.at(0);
     } else {
       graph.nodes.push_back(std::move(node));
@@ -44,6 +58,26 @@ Graph fold_constants(Graph graph) {
   }
   prune(graph);
   return graph;
+}
+
+}  // namespace
+
+Graph fold_constants(Graph graph) {
+  graph = fold_once(std::move(graph));
+  // Of its second input a CastLike needs only the type, so a constant that it casts stays one.
+  const Flow flow(graph);
+  bool changed = false;
+  for (Node& node : graph.nodes) {
+    if (node.op != "CastLike" || !node.has_input(1) || !flow.is_activation(node.inputs[1]))
+      continue;
+    node = {"Cast",
+            node.name,
+            {node.inputs[0]},
+            node.outputs,
+            {{"to", std::int64_t{onnx_type_of(at::kFloat)}}}};
+    changed = true;
+  }
+  return changed ? fold_once(std::move(graph)) : graph;
 }
 
 }  // namespace bitflock

@@ -9,8 +9,9 @@ Graph import_graph(Graph graph, const std::string& source) {
                      graph.opset, kOldestOpset);
   }
   prune(graph);
+  graph = widen_halves(upgrade_opset(std::move(graph)));
   require_supported(graph, source);
-  return thaw(fold_constants(upgrade_opset(std::move(graph))));
+  return thaw(fold_constants(std::move(graph)));
 }
 
 }  // namespace bitflock

@@ -14,14 +14,23 @@ inline constexpr std::int64_t kOldestOpset = 7;
 /// Q/DQ nodes turned into quantizers. Errors call the model `source`.
 Graph import_graph(Graph graph, const std::string& source);
 
-/// Spells old operators as the working opset does.
-Graph upgrade_opset(Graph graph);
+/// Spells older operators as that opset does.
+Graph upgrade_opset(Graph graph, std::int64_t opset = kWorkingOpset);
+
+/// What old runtimes read.
+inline constexpr std::int64_t kOldOpset = 11;
+/// A frozen float graph at that opset, if it has only common operators that existed then.
+std::optional<Graph> lower_opset(Graph graph);
+
+/// Makes 16-bit floats float32. Inputs and outputs keep their types, behind casts.
+Graph widen_halves(Graph graph);
 
 /// Computes the nodes that depend on no input, and drops those that only pass a tensor on.
 /// Nothing that depends on an input's size is folded, so dynamic sizes stay dynamic.
 Graph fold_constants(Graph graph);
 
-/// Merges each BatchNormalization into the Conv or Gemm before it, where nothing else reads that.
+/// Merges each BatchNormalization, and each Mul or Add by a constant for each channel, into the
+/// convolution or Gemm before it, where nothing else reads that.
 Graph fold_batch_norm(Graph graph);
 
 /// Makes the chosen BatchNormalization nodes use the statistics of each slice.
@@ -29,6 +38,8 @@ Graph make_batch_norm_live(Graph graph, const std::function<bool(const Node&)>& 
 
 /// Standard ONNX: quantizers become Q/DQ pairs and integer weights.
 Graph freeze(Graph graph);
+/// Ends the name of stored codes. It records their bits where their type does not.
+std::string codes_suffix(int bits);
 
 /// The reverse of `freeze` for quantizers. Q/DQ nodes that it cannot express stay as they are.
 Graph thaw(Graph graph);

@@ -1,12 +1,26 @@
 #include <ATen/TensorOperators.h>
 
+#include <algorithm>
+
 #include "bitflock/exec/operators.h"
 #include "bitflock/exec/quantizer.h"
 #include "bitflock/graph/builder.h"
+#include "bitflock/graph/nibbles.h"
 #include "bitflock/passes/passes.h"
 
 namespace bitflock {
 namespace {
+
+// What a DequantizeLinear reads, behind any Cast and Clip of the codes.
+struct Codes {
+  std::string origin;
+  std::int64_t low = INT64_MIN;
+  std::int64_t high = INT64_MAX;
+
+  [[nodiscard]] QuantizerSpec within(QuantizerSpec spec) const {
+    return {std::max(low, spec.low), std::min(high, spec.high)};
+  }
+};
 
 class Thawer {
  public:
@@ -16,9 +30,10 @@ class Thawer {
     graph_.nodes.clear();
     for (const Node& node : frozen_.nodes) {
       Node thawed = node;
-      if (node.op == "DequantizeLinear") thaw_quantizer(node, thawed);
-      if (node.op == "Conv" || node.op == "Gemm") thaw_bias(thawed);
-      if (thawed.op == kQuantizer) scales_[thawed.outputs[0]] = thawed.inputs[1];
+      if (node.op == "DequantizeLinear") thawed = quantizer_for(node).value_or(node);
+      if (node.op == "Transpose") thawed = transposed_weights(node).value_or(node);
+      if (node.is_any_of({"Conv", "ConvTranspose", "Gemm"})) thaw_bias(thawed);
+      if (thawed.op == kQuantizer) quantizers_[thawed.outputs[0]] = thawed;
       graph_.nodes.push_back(std::move(thawed));
     }
   }
@@ -32,73 +47,121 @@ class Thawer {
       return std::nullopt;
     }
     if (!node.has_input(2)) return 0;
-    const Ints zeros = to_ints(frozen_.constant(node, 2));
+    const Ints zeros = to_ints(computable(frozen_.constant(node, 2)));
     if (zeros.empty() || zeros != Ints(zeros.size(), zeros[0])) return std::nullopt;
     return zeros[0];
   }
 
-  std::string real_values(const Node& dequantize) {
-    const Tensors inputs = {frozen_.constant(dequantize, 0), frozen_.constant(dequantize, 1),
+  [[nodiscard]] Codes codes_of(const Node& dequantize) const {
+    Codes codes{dequantize.inputs[0]};
+    for (const Node* node = links_.producer(codes.origin);
+         node != nullptr && node->is_any_of({"Cast", "Clip"});
+         node = links_.producer(codes.origin)) {
+      if (node->op == "Clip") {
+        const Ints low = to_ints(frozen_.constant(*node, 1));
+        const Ints high = to_ints(frozen_.constant(*node, 2));
+        if (low.size() != 1 || high.size() != 1) break;
+        codes.low = std::max(codes.low, low[0]);
+        codes.high = std::min(codes.high, high[0]);
+      }
+      codes.origin = node->inputs[0];
+    }
+    return codes;
+  }
+
+  std::string real_values(const Node& dequantize, std::string base) {
+    const Tensors inputs = {frozen_.initializers.at(base), frozen_.constant(dequantize, 1),
                             frozen_.constant(dequantize, 2)};
-    std::string base = dequantize.inputs[0];
-    if (base.ends_with("_q")) base.resize(base.size() - 2);
+    if (const std::size_t suffix = base.rfind("_q");
+        suffix != std::string::npos && suffix + 3 >= base.size())
+      base.resize(suffix);
     return builder_.constant(base, run_node({dequantize, inputs}).front());
   }
 
-  void thaw_quantizer(const Node& dequantize, Node& thawed) {
+  // Weights that keep off their lowest code go on doing so, and to the bits that their name gives.
+  static QuantizerSpec narrowed(QuantizerSpec spec, const std::string& name,
+                                const at::Tensor& codes) {
+    if (spec.low >= 0 || codes.numel() == 0) return spec;
+    const auto largest = computable(codes).to(at::kInt).abs().max().item<std::int64_t>();
+    for (int bits = 2; bits < spec.bits(); ++bits) {
+      const std::int64_t high = (std::int64_t{1} << (bits - 1)) - 1;
+      if (bits != 4 && name.ends_with(codes_suffix(bits)) && largest <= high) return {-high, high};
+    }
+    return largest <= spec.high ? QuantizerSpec{-spec.high, spec.high} : spec;
+  }
+
+  std::optional<Node> quantizer_for(const Node& dequantize) {
     const std::optional<std::int64_t> zero_point = zero_point_of(dequantize);
-    if (!zero_point) return;
+    if (!zero_point) return std::nullopt;
     const at::Tensor scale = frozen_.constant(dequantize, 1);
-    QuantizerSpec spec{.zero_point = *zero_point,
-                       .axis = scale.numel() > 1 ? dequantize.integer("axis", 1) : 0};
-    const at::Tensor codes = frozen_.constant(dequantize, 0);
-    const Node* quantize = links_.producer(dequantize.inputs[0]);
-    at::ScalarType type = at::kByte;
+    const Codes codes = codes_of(dequantize);
+    std::optional<QuantizerSpec> spec;
     std::string source;
-    if (codes.defined()) {
-      type = codes.scalar_type();
-      if (type != at::kChar && type != at::kByte) return;
-      source = real_values(dequantize);
+    if (frozen_.initializers.contains(codes.origin)) {
+      const at::Tensor& stored = frozen_.initializers.at(codes.origin);
+      spec = QuantizerSpec::filling(stored.scalar_type());
+      if (!spec) return std::nullopt;
+      spec = narrowed(*spec, codes.origin, stored);
+      source = real_values(dequantize, codes.origin);
     } else {
+      const Node* quantize = links_.producer(codes.origin);
       if (quantize == nullptr || quantize->op != "QuantizeLinear" ||
-          zero_point_of(*quantize) != zero_point || !frozen_.constant(*quantize, 1).equal(scale) ||
-          quantize->attributes.contains("output_dtype")) {
-        return;
+          zero_point_of(*quantize) != zero_point ||
+          !frozen_.constant(*quantize, 1).flatten().equal(scale.flatten())) {
+        return std::nullopt;
       }
-      if (quantize->has_input(2)) type = frozen_.constant(*quantize, 2).scalar_type();
-      if (type != at::kChar && type != at::kByte) return;
+      spec = QuantizerSpec::filling(code_type_of(*quantize, frozen_.constant(*quantize, 2)));
+      if (!spec) return std::nullopt;
       source = quantize->inputs[0];
     }
-    if (type == at::kChar) {
-      spec.low = codes.defined() && (codes > -128).all().item<bool>() ? -127 : -128;
-      spec.high = 127;
-    }
-    thawed = {std::string(kQuantizer),
-              dequantize.name,
-              {source, dequantize.inputs[1]},
-              dequantize.outputs,
-              spec.attributes()};
+    spec = codes.within(*spec);
+    spec->zero_point = *zero_point;
+    spec->axis = scale.numel() > 1 ? dequantize.integer("axis", 1) : 0;
+    if (spec->axis < 0 && graph_.initializers.contains(source))
+      spec->axis += graph_.initializers.at(source).dim();
+    if (scale.numel() == 1) graph_.initializers[dequantize.inputs[1]] = scale.reshape({});
+    return Node{std::string(kQuantizer),
+                dequantize.name,
+                {source, dequantize.inputs[1]},
+                dequantize.outputs,
+                spec->attributes()};
+  }
+
+  // PyTorch quantizes a Linear's weights, and then turns them for its MatMul.
+  std::optional<Node> transposed_weights(const Node& transpose) {
+    const auto found = quantizers_.find(transpose.inputs[0]);
+    if (found == quantizers_.end()) return std::nullopt;
+    Node quantizer = found->second;
+    const at::Tensor weights = graph_.constant(quantizer, 0);
+    if (!weights.defined() || weights.dim() != 2 ||
+        transpose.attribute<Ints>("perm", Ints{1, 0}) != Ints{1, 0})
+      return std::nullopt;
+    quantizer.name = transpose.name;
+    quantizer.inputs[0] = builder_.constant(quantizer.inputs[0] + "_t", weights.t().contiguous());
+    quantizer.outputs = transpose.outputs;
+    quantizer.attributes["axis"] = 1 - quantizer.integer("axis", 0);
+    return quantizer;
   }
 
   void thaw_bias(Node& layer) {
-    if (!layer.has_input(2) || !scales_.contains(layer.inputs[0]) ||
-        !scales_.contains(layer.inputs[1]))
+    if (!layer.has_input(2) || !quantizers_.contains(layer.inputs[0]) ||
+        !quantizers_.contains(layer.inputs[1]))
       return;
     const Node* dequantize = links_.producer(layer.inputs[2]);
     if (dequantize == nullptr || dequantize->op != "DequantizeLinear" ||
         zero_point_of(*dequantize) != 0)
       return;
-    const std::string& input_scale = scales_[layer.inputs[0]];
-    const std::string& weight_scale = scales_[layer.inputs[1]];
+    const std::string& input_scale = quantizers_[layer.inputs[0]].inputs[1];
+    const std::string& weight_scale = quantizers_[layer.inputs[1]].inputs[1];
     const at::Tensor codes = frozen_.constant(*dequantize, 0);
     const at::Tensor given = frozen_.constant(*dequantize, 1);
-    if (!codes.defined() || codes.dim() != 1 || frozen_.initializers.at(input_scale).numel() != 1)
+    if (!codes.defined() || codes.dim() != 1 || graph_.initializers.at(input_scale).numel() != 1)
       return;
     const at::Tensor step =
-        frozen_.initializers.at(input_scale) * frozen_.initializers.at(weight_scale);
+        graph_.initializers.at(input_scale) * graph_.initializers.at(weight_scale);
     if (step.numel() != given.numel() || !step.reshape(-1).allclose(given.reshape(-1), 1e-5, 0))
       return;
-    const std::string bias = real_values(*dequantize);
+    const std::string bias = real_values(*dequantize, dequantize->inputs[0]);
     layer.inputs[2] = builder_.node(kBiasQuantizer, bias + "_d", {bias, input_scale, weight_scale});
   }
 
@@ -106,7 +169,7 @@ class Thawer {
   const Links links_;
   Graph& graph_;
   Builder builder_;
-  std::map<std::string, std::string> scales_;  // of each quantizer's output
+  std::map<std::string, Node> quantizers_;  // by their outputs
 };
 
 }  // namespace

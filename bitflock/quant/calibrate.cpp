@@ -1,57 +1,139 @@
 #include "bitflock/quant/calibrate.h"
 
-#include "bitflock/passes/passes.h"
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+
 #include "bitflock/quant/observer.h"
+#include "bitflock/quant/walk.h"
+#include "bitflock/train/sweep.h"
 
 namespace bitflock {
 namespace {
 
-constexpr int kLevels = 256;
+constexpr std::int64_t kJudgedImages = 32;
+// A model that is this close to its original has too little to gain to be worth the time.
+constexpr double kGoodDecibels = 28;
+constexpr double kLeastGain = 0.1;
 
-// In the order of computation, so that the first bad one is the cause of the others.
-Names scale_owners(const Graph& graph, const Placement& placement) {
-  Names owners = {graph.inputs.front().name};
-  for (const Node& node : graph.nodes) owners.push_back(node.outputs[0]);
-  std::erase_if(owners, [&](const std::string& name) {
-    return !placement.contains(name) || placement.at(name) != name;
-  });
-  return owners;
-}
-
-Extent choose_range(const Histogram& histogram, const CalibrationOptions& options) {
-  if (options.calibrator == "percentile") return percentile_range(histogram, options.percentile);
-  return (options.calibrator == "entropy" ? entropy_range : mse_range)(histogram, kLevels);
+// The signal-to-noise ratio of a twin of this model, on a few samples.
+double decibels(const Model& exact, const Graph& twin, const Workshop& shop) {
+  const FixedModel original(exact, shop.fleet.lanes(), shop.ends);
+  const FixedModel rounded({twin, exact.runtime}, shop.fleet.lanes(),
+                           quantized_names(twin, shop.ends));
+  constexpr double kFloor = 1e-30;
+  std::vector<double> total = {kFloor, kFloor};
+  Progress silence;
+  sweep_samples(shop.few(kJudgedImages), shop.fleet, silence, "judging the calibration",
+                [&](const Batch<Slice>& batch) {
+                  const auto powers = [&](const Slice& slice) {
+                    const Tensors signals = original(slice.inputs);
+                    return std::vector{power_between(signals, {}),
+                                       power_between(signals, rounded(slice.inputs))};
+                  };
+                  for (const std::vector<double>& part : shop.fleet.gather(batch, powers))
+                    std::ranges::transform(total, part, total.begin(), std::plus());
+                });
+  return 10 * std::log10(total[0] / total[1]);
 }
 
 }  // namespace
 
-CalibrationOptions CalibrationOptions::of(const Settings& settings) {
-  return {settings.text("quant.calibrator"),
-          settings.real("quant.percentile"),
-          {settings.boolean("quant.per_channel"), settings.boolean("quant.avoid_saturation")}};
+Calibration::Calibration(Model model, const Precisions& precisions, Workshop shop)
+    : model_(std::move(model)), shop_(std::move(shop)) {
+  if (quantizable_layers(model_.graph).empty())
+    throw InputError("the model has no Conv, Gemm or MatMul with constant weights to quantize");
+  const QuantOptions& options = shop_.options;
+  if (options.correct_bias == true || options.rounding == "learned")
+    model_.graph = with_own_biases(model_.graph);
+  if (options.equalize == true) model_.graph = equalize(model_, shop_).value_or(model_.graph);
+  if (!options.equalize || !options.correct_bias || !options.rounding)
+    choose_corrections(precisions);
 }
 
-Graph calibrate(const Model& model, const PlainSlices& slices, const CalibrationOptions& options,
-                Fleet& fleet, Progress& progress) {
-  const Model folded{fold_batch_norm(model.graph), model.runtime};
-  const Placement placement = place_quantizers(folded.graph);
-  const Names owners = scale_owners(folded.graph, placement);
-  if (owners.empty())
-    throw InputError("the model has no Conv, Gemm or MatMul with constant weights to quantize");
+void Calibration::choose_corrections(const Precisions& precisions) {
+  const Model original = model_;
+  const double before = decibels(original, corrected(precisions), shop_);
+  if (before >= kGoodDecibels) return;
+  QuantOptions& options = shop_.options;
+  double best = before;
+  Names kept;
+  // `change` says whether it has changed anything.
+  const auto attempt = [&](const char* name, const std::function<bool()>& change) {
+    const auto saved = std::tuple(model_, options, histograms_, latest_);
+    if (!change()) return;
+    latest_.reset();
+    const double tried = decibels(original, corrected(precisions), shop_);
+    if (tried >= best + kLeastGain) {
+      best = tried;
+      kept.emplace_back(name);
+    } else {
+      std::tie(model_, options, histograms_, latest_) = saved;
+    }
+  };
+  attempt("bias correction", [&] {
+    if (options.correct_bias) return false;
+    model_.graph = with_own_biases(model_.graph);
+    return options.correct_bias.emplace(true);
+  });
+  attempt("equalization", [&] {
+    const std::optional<Graph> equalized =
+        options.equalize ? std::nullopt : equalize(model_, shop_);
+    if (!equalized) return false;
+    model_.graph = *equalized;
+    histograms_.clear();
+    return true;
+  });
+  attempt("weight constraining", [&] {
+    return !options.constrain_weights && options.target.power_of_two && !options.per_channel &&
+           options.constrain_weights.emplace(true);
+  });
+  attempt("compensated rounding", [&] {
+    if (options.rounding) return false;
+    options.rounding = "compensated";
+    return true;
+  });
+  if (kept.empty()) return;
+  shop_.progress.note(
+      fmt::format("note: from {:.1f} to {:.1f} dB by {}", before, best, fmt::join(kept, ", ")));
+}
 
-  const Observer observer(folded, owners, fleet, progress);
-  std::vector<Extent> extents(owners.size());
-  if (options.calibrator == "max") {
-    extents = observer.extents(slices);
-  } else {
-    const std::vector<Histogram> histograms = observer.histograms(slices);
-    fleet.lanes().for_each(std::ssize(owners), [&](std::int64_t i) {
-      extents[i] = choose_range(histograms[i], options);
-    });
+Graph Calibration::plain(const Precisions& precisions) {
+  const QuantOptions& options = shop_.options;
+  const Placement placement = place_quantizers(model_.graph, options.target, precisions);
+  std::vector<Names> unseen;
+  for (const ScaleGroup& group : placement) {
+    if (!histograms_.contains(group.observed)) unseen.push_back(group.observed);
   }
-  Ranges ranges;
-  for (std::size_t i = 0; i < owners.size(); ++i) ranges[owners[i]] = extents[i];
-  return insert_quantizers(folded.graph, placement, ranges, options.weights);
+  if (!unseen.empty()) {
+    const Observer observer(model_, unseen, shop_.fleet, shop_.progress);
+    std::vector<Histogram> seen;
+    if (options.calibrator == "max") {
+      for (const Extent extent : observer.extents(shop_.slices)) seen.push_back({extent});
+    } else {
+      seen = observer.histograms(shop_.slices);
+    }
+    for (std::size_t i = 0; i < unseen.size(); ++i) histograms_[unseen[i]] = std::move(seen[i]);
+  }
+  std::vector<Scale> scales(placement.size());
+  shop_.fleet.lanes().for_each(std::ssize(placement), [&](std::int64_t i) {
+    scales[i] = activation_scale(histograms_.at(placement[i].observed), placement[i], options);
+  });
+  return insert_quantizers(model_.graph, precisions, placement, scales, options);
+}
+
+Graph Calibration::corrected(const Precisions& precisions) {
+  if (latest_ && latest_->first == precisions) return latest_->second;
+  const Graph twin = plain(precisions);
+  const bool walks = shop_.options.correct_bias == true || shop_.options.rounding == "compensated";
+  return latest_.emplace(precisions, walks ? correct_layers(model_, twin, shop_) : twin).second;
+}
+
+Graph Calibration::finished(const Precisions& precisions) {
+  Graph twin = corrected(precisions);
+  if (shop_.options.rounding == "learned") twin = learn_rounding(model_, std::move(twin), shop_);
+  return restore_output_names(std::move(twin), model_.graph.output_names());
 }
 
 }  // namespace bitflock

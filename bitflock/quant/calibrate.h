@@ -1,25 +1,34 @@
 #pragma once
 
-#include <string>
-
-#include "bitflock/fleet/fleet.h"
+#include "bitflock/quant/corrections.h"
 #include "bitflock/quant/insert.h"
-#include "bitflock/train/task.h"
 
 namespace bitflock {
 
-struct CalibrationOptions {
-  std::string calibrator = "mse";
-  double percentile = 100;
-  WeightOptions weights;
+/// A float model that has been watched on the calibration samples, and can be quantized at any
+/// precisions. Neither the order nor the number of samples costs any memory.
+class Calibration {
+ public:
+  /// The model has its batch normalization folded. Where the options leave it open, each
+  /// correction is tried at these precisions, and kept if it helps.
+  Calibration(Model model, const Precisions& precisions, Workshop shop);
 
-  static CalibrationOptions of(const Settings& settings);
+  [[nodiscard]] const Model& model() const { return model_; }
+  [[nodiscard]] const Workshop& shop() const { return shop_; }
+
+  /// With quantizers, as `insert_quantizers` leaves it, and without corrections.
+  Graph plain(const Precisions& precisions);
+  /// With them, and ready to be frozen or trained.
+  Graph finished(const Precisions& precisions);
+
+ private:
+  void choose_corrections(const Precisions& precisions);
+  Graph corrected(const Precisions& precisions);
+
+  Model model_;
+  Workshop shop_;
+  std::map<Names, Histogram> histograms_;
+  std::optional<std::pair<Precisions, Graph>> latest_;  // from `corrected`
 };
-
-/// The float model with batch normalization folded, and with quantizers whose ranges come from
-/// these samples. One pass finds each tensor's extent, and a second counts into bins over it; both
-/// merge exactly, so neither the order nor the number of samples costs anything.
-Graph calibrate(const Model& model, const PlainSlices& slices, const CalibrationOptions& options,
-                Fleet& fleet, Progress& progress);
 
 }  // namespace bitflock

@@ -1,6 +1,7 @@
 #include "bitflock/quant/observer.h"
 
 #include <ATen/ops/zeros.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
@@ -22,11 +23,17 @@ Extent with_room(Extent extent) {
   return {extent.min < 0 ? extent.min - more : 0, extent.max > 0 ? extent.max + more : 0};
 }
 
+Names joined(const std::vector<Names>& groups) {
+  Names all;
+  for (const Names& group : groups) all.insert(all.end(), group.begin(), group.end());
+  return all;
+}
+
 }  // namespace
 
-Observer::Observer(const Model& model, Names tensors, Fleet& fleet, Progress& progress)
-    : tensors_(std::move(tensors)),
-      model_(model, fleet.lanes(), tensors_),
+Observer::Observer(const Model& model, std::vector<Names> groups, Fleet& fleet, Progress& progress)
+    : groups_(std::move(groups)),
+      model_(model, fleet.lanes(), joined(groups_)),
       fleet_(fleet),
       progress_(progress) {}
 
@@ -35,13 +42,15 @@ at::Tensor Observer::merged(const PlainSlices& slices, std::string_view activity
                             std::int64_t row_size, Measure measure) const {
   const auto measure_slice = [&](const Slice& slice) {
     at::Tensor rows =
-        at::zeros({std::ssize(tensors_) * row_size}, c10::CppTypeToScalarType<T>::value);
-    const Tensors activations = model_(slice.images);
-    for (std::size_t i = 0; i < activations.size(); ++i) {
-      const at::Tensor& tensor = activations[i];
-      const at::Tensor dense =
-          (tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous()).cpu();
-      measure(i, elements<const float>(dense), elements<T>(rows).subspan(i * row_size, row_size));
+        at::zeros({std::ssize(groups_) * row_size}, c10::CppTypeToScalarType<T>::value);
+    const Tensors activations = model_(slice.inputs);
+    auto tensor = activations.begin();
+    for (std::size_t i = 0; i < groups_.size(); ++i) {
+      for (const auto end = tensor + std::ssize(groups_[i]); tensor != end; ++tensor) {
+        const at::Tensor dense =
+            (tensor->is_non_overlapping_and_dense() ? *tensor : tensor->contiguous()).cpu();
+        measure(i, elements<const float>(dense), elements<T>(rows).subspan(i * row_size, row_size));
+      }
     }
     return rows;
   };
@@ -62,17 +71,17 @@ std::vector<Extent> Observer::extents(const PlainSlices& slices) const {
   const at::Tensor ends =
       merged<float>(slices, "finding ranges", Merge::max, 2, [](auto, auto values, auto row) {
         const Extent extent = kernels::extent_with_zero(values);
-        row[0] = 0 - extent.min;
-        row[1] = extent.max;
+        row[0] = std::max(row[0], 0 - extent.min);
+        row[1] = std::max(row[1], extent.max);
       });
   std::vector<Extent> extents;
-  for (std::size_t i = 0; i < tensors_.size(); ++i) {
+  for (std::size_t i = 0; i < groups_.size(); ++i) {
     extents.push_back({0 - elements<float>(ends)[2 * i], elements<float>(ends)[2 * i + 1]});
     if (std::isfinite(extents.back().max)) continue;
     throw InputError(
         "tensor '{}' is infinite or NaN on the calibration images; check the model's weights, "
         "data.mean and data.std",
-        tensors_[i]);
+        fmt::join(groups_[i], "' or '"));
   }
   return extents;
 }
@@ -84,7 +93,7 @@ std::optional<std::vector<Histogram>> Observer::count(const PlainSlices& slices,
   const std::int64_t row_size = bins + 2;
   const auto measure = [&](std::size_t index, std::span<const float> values, auto row) {
     constexpr std::size_t kPiece = 1U << 14U;  // stays in the cache between the two looks
-    row[bins] = std::ssize(values);
+    row[bins] += std::ssize(values);
     for (std::size_t at = 0; at < values.size(); at += kPiece) {
       const auto piece = values.subspan(at, std::min(kPiece, values.size() - at));
       const Extent own = kernels::extent_with_zero(piece);
@@ -98,7 +107,7 @@ std::optional<std::vector<Histogram>> Observer::count(const PlainSlices& slices,
   const at::Tensor counts =
       merged<std::int64_t>(slices, "counting values", Merge::add, row_size, measure);
   std::vector<Histogram> histograms;
-  for (std::size_t i = 0; i < tensors_.size(); ++i) {
+  for (std::size_t i = 0; i < groups_.size(); ++i) {
     const auto row = elements<std::int64_t>(counts).subspan(i * row_size, row_size);
     if (row[bins + 1] > 0) return std::nullopt;
     const auto end = row.begin() + bins;

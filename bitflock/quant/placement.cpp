@@ -3,114 +3,240 @@
 #include <algorithm>
 #include <limits>
 #include <ranges>
-#include <set>
+
+#include "bitflock/graph/flow.h"
 
 namespace bitflock {
 namespace {
 
-using TensorSet = std::set<std::string>;
+bool is_among(const Node& node, const Names& ops) { return std::ranges::count(ops, node.op) > 0; }
 
-bool is_any_of(const Node& node, std::initializer_list<std::string_view> ops) {
-  return std::ranges::find(ops, node.op) != ops.end();
-}
+class Placer {
+ public:
+  Placer(const Graph& graph, const Target& target, const Precisions& precisions)
+      : graph_(graph), target_(target), precisions_(precisions), links_(graph), flow_(graph) {
+    for (const Node* layer : quantizable_layers(graph)) layers_.insert(layer);
+    for (const Node& node : graph.nodes | std::views::reverse) {
+      if (!layers_.contains(&node) && !feeds_layer(node)) continue;
+      for (const std::string& input : activations_in(node.inputs)) before_layers_.insert(input);
+    }
+    for (const Node& node : graph.nodes) {
+      int depth = 0;
+      for (const std::string& input : activations_in(node.inputs))
+        depth = std::max(depth, depths_[input]);
+      for (const std::string& output : node.outputs)
+        depths_[output] = depth + (layers_.contains(&node) ? 1 : 0);
+    }
+  }
 
-bool has_integer_form(const Node& node) {
-  return is_any_of(node, {"Add", "AveragePool", "Concat", "GlobalAveragePool", "Mul"});
-}
+  Placement run() {
+    for (const Node& node : graph_.nodes) {
+      if (layers_.contains(&node) && !stays_float(node)) place_layer(node);
+    }
+    for (const Node& node : graph_.nodes) {
+      if (!layers_.contains(&node) && !stays_float(node) && !flow_.in_tail(node)) place_other(node);
+    }
+    for (const Node& node : graph_.nodes | std::views::reverse) {
+      if (is_among(node, target_.sharing_operators) && !stays_float(node)) share_across(node);
+    }
+    return groups();
+  }
+
+ private:
+  [[nodiscard]] Names activations_in(Names names) const {
+    std::erase_if(names, [&](const std::string& name) { return !flow_.is_activation(name); });
+    return names;
+  }
+  [[nodiscard]] bool feeds_layer(const Node& node) const {
+    return std::ranges::any_of(node.outputs,
+                               [&](const auto& name) { return before_layers_.contains(name); });
+  }
+  [[nodiscard]] const Precision* precision_of(const Node& node) const {
+    const auto found = precisions_.nodes.find(node.outputs[0]);
+    return found == precisions_.nodes.end() ? nullptr : &found->second;
+  }
+  [[nodiscard]] bool stays_float(const Node& node) const {
+    return precision_of(node) != nullptr && precision_of(node)->is_float();
+  }
+
+  // A demand of 0 bits leaves them to whoever else asks.
+  void quantize(const Names& tensors, int bits = 0) {
+    for (const std::string& tensor : activations_in(tensors))
+      demands_[tensor] = std::max(demands_[tensor], bits);
+  }
+
+  // The earliest quantized tensor whose values this one repeats; else empty.
+  [[nodiscard]] std::string origin_of(std::string tensor) const {
+    std::string origin;
+    while (true) {
+      if (demands_.contains(tensor)) origin = tensor;
+      const Node* node = links_.producer(tensor);
+      if (node == nullptr || !keeps_values(graph_, *node)) return origin;
+      tensor = node->inputs[0];
+    }
+  }
+
+  // Past what a runtime computes in one go with the node: its bias, normalization and activation.
+  [[nodiscard]] std::string result_of(const Node& node) const {
+    const Node* next = links_.sole_reader(node.outputs[0]);
+    const bool joins = target_.results == Target::Results::all && layers_.contains(&node) &&
+                       next != nullptr &&
+                       (next->op == "BatchNormalization" ||
+                        (next->op == "Add" && activations_in(next->inputs).size() == 1));
+    return after_activation(links_, (joins ? *next : node).outputs[0]);
+  }
+
+  void place_layer(const Node& layer) {
+    const int bits = precision_of(layer)->activations;
+    quantize({layer.inputs[0]}, bits);
+    // ONNX Runtime has integer matrix products with float results, but no such convolutions.
+    if (target_.results == Target::Results::all ||
+        (target_.results == Target::Results::of_convolutions && layer.op == "Conv" &&
+         feeds_layer(layer))) {
+      quantize({result_of(layer)}, bits > 8 ? bits : 0);
+    }
+  }
+
+  void place_other(const Node& node) {
+    const Names inputs = activations_in(node.inputs);
+    const auto is_quantized = [&](const std::string& name) { return !origin_of(name).empty(); };
+    if (const Precision* asked = precision_of(node)) {
+      quantize(inputs, asked->activations);
+      quantize({result_of(node)}, asked->activations);
+    } else if (!feeds_layer(node) || inputs.empty()) {
+      return;
+    } else if (target_.results == Target::Results::all) {
+      place_everywhere(node, inputs);
+    } else if (is_among(node, target_.integer_operators)) {
+      // Away from convolutions, as in a transformer's residuals, it would only lose precision.
+      if (inputs.size() < node.inputs.size() || std::ranges::none_of(inputs, is_quantized)) return;
+      quantize(inputs);
+      quantize({result_of(node)});
+    } else if (is_among(node, target_.integer_readers) && ends_convolution(inputs[0])) {
+      quantize(inputs);
+    } else if (node.op == "Add" && inputs.size() == 2 && target_.quantizes_shortcuts) {
+      const bool first_is_main = depths_.at(inputs[0]) >= depths_.at(inputs[1]);
+      if (ends_convolution(inputs[first_is_main ? 0 : 1]))
+        quantize({inputs[first_is_main ? 1 : 0]});
+    }
+  }
+
+  void place_everywhere(const Node& node, const Names& inputs) {
+    for (const std::string& input : inputs) {
+      if (links_.producer(input) == nullptr) quantize({input});
+    }
+    if (node.is_any_of({"Flatten", "Identity", "Pad", "Reshape", "Slice", "Split", "Squeeze",
+                        "Transpose", "Unsqueeze"}))
+      return;
+    const Node* next = links_.sole_reader(node.outputs[0]);
+    const bool inside_silu = node.op == "Sigmoid" && next != nullptr && next->op == "Mul" &&
+                             std::ranges::count(next->inputs, node.inputs[0]) > 0;
+    const Node* source = links_.producer(inputs[0]);
+    const bool ends_float_layer =
+        source != nullptr && stays_float(*source) && result_of(*source) == result_of(node);
+    if (!inside_silu && !ends_float_layer) quantize({result_of(node)});
+  }
+
+  // Whether the latest layer in front of the tensor is a quantized convolution.
+  [[nodiscard]] bool ends_convolution(std::string tensor) const {
+    for (const Node* node = links_.producer(tensor); node != nullptr;
+         node = links_.producer(tensor)) {
+      if (layers_.contains(node)) return node->op.starts_with("Conv") && !stays_float(*node);
+      const Names inputs = activations_in(node->inputs);
+      if (inputs.empty()) break;
+      tensor =
+          std::ranges::max(inputs, {}, [&](const std::string& name) { return depths_.at(name); });
+    }
+    return false;
+  }
+
+  void share_across(const Node& node) {
+    const Names inputs = activations_in(node.inputs);
+    const bool wanted = demands_.contains(node.outputs[0]) ||
+                        (node.op == "MaxPool" && demands_.contains(node.inputs[0]));
+    if (!wanted || !feeds_layer(node) || inputs.size() < node.inputs.size()) return;
+    quantize(inputs);
+    quantize({node.outputs[0]});
+    for (const std::string& input : inputs) ties_.emplace_back(node.outputs[0], input);
+    pooled_.insert(node.outputs[0]);
+  }
+
+  [[nodiscard]] Placement groups() const {
+    std::map<std::string, std::string> leaders;
+    const auto leader_of = [&](std::string tensor) {
+      while (leaders.contains(tensor)) tensor = leaders.at(tensor);
+      return tensor;
+    };
+    auto ties = ties_;
+    for (const auto& [tensor, bits] : demands_) ties.emplace_back(tensor, origin_of(tensor));
+    for (const auto& [one, other] : ties) {
+      const std::string leader = leader_of(one);
+      if (leader != leader_of(other)) leaders[leader] = leader_of(other);
+    }
+
+    Names in_order;
+    for (const Port& input : graph_.inputs) in_order.push_back(input.name);
+    for (const Node& node : graph_.nodes)
+      in_order.insert(in_order.end(), node.outputs.begin(), node.outputs.end());
+    Placement placement;
+    std::map<std::string, std::size_t> numbers;
+    for (const std::string& tensor : in_order) {
+      if (!demands_.contains(tensor)) continue;
+      const auto [number, is_new] = numbers.try_emplace(leader_of(tensor), placement.size());
+      if (is_new) placement.push_back({.bits = 0, .ends_model = !before_layers_.contains(tensor)});
+      ScaleGroup& group = placement[number->second];
+      group.tensors.push_back(tensor);
+      if (origin_of(tensor) == tensor && !pooled_.contains(tensor))
+        group.observed.push_back(tensor);
+      group.bits = std::max(group.bits, demands_.at(tensor));
+    }
+    for (ScaleGroup& group : placement)
+      group.bits = group.bits > 0 ? group.bits : precisions_.between;
+    return placement;
+  }
+
+  const Graph& graph_;
+  const Target& target_;
+  const Precisions& precisions_;
+  Links links_;
+  Flow flow_;
+  std::set<const Node*> layers_;
+  TensorSet before_layers_;             // the activations whose values reach a layer
+  std::map<std::string, int> depths_;   // the most layers on any way to a tensor
+  std::map<std::string, int> demands_;  // the tensors to quantize, with their bits
+  std::vector<std::pair<std::string, std::string>> ties_;
+  TensorSet pooled_;  // they hold only values of the tensors that they are tied to
+};
+
+}  // namespace
 
 bool keeps_values(const Graph& graph, const Node& node) {
   if (node.op == "Pad") {
     const at::Tensor fill = graph.constant(node, 2);
     return !node.has_input(2) || (fill.defined() && fill.item<double>() == 0);
   }
-  return is_any_of(node, {"Flatten", "Gather", "Identity", "MaxPool", "Reshape", "Slice", "Squeeze",
-                          "Transpose", "Unsqueeze"});
-}
-
-// The tensors whose values, and not just whose shapes, come from the input.
-TensorSet activations_of(const Graph& graph) {
-  TensorSet activations;
-  for (const Port& input : graph.inputs) activations.insert(input.name);
-  for (const Node& node : graph.nodes) {
-    constexpr std::int64_t kOnnxFloat = 1;
-    if (node.op == "Shape" || (node.op == "Cast" && node.integer("to", 0) != kOnnxFloat)) continue;
-    if (std::ranges::any_of(node.inputs,
-                            [&](const auto& input) { return activations.contains(input); })) {
-      activations.insert(node.outputs[0]);
-    }
-  }
-  return activations;
-}
-
-// The activations whose values reach a weighted layer.
-TensorSet before_layers(const Graph& graph, const TensorSet& activations) {
-  TensorSet before;
-  for (const Node& node : graph.nodes | std::views::reverse) {
-    if (!is_weighted_layer(graph, node) && !before.contains(node.outputs[0])) continue;
-    for (const std::string& input : node.inputs) {
-      if (activations.contains(input)) before.insert(input);
-    }
-  }
-  return before;
+  if (node.op == "Resize") return node.attribute<std::string>("mode", "nearest") == "nearest";
+  return node.is_any_of({"DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "MaxPool",
+                         "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile",
+                         "Transpose", "Unsqueeze"});
 }
 
 const std::string& after_activation(const Links& links, const std::string& tensor) {
   const Node* next = links.sole_reader(tensor);
-  return next != nullptr && is_any_of(*next, {"Relu", "Clip"}) ? next->outputs[0] : tensor;
+  return next != nullptr && next->is_any_of({"Relu", "Clip"}) ? next->outputs[0] : tensor;
 }
 
-}  // namespace
-
-bool is_weighted_layer(const Graph& graph, const Node& node) {
-  if (!is_any_of(node, {"Conv", "Gemm", "MatMul"})) return false;
-  const at::Tensor weights = graph.constant(node, 1);
-  return weights.defined() && weights.scalar_type() == at::kFloat &&
-         (node.op == "Conv" || weights.dim() == 2);
-}
-
-std::int64_t output_axis(const Node& layer, const at::Tensor& weights) {
-  return layer.op == "Conv" || layer.integer("transB", 0) != 0 ? 0 : weights.dim() - 1;
-}
-
-Placement place_quantizers(const Graph& graph) {
-  const Links links(graph);
-  const TensorSet activations = activations_of(graph);
-  const TensorSet before = before_layers(graph, activations);
-  const auto is_activation = [&](const std::string& name) { return activations.contains(name); };
-
-  TensorSet quantized;
-  for (const Node& node : graph.nodes) {
-    const bool feeds_layer = before.contains(node.outputs[0]);
-    if (is_weighted_layer(graph, node) && is_activation(node.inputs[0])) {
-      quantized.insert(node.inputs[0]);
-    } else if (feeds_layer && has_integer_form(node) &&
-               std::ranges::all_of(node.inputs, is_activation)) {
-      quantized.insert(node.inputs.begin(), node.inputs.end());
-    } else {
-      if (feeds_layer && node.op == "MaxPool" && quantized.contains(node.inputs[0]))
-        quantized.insert(node.outputs[0]);
-      continue;
-    }
-    if (feeds_layer) quantized.insert(after_activation(links, node.outputs[0]));
-  }
-
-  Placement placement;
-  for (const std::string& tensor : quantized) {
-    std::string& owner = placement[tensor] = tensor;
-    for (const Node* node = links.producer(tensor); node != nullptr && keeps_values(graph, *node);
-         node = links.producer(node->inputs[0])) {
-      if (quantized.contains(node->inputs[0])) owner = node->inputs[0];
-    }
-  }
-  return placement;
+Placement place_quantizers(const Graph& graph, const Target& target, const Precisions& precisions) {
+  return Placer(graph, target, precisions).run();
 }
 
 float largest_scale(const Graph& graph, const Links& links, const std::string& tensor,
-                    std::int64_t zero_point) {
+                    const QuantizerSpec& spec) {
   float largest = std::numeric_limits<float>::max();
   const Node* clip = links.producer(tensor);
   if (clip == nullptr || clip->op != "Clip") return largest;
-  for (const auto& [input, steps] : {std::pair{1, -zero_point}, std::pair{2, 255 - zero_point}}) {
+  for (const auto& [input, steps] :
+       {std::pair{1, spec.low - spec.zero_point}, std::pair{2, spec.high - spec.zero_point}}) {
     const at::Tensor bound = graph.constant(*clip, input);
     if (!bound.defined() || steps == 0) continue;
     // A hair less, so that the quantizer and not the Clip is what clips, however floats round.

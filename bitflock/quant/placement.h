@@ -1,31 +1,38 @@
 #pragma once
 
-// Where quantizers go so that ONNX Runtime runs a model in integers.
+// Where quantizers go so that a target runs a model in integers.
 
-#include <map>
 #include <string>
+#include <vector>
 
-#include "bitflock/graph/graph.h"
+#include "bitflock/exec/quantizer.h"
+#include "bitflock/quant/precision.h"
 
 namespace bitflock {
 
-/// Each activation to quantize, with the one whose scale it takes: itself, unless it only moves
-/// or selects values that are quantized already.
-using Placement = std::map<std::string, std::string>;
+/// Activations that are quantized with one scale.
+struct ScaleGroup {
+  Names tensors;
+  Names observed;  // those whose values the others only repeat
+  int bits = 8;
+  bool ends_model = false;  // no layer follows
+};
 
-/// A layer is integer only with quantizers on its inputs and on its output, after its activation.
-/// What follows a model's last layers stays float, and so do its outputs.
-Placement place_quantizers(const Graph& graph);
+/// In the order of computation.
+using Placement = std::vector<ScaleGroup>;
 
-/// A Conv, Gemm or MatMul with constant weights.
-bool is_weighted_layer(const Graph& graph, const Node& node);
+/// The arithmetic after a model's last layers stays float, unless `precisions` names it.
+Placement place_quantizers(const Graph& graph, const Target& target, const Precisions& precisions);
 
-/// The axis of a layer's weights that runs over its outputs.
-std::int64_t output_axis(const Node& layer, const at::Tensor& weights);
+/// Whether the node only moves or selects the values of its first input.
+bool keeps_values(const Graph& graph, const Node& node);
+
+/// The tensor, or the result of the Relu or Clip that alone reads it.
+const std::string& after_activation(const Links& links, const std::string& tensor);
 
 /// The largest scale for this tensor at which ONNX Runtime can drop the Clip that made it. A Clip
 /// that stays keeps the layer before it in float.
 float largest_scale(const Graph& graph, const Links& links, const std::string& tensor,
-                    std::int64_t zero_point);
+                    const QuantizerSpec& spec);
 
 }  // namespace bitflock

@@ -7,15 +7,13 @@
 
 #include "bitflock/exec/quantizer.h"
 #include "bitflock/exec/step.h"
+#include "bitflock/graph/flow.h"
+#include "bitflock/graph/layers.h"
 #include "bitflock/quant/placement.h"
 #include "bitflock/quant/saturation.h"
 
 namespace bitflock {
 namespace {
-
-// A weight's unit is its range; a bias's is the largest product of a weight and a signed input.
-constexpr float kWeightSteps = 127;
-constexpr float kBiasSteps = 127 * 127;
 
 // AdamW moves every parameter at about the learning rate, and these have further to go than
 // weights. The factors were chosen by the SQNR that they reach on ResNet-20, ResNet-18 and
@@ -24,7 +22,7 @@ struct Boost {
   double factor;
   double highest_rate;  // that it raises a learning rate to; beyond this, training falls apart
 
-  [[nodiscard]] double under(QatOptions options) const {
+  [[nodiscard]] double under(const QatOptions& options) const {
     return options.adamw && options.rate > 0 ? std::clamp(highest_rate / options.rate, 1.0, factor)
                                              : 1;
   }
@@ -55,7 +53,7 @@ std::set<std::string> scales_before(const Graph& graph, const std::vector<Traina
   for (const Node& node : graph.nodes) {
     if (std::ranges::any_of(node.inputs,
                             [&](const auto& name) { return affected.contains(name); })) {
-      affected.insert(node.outputs[0]);
+      affected.insert(node.outputs.begin(), node.outputs.end());
     } else if (node.op == kQuantizer) {
       scales.insert(node.inputs[1]);
     }
@@ -63,34 +61,69 @@ std::set<std::string> scales_before(const Graph& graph, const std::vector<Traina
   return scales;
 }
 
+// Half of a quantizer's codes.
+float reach_of(const Node& quantizer) {
+  const QuantizerSpec spec = QuantizerSpec::of(quantizer);
+  return static_cast<float>(std::max<std::int64_t>(1, (spec.high - spec.low) / 2));
+}
+
+// A weight's unit is its range.
+void fit_weights(Trainable& trainable, const LayerWeight& weight, const Graph& graph,
+                 const QuantOptions& options) {
+  const Node& quantizer = *weight.quantizer;
+  const QuantizerSpec spec = QuantizerSpec::of(quantizer);
+  const at::Tensor scale = graph.constant(quantizer, 1);
+  trainable.units = units_of(spec.axis == 0 ? scale : scale.median(), reach_of(quantizer));
+  const Node& layer = *weight.layer;
+  const at::Tensor& values = graph.initializers.at(weight.name);
+  // A file from elsewhere that can saturate would be damaged by forcing its pairs.
+  if (options.avoid_saturation && multiplies(layer) && spec.low < -64 &&
+      can_saturate(layer, values, options.target) && knows_pairs(layer, values, options.target) &&
+      is_safe(layer, graph, quantizer, options.target)) {
+    trainable.constrain = [names = quantizer.inputs,
+                           axis = output_axis(layer, values)](const Executor& executor) {
+      limit_pairs(executor.initializer(names[0]), executor.initializer(names[1]), axis);
+    };
+  }
+}
+
+// A bias's unit is the largest product of a weight and a signed input.
+void fit_bias(Trainable& trainable, const Node& layer, const Graph& graph, const Links& links,
+              const QatOptions& options) {
+  const Node* input = links.producer(layer.inputs[0]);
+  const Node* weights = links.producer(layer.inputs[1]);
+  if (input == nullptr || weights == nullptr || input->op != kQuantizer ||
+      weights->op != kQuantizer)
+    return;
+  const at::Tensor step = graph.constant(*input, 1).max() * graph.constant(*weights, 1);
+  if (step.numel() > 1 && step.sizes() != graph.initializers.at(trainable.name).sizes()) return;
+  trainable.units = units_of(step, reach_of(*input) * reach_of(*weights));
+  trainable.rate_factor = kBiasBoost.under(options);
+  if (!options.quant.target.power_of_two || QuantizerSpec::of(*input).bits() > 8) return;
+  trainable.ceiling = (step * options.quant.target.most_bias_steps)
+                          .maximum(graph.initializers.at(trainable.name).abs());
+  trainable.floor = -trainable.ceiling;
+}
+
 }  // namespace
 
 std::vector<Trainable> qat_trainables(const Graph& graph, const FrozenLayers& frozen,
-                                      QatOptions options) {
+                                      const QatOptions& options) {
+  const Links links(graph);
   std::vector<Trainable> trainable = trainable_weights(graph, frozen);
   std::map<std::string, Trainable> scales;
   for (const LayerWeight& weight : layer_weights(graph)) {
     const auto entry = std::ranges::find(trainable, weight.name, &Trainable::name);
-    if (entry == trainable.end() || weight.quantizer == nullptr) continue;
-    const Node& quantizer = *weight.quantizer;
-    const at::Tensor scale = graph.constant(quantizer, 1);
-    if (quantizer.op == kBiasQuantizer) {
-      entry->units = units_of(scale * graph.constant(quantizer, 2), kBiasSteps);
-      entry->rate_factor = kBiasBoost.under(options);
-      continue;
+    if (entry == trainable.end()) continue;
+    if (weight.quantizer != nullptr && weight.quantizer->op == kQuantizer) {
+      fit_weights(*entry, weight, graph, options.quant);
+      scales[weight.quantizer->inputs[1]] = trainable_scale(graph, weight.quantizer->inputs[1]);
+    } else if (multiplies(*weight.layer)) {
+      fit_bias(*entry, *weight.layer, graph, links, options);
     }
-    const std::int64_t axis = QuantizerSpec::of(quantizer).axis;
-    entry->units = units_of(axis == 0 ? scale : scale.median(), kWeightSteps);
-    if (options.avoid_saturation &&
-        can_saturate(*weight.layer, graph.initializers.at(weight.name))) {
-      entry->constrain = [names = quantizer.inputs, axis](const Executor& executor) {
-        limit_pairs(executor.initializer(names[0]), executor.initializer(names[1]), axis);
-      };
-    }
-    scales[quantizer.inputs[1]] = trainable_scale(graph, quantizer.inputs[1]);
   }
+  if (options.quant.target.power_of_two) return trainable;
 
-  const Links links(graph);
   const std::set<std::string> fixed = scales_before(graph, trainable);
   for (const Node& node : graph.nodes) {
     if (node.op != kQuantizer || graph.constant(node, 0).defined()) continue;
@@ -98,11 +131,13 @@ std::vector<Trainable> qat_trainables(const Graph& graph, const FrozenLayers& fr
     if (fixed.contains(name)) continue;
     Trainable& scale = scales.try_emplace(name, trainable_scale(graph, name)).first->second;
     scale.rate_factor = kActivationScaleBoost.under(options);
-    const float largest =
-        largest_scale(graph, links, node.inputs[0], QuantizerSpec::of(node).zero_point);
+    const float largest = largest_scale(graph, links, node.inputs[0], QuantizerSpec::of(node));
     scale.ceiling = scale.ceiling.clamp_max(largest).maximum(graph.initializers.at(name));
   }
-  for (auto& [name, scale] : scales) trainable.push_back(std::move(scale));
+  for (auto& [name, scale] : scales) {
+    scale.steps = options.range_steps;
+    trainable.push_back(std::move(scale));
+  }
   return trainable;
 }
 

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "bitflock/quant/options.h"
 #include "bitflock/train/trainable.h"
 
 namespace bitflock {
@@ -9,13 +10,14 @@ namespace bitflock {
 struct QatOptions {
   bool adamw;
   double rate;
-  bool avoid_saturation;
+  QuantOptions quant;
+  std::int64_t range_steps = INT64_MAX;  // after which scales stay as they are
 };
 
 /// What trains in a quantized graph: weights, biases and scales. Each is measured in units of its
 /// own range, since folding batch normalization leaves filters that differ by orders of magnitude,
 /// and one learning rate must suit them all.
 std::vector<Trainable> qat_trainables(const Graph& graph, const FrozenLayers& frozen,
-                                      QatOptions options);
+                                      const QatOptions& options);
 
 }  // namespace bitflock

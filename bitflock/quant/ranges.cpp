@@ -17,6 +17,11 @@ class Axis {
         width_((static_cast<double>(extent_.max) - extent_.min) / static_cast<double>(bins_)) {}
 
   [[nodiscard]] std::int64_t bins() const { return bins_; }
+  [[nodiscard]] double width() const { return width_; }
+  [[nodiscard]] std::int64_t edge_near(double value) const {
+    return std::llround(
+        std::clamp((value - extent_.min) / width_, 0.0, static_cast<double>(bins_)));
+  }
   // The edges on either side of zero, which every range holds.
   [[nodiscard]] std::int64_t last_low() const {
     return static_cast<std::int64_t>(std::floor(zero()));
@@ -162,6 +167,20 @@ Extent mse_range(const Histogram& histogram, int levels) {
                    [&](auto edge) { return error(edge, high); });
   }
   return axis.between(low, high);
+}
+
+double mse_step(const Histogram& histogram, std::int64_t low, std::int64_t high,
+                const std::vector<double>& steps) {
+  if (steps.size() == 1 || histogram.extent.max <= histogram.extent.min) return steps.front();
+  const Axis axis(histogram);
+  const Moments moments(histogram.counts);
+  return std::ranges::min(steps, {}, [&](double step) {
+    const std::int64_t first = axis.edge_near(static_cast<double>(low) * step);
+    const std::int64_t last = axis.edge_near(static_cast<double>(high) * step);
+    return moments.squared_distance(0, first, first) +
+           moments.count(first, last) * std::pow(step / axis.width(), 2) / 12 +
+           moments.squared_distance(last, axis.bins(), last);
+  });
 }
 
 Extent entropy_range(const Histogram& histogram, int levels) {

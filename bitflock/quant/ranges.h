@@ -28,6 +28,10 @@ Extent percentile_range(const Histogram& histogram, double percentile);
 /// The range of least squared error from clipping and rounding to `levels` levels.
 Extent mse_range(const Histogram& histogram, int levels);
 
+/// Of these steps for the codes `low` to `high` around zero, the one of least squared error.
+double mse_step(const Histogram& histogram, std::int64_t low, std::int64_t high,
+                const std::vector<double>& steps);
+
 /// The range whose rounded distribution is closest, by Kullback-Leibler divergence, to the clipped
 /// one.
 Extent entropy_range(const Histogram& histogram, int levels);

@@ -3,25 +3,47 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/constant_pad_nd.h>
 
+#include "bitflock/exec/quantizer.h"
 #include "bitflock/exec/step.h"
+#include "bitflock/graph/layers.h"
 #include "bitflock/kernels/parameters.h"
 
 namespace bitflock {
 namespace {
 
 // Rounding adds at most one step to a pair's sum, so the codes add up to at most 128.
-constexpr float kMostPairSteps = 127.9F;
+constexpr float kMostPairSteps = kMostPairSum - 0.1F;
 
 // A view with one filter after the other, each in the order in which a runtime reads it.
 at::Tensor in_reading_order(const at::Tensor& weights, std::int64_t axis) {
-  return weights.dim() == 4 ? weights.permute({0, 2, 3, 1}) : weights.movedim(axis, 0);
+  return weights.dim() > 2 ? weights.movedim(1, -1) : weights.movedim(axis, 0);
 }
 
 }  // namespace
 
-bool can_saturate(const Node& layer, const at::Tensor& weights) {
+bool can_saturate(const Node& layer, const at::Tensor& weights, const Target& target) {
+  // ONNX Runtime computes it in float.
+  if (layer.op == "ConvTranspose") return target.pairs == Target::Pairs::within_tap;
   const std::int64_t groups = layer.integer("group", 1);
   return groups == 1 || weights.size(0) != groups || weights.size(1) != 1;
+}
+
+bool knows_pairs(const Node& layer, const at::Tensor& weights, const Target& target) {
+  if (layer.op == "ConvTranspose") return false;
+  return target.pairs == Target::Pairs::along_filter || weights.dim() == 2 ||
+         weights.size(1) % 2 == 0;
+}
+
+bool is_safe(const Node& layer, const Graph& graph, const Node& quantizer, const Target& target) {
+  const at::Tensor codes =
+      quantize_to_codes(graph.constant(quantizer, 0), graph.constant(quantizer, 1),
+                        QuantizerSpec::of(quantizer))
+          .to(at::kFloat);
+  if (!knows_pairs(layer, codes, target))
+    return codes.abs().max().item<float>() * 2 <= kMostPairSum;
+  return smallest_safe_scales(codes, output_axis(layer, codes)).max().item<float>() *
+             kMostPairSteps <
+         kMostPairSum + 0.5F;
 }
 
 at::Tensor smallest_safe_scales(const at::Tensor& weights, std::int64_t axis) {

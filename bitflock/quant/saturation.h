@@ -5,12 +5,20 @@
 // add up to at most 128, and keeping them so costs far less precision than giving up the eighth
 // bit.
 
-#include "bitflock/graph/graph.h"
+#include "bitflock/quant/target.h"
 
 namespace bitflock {
 
+inline constexpr int kMostPairSum = 128;
+
 /// Depthwise convolutions are computed in wider sums.
-bool can_saturate(const Node& layer, const at::Tensor& weights);
+bool can_saturate(const Node& layer, const at::Tensor& weights, const Target& target);
+
+/// Whether the runtime pairs weights as they lie along a filter. If not, each must stay within 64.
+bool knows_pairs(const Node& layer, const at::Tensor& weights, const Target& target);
+
+/// Whether the codes of the layer's weight quantizer keep to the limit.
+bool is_safe(const Node& layer, const Graph& graph, const Node& quantizer, const Target& target);
 
 /// For each filter along `axis`, the smallest scale at which no pair of its weights is too large.
 at::Tensor smallest_safe_scales(const at::Tensor& weights, std::int64_t axis);

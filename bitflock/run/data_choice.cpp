@@ -4,6 +4,8 @@ namespace bitflock {
 namespace {
 
 void add_validation_folder(Listing& listing, const Listing& other) {
+  if (listing.arrays != other.arrays)
+    throw InputError("data.val and --data must both hold images, or both arrays");
   for (const char* name : {"all", "val", "test", "train"}) {
     if (!other.splits.contains(name)) continue;
     listing.splits["val"] = other.splits.at(name);
@@ -24,8 +26,16 @@ Listing list_job_data(const Job& job, Inputs& inputs, Progress& progress) {
 }
 
 Dataset dataset_for(Subject& subject, const Listing& listing, const Job& job, Progress& progress) {
-  Dataset dataset = open_dataset(listing, subject.classes, job.settings.text("task") == "classify");
+  Dataset dataset = open_dataset(listing, subject.classes, job.settings.text("task") == "classify",
+                                 subject.model.graph);
   if (dataset.classes.empty()) return dataset;
+  // Labels that are numbers need not reach the last class.
+  const auto has_folders = [](const auto& split) { return !split.second.folders.empty(); };
+  if (listing.arrays && listing.classes.empty() &&
+      std::ranges::none_of(listing.splits, has_folders) &&
+      std::ssize(dataset.classes) < subject.class_count) {
+    return dataset;
+  }
   if (std::ssize(dataset.classes) != subject.class_count) {
     throw InputError(
         "the data in '{}' has {} classes, but the model scores {}; list the model's classes in "

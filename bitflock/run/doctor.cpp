@@ -70,8 +70,12 @@ std::string test_quantization(Fleet& fleet) {
       Subject::open(build_resnet20({3, kSide, kSide, 10, Key(0)}), settings, fleet);
   const PlainSlices slices{Samples(std::make_shared<NoiseImages>(), {}), subject.how, 2};
   Progress silence;
-  const std::string file = serialize_onnx(
-      freeze(calibrate(subject.model, slices, CalibrationOptions::of(settings), fleet, silence)));
+  const Model folded{fold_batch_norm(subject.model.graph), subject.model.runtime};
+  const Precisions precisions = Precisions::of(folded.graph, settings);
+  Calibration calibration(
+      folded, precisions,
+      {slices, folded.graph.output_names(), QuantOptions::of(settings), fleet, silence});
+  const std::string file = serialize_onnx(freeze(calibration.finished(precisions)));
   const Model quantized{import_graph(parse_onnx(file, "test"), "test"), subject.model.runtime};
   const double sqnr = evaluate({quantized}, subject.model, *distill_task(), slices, fleet, silence)
                           .models.front()

@@ -1,10 +1,13 @@
 #include <fmt/ranges.h>
 
+#include <cmath>
 #include <set>
 
 #include "bitflock/exec/operators.h"
 #include "bitflock/passes/passes.h"
+#include "bitflock/quant/violations.h"
 #include "bitflock/run/commands.h"
+#include "bitflock/run/quantizing.h"
 #include "bitflock/run/report.h"
 #include "bitflock/run/workspace.h"
 #include "bitflock/train/trainable.h"
@@ -28,28 +31,52 @@ Json describe_ports(const std::vector<Port>& ports) {
 void describe_layers(const Graph& graph, Json& facts) {
   std::int64_t parameters = 0;
   std::set<std::string> counted;
+  const Links links(graph);
+  const auto bits_of = [](const Node* node) {
+    return node != nullptr && node->op == kQuantizer ? QuantizerSpec::of(*node).bits() : 32;
+  };
   for (const LayerWeight& weight : layer_weights(graph)) {
     const at::Tensor& values = graph.initializers.at(weight.name);
     if (counted.insert(weight.name).second) parameters += values.numel();
     if (values.dim() < 2) continue;
-    facts["layers"].push_back({{"node", weight.layer->label()},
-                               {"operator", weight.layer->op},
-                               {"weights", weight.name},
-                               {"shape", values.sizes().vec()},
-                               {"bits", weight.quantizer != nullptr ? 8 : 32}});
+    facts["layers"].push_back(
+        {{"node", weight.layer->label()},
+         {"operator", weight.layer->op},
+         {"weights", weight.name},
+         {"shape", values.sizes().vec()},
+         {"bits", bits_of(weight.quantizer)},
+         {"activation_bits", bits_of(links.producer(weight.layer->inputs[0]))}});
   }
   facts["parameters"] = parameters;
 }
 
-Json describe_data(const Job& job, Fleet& fleet, Progress& progress) {
+void describe_violations(const Graph& graph, Settings settings, Json& facts) {
+  if (!settings.has("quant.target") && !is_quantized(graph)) return;
+  fill_from_metadata(settings, graph);
+  facts["target"] = settings.text("quant.target");
+  facts["violations"] = Json::array();
+  for (const auto& [where, rule] : find_violations(graph, QuantOptions::of(settings)))
+    facts["violations"].push_back({{"where", where}, {"rule", rule}});
+}
+
+void describe_data(const Job& job, Fleet& fleet, Progress& progress, Json& facts) {
   Inputs inputs(fleet);
   const Workspace work = Workspace::open(job, false, inputs, progress);
   const Settings& settings = work.job.settings;
-  return {{"task", settings.text("task")},
-          {"training_images", work.data.training.size()},
-          {"scoring_images", work.data.scoring.size()},
-          {"scoring_split", settings.text("eval.split")},
-          {"classes", work.data.scoring.labelled() ? work.subject.classes.size() : 0}};
+  facts["data"] = {{"task", settings.text("task")},
+                   {"training_images", work.data.training.size()},
+                   {"scoring_images", work.data.scoring.size()},
+                   {"scoring_split", settings.text("eval.split")},
+                   {"classes", work.data.scoring.labelled() ? work.subject.classes.size() : 0}};
+  if (is_quantized(work.subject.model.graph))
+    progress.note(
+        "note: the weights are rounded already, so the ranking shows only the activations' errors; "
+        "inspect the float model for both");
+  facts["damage"] = Json::array();
+  for (const Damage& damage : rank_layers(work, fleet, progress)) {
+    const double decibels = -10 * std::log10(std::clamp(damage.noise, 1e-20, 1e20));
+    facts["damage"].push_back({{"node", damage.layer}, {"sqnr", std::round(100 * decibels) / 100}});
+  }
 }
 
 std::string plain(const Json& value) {
@@ -58,6 +85,14 @@ std::string plain(const Json& value) {
                                ? value.get<std::string>()
                                : value.dump(-1, ' ', false, Json::error_handler_t::replace);
   return text.size() > kLongest ? text.substr(0, kLongest) + "..." : text;
+}
+
+std::string cell_text(const std::string& key, const Json& value) {
+  static const std::map<std::string, std::string> units = {{"activation_bits", "-bit input"},
+                                                           {"bits", "-bit weights,"},
+                                                           {"sqnr", " dB"},
+                                                           {"where", ":"}};
+  return plain(value) + (units.contains(key) ? units.at(key) : "");
 }
 
 std::string as_text(const Json& facts) {
@@ -73,7 +108,7 @@ std::string as_text(const Json& facts) {
       if (fact.value().is_array()) {
         cells.clear();
         for (const auto& cell : entry.value().items())
-          cells.push_back(plain(cell.value()) + (cell.key() == "bits" ? " bits" : ""));
+          cells.push_back(cell_text(cell.key(), cell.value()));
       }
       text += fmt::format("  {}\n", fmt::join(cells, " "));
     }
@@ -87,7 +122,7 @@ std::string run_inspect(const Job& job, Fleet& fleet, Progress& progress) {
   const ModelFile file = read_model(job.model, fleet);
   std::map<std::string, int> operators;
   for (const Node& node : file.graph.nodes) ++operators[node.op];
-  const auto unsupported = unsupported_nodes(file.graph);
+  const auto unsupported = unsupported_nodes(upgrade_opset(file.graph));
   Json facts = {{"format", 1},
                 {"size_bytes", file.size_bytes},
                 {"opset", file.graph.opset},
@@ -99,8 +134,12 @@ std::string run_inspect(const Job& job, Fleet& fleet, Progress& progress) {
                 {"operators", operators},
                 {"unsupported", unsupported},
                 {"layers", Json::array()}};
-  describe_layers(unsupported.empty() ? import_graph(file.graph, job.model) : file.graph, facts);
-  if (!job.data.empty()) facts["data"] = describe_data(job, fleet, progress);
+  // What cannot run can still be checked against a target.
+  const Graph graph = unsupported.empty() ? import_graph(file.graph, job.model)
+                                          : thaw(fold_constants(upgrade_opset(file.graph)));
+  describe_layers(graph, facts);
+  describe_violations(graph, job.settings, facts);
+  if (!job.data.empty()) describe_data(job, fleet, progress, facts);
   return job.json ? json_text(facts) : as_text(facts);
 }
 

@@ -23,7 +23,8 @@ ModelFile load_model(const std::string& path, Fleet& fleet);
 
 bool is_quantized(const Graph& graph);
 
-/// Fills the task and the preprocessing from the metadata, where the user has not set them.
+/// Fills the task, the preprocessing and the target from the metadata, where the user has not set
+/// them.
 void fill_from_metadata(Settings& settings, const Graph& graph);
 /// Empty if the metadata names none.
 Names classes_in_metadata(const Graph& graph);

@@ -4,8 +4,10 @@
 #include <set>
 
 #include "bitflock/base/text.h"
+#include "bitflock/data/array_file.h"
 #include "bitflock/data/listing.h"
 #include "bitflock/data/npy.h"
+#include "bitflock/graph/flow.h"
 #include "bitflock/passes/passes.h"
 #include "bitflock/run/commands.h"
 #include "bitflock/run/model_file.h"
@@ -15,8 +17,6 @@
 
 namespace bitflock {
 namespace {
-
-bool is_array(const std::string& path) { return lower_case(path).ends_with(".npy"); }
 
 // Writes raw outputs as .npy files, under names that are safe and that differ.
 class ArrayWriter {
@@ -62,23 +62,22 @@ class ArrayWriter {
   std::set<fs::path> taken_;
 };
 
-Tensors run_on_array(Model model, const at::Tensor& array, const std::string& name, Fleet& fleet) {
-  if (model.graph.inputs.size() != 1)
-    throw InputError("the model has {} inputs; only models with one are supported",
-                     model.graph.inputs.size());
-  const Port& port = model.graph.inputs.front();
-  const auto fits = [&](std::int64_t axis) {
-    return (*port.shape)[axis].size < 0 || (*port.shape)[axis].size == array.size(axis);
-  };
-  if (port.shape) {
-    bool rest_fits = std::ssize(*port.shape) == array.dim();
-    for (std::int64_t axis = 1; rest_fits && axis < array.dim(); ++axis) rest_fits = fits(axis);
-    if (!rest_fits)
-      throw InputError("array '{}' is {}, but the model's input is {}", name, array.sizes().vec(),
-                       port.shape_text());
-    if (array.dim() > 0 && !fits(0)) model.runtime.batching = {port.shape->front().size, false};
+Tensors run_on_arrays(Model model, const std::string& path, Fleet& fleet) {
+  const std::vector<StoredArray> stored = arrays_for_inputs(StoredArray::all_in(path), model.graph);
+  Tensors arrays;
+  for (const Port& port : model.graph.inputs) {
+    at::Tensor array = stored[arrays.size()].read();
+    const bool batched = has_batch_axis(model.graph, port);
+    if (batched && port.shape && array.dim() + 1 == std::ssize(*port.shape))
+      array = array.unsqueeze(0);
+    if (!fits(port, array.sizes().vec(), batched ? 1 : 0))
+      throw InputError("array '{}' is {}, but the model's input is {}",
+                       stored[arrays.size()].name(), array.sizes().vec(), port.shape_text());
+    if (!fits(port, array.sizes().vec(), 0))
+      model.runtime.batching = {port.shape->front().size, false};
+    arrays.push_back(array);
   }
-  return FixedModel(model, fleet.lanes())(array.to(port.type));
+  return FixedModel(model, fleet.lanes(), model.graph.output_names())(arrays);
 }
 
 std::string predict_arrays(const Job& job, const Names& paths, const Model& model,
@@ -87,8 +86,7 @@ std::string predict_arrays(const Job& job, const Names& paths, const Model& mode
     std::string written;
     for (const std::string& path : paths) {
       Names arrays;
-      for (const at::Tensor& output :
-           run_on_array(model, parse_npy(read_file(path, "array"), path), path, fleet)) {
+      for (const at::Tensor& output : run_on_arrays(model, path, fleet)) {
         arrays.push_back(serialize_npy(output));
       }
       make_output_folder(job.out);
@@ -115,15 +113,22 @@ Names find_images(const Names& inputs, Fleet& fleet) {
 
 // For each image, the task's description or else the raw outputs.
 Json predict_slice(const Slice& slice, const FixedModel& model, const Graph& graph,
-                   const Task& task) {
-  const Tensors outputs = model(slice.images);
+                   const Task* describer) {
   Json images = Json::array();
-  for (const std::string& description : task.describe(graph, outputs))
-    images.push_back(Json::parse(description));
-  for (std::int64_t image = std::ssize(images); image < slice.size(); ++image) {
+  if (describer != nullptr) {
+    for (const std::string& description : describer->describe(graph, model(slice.inputs)))
+      images.push_back(Json::parse(description));
+    return images;
+  }
+  // Singly, since a tail's outputs need not have a row for each image.
+  for (const at::Tensor& image : slice.inputs.front().split(1)) {
     Names arrays;
-    for (const at::Tensor& output : outputs)
-      arrays.push_back(serialize_npy(output.slice(0, image, image + 1)));
+    const Tensors outputs = model({image});
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      const auto& declared = graph.outputs[i].shape;
+      arrays.push_back(serialize_npy(
+          declared && outputs[i].dim() > std::ssize(*declared) ? outputs[i][0] : outputs[i]));
+    }
     images.push_back(arrays);
   }
   return images;
@@ -133,8 +138,10 @@ std::string predict_images(const Job& job, const Names& inputs, Graph graph, Arr
                            Fleet& fleet, Progress& progress) {
   Settings settings = job.settings;
   const Subject subject = Subject::open(std::move(graph), settings, fleet);
-  const std::unique_ptr<Task> task = subject.task(settings);
-  const FixedModel model(subject.model, fleet.lanes());
+  const std::unique_ptr<Task> task =
+      settings.text("task") == "distill" ? nullptr : subject.task(settings);
+  const FixedModel model(subject.model, fleet.lanes(),
+                         task ? Names{} : subject.model.graph.output_names());
   const Names files = find_images(inputs, fleet);
   fleet.once([&] { make_output_folder(job.out); });
 
@@ -153,7 +160,7 @@ std::string predict_images(const Job& job, const Names& inputs, Graph graph, Arr
                            settings.integer("train.slice")};
   sweep_samples(slices, fleet, progress, "predicting", [&](const Batch<Slice>& batch) {
     const auto results = fleet.gather(batch, [&](const Slice& slice) {
-      return Json::to_msgpack(predict_slice(slice, model, subject.model.graph, *task));
+      return Json::to_msgpack(predict_slice(slice, model, subject.model.graph, task.get()));
     });
     fleet.once([&] {
       for (const auto& result : results) {
@@ -178,7 +185,8 @@ std::string run_predict(const Job& job, Fleet& fleet, Progress& progress) {
   const Graph graph = fold_batch_norm(load_model(job.model, fleet).graph);
   Names arrays;
   Names images;
-  for (const std::string& input : job.inputs) (is_array(input) ? arrays : images).push_back(input);
+  for (const std::string& input : job.inputs)
+    (has_array_extension(input) ? arrays : images).push_back(input);
   ArrayWriter writer(job, graph);
   Settings settings = job.settings;
   std::string result =

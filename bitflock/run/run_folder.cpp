@@ -54,9 +54,11 @@ std::map<std::int64_t, fs::path> RunFolder::checkpoints() const {
 std::vector<fs::path> RunFolder::results() const {
   std::vector<fs::path> files;
   // The summary is first, since it must not outlast what it describes.
-  for (const char* name : {kSummary, kModel, kRecipe, kMetrics})
+  for (const char* name : {kSummary, kModel, kRecipe, kMetrics, "model.tidl.json",
+                           "model.clip.onnx", "model.clip.txt"})
     std::ranges::copy(files_like(path_, name), std::back_inserter(files));
-  std::ranges::copy(files_like(path_ / kStageModels, "[0-9]*-*.onnx"), std::back_inserter(files));
+  for (const char* name : {"[0-9]*-*.onnx", "[0-9]*-*.tidl.json", "[0-9]*-*.clip.txt"})
+    std::ranges::copy(files_like(path_ / kStageModels, name), std::back_inserter(files));
   return files;
 }
 

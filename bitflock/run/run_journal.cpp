@@ -255,11 +255,14 @@ fs::path RunJournal::model_path(std::size_t stage) const {
                        fmt::format("{}-{}.onnx", stage + 1, recipe_.stages[stage].name);
 }
 
-void RunJournal::write_model(const std::string& bytes) {
+void RunJournal::write_model(const std::string& bytes, const Companions& companions) {
   set_activity("writing the model");
   fleet_.once([&] {
-    make_output_folder(model_path(stage()).parent_path());
-    write_file(model_path(stage()), bytes);
+    const fs::path path = model_path(stage());
+    make_output_folder(path.parent_path());
+    write_file(path, bytes);
+    for (const auto& [ending, content] : companions(path.stem()))
+      write_file(fs::path(path).replace_extension(ending), content);
   });
 }
 

@@ -43,7 +43,9 @@ class RunJournal : public Journal {
   Outcome& outcome() { return outcomes_.back(); }
   /// The graph that `make` gives, or gave before the run was resumed.
   Graph remember(const std::string& name, const std::function<Graph()>& make);
-  void write_model(const std::string& bytes);
+  /// Gives the files that go beside a model with this stem, by their endings.
+  using Companions = std::function<std::map<std::string, std::string>(const std::string& stem)>;
+  void write_model(const std::string& bytes, const Companions& companions);
   void next_stage(const Handover& handover);
   /// Ends the last stage. Returns the text for standard output.
   std::string finish();

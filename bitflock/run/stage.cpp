@@ -2,8 +2,9 @@
 
 #include "bitflock/graph/onnx_file.h"
 #include "bitflock/passes/passes.h"
-#include "bitflock/quant/calibrate.h"
 #include "bitflock/quant/qat.h"
+#include "bitflock/quant/tidl_files.h"
+#include "bitflock/run/quantizing.h"
 #include "bitflock/train/evaluate.h"
 #include "bitflock/train/sweep.h"
 #include "bitflock/zoo/zoo.h"
@@ -36,7 +37,7 @@ Stage::Stage(const Job& job, const std::optional<Handover>& earlier, bool trains
     plan_float_training();
   } else {
     if (name() == "calibrate") require_float_input("give the float model");
-    if (!input_is_quantized_) original_ = input();
+    plan_calibration();
     if (name() == "qat") plan_quantized_training();
   }
 }
@@ -71,6 +72,19 @@ void Stage::note_missing_formats(Start from) const {
   }
 }
 
+void Stage::plan_calibration() {
+  if (!input_is_quantized_) {
+    original_ = input();
+    check_precisions(work_);
+  }
+  if (!settings().has("quant.max_drop")) return;
+  if (settings().text("task") == "distill")
+    throw InputError(
+        "quant.max_drop needs a metric in points, which task distill lacks; 'bitflock inspect "
+        "--data' ranks the layers for quant.layers");
+  work_.require_images_to_score();
+}
+
 void Stage::plan_float_training() {
   const bool from_zoo = !follows_another_ && work_.job.model.starts_with(kZooPrefix);
   Training& training =
@@ -102,6 +116,9 @@ void Stage::plan_quantized_training() {
           "as train.teacher, is a better one");
     }
   }
+  Settings& own = work_.job.settings;
+  own.fill("quant.freeze_ranges", own.text("quant.batch_norm") == "live" ? "0.6" : "1");
+  fill_rate_for_bits(own, input().graph);
   plan(Start::quantized, work_.teacher.value_or(*original_));
 }
 
@@ -127,8 +144,8 @@ Training& Stage::plan(Start from, const Model& teacher) {
   const std::optional<Model> compared = judged.labelled() ? std::nullopt : training.teacher;
   training.judge = [this, judged, compared](const Graph& graph) {
     Progress silence;
-    return evaluate({as_shipped(file_of(graph))}, compared, *work_.task, work_.slices(judged),
-                    fleet_, silence)
+    return evaluate({as_shipped(file_of(settled(graph)))}, compared, *work_.task,
+                    work_.slices(judged), fleet_, silence)
         .models[0]
         .front()
         .second;
@@ -175,24 +192,68 @@ Model Stage::shipped_input() const {
 Graph Stage::quantized_input(RunJournal& journal) {
   if (input_is_quantized_) return input().graph;
   return journal.remember("calibrated model", [&] {
-    const Key key = Key(settings().integer("seed")).with(Purpose::subset);
-    const Samples samples = work_.data.training.draw(settings().integer("quant.images"), key).first;
-    return calibrate(input(), work_.slices(samples), CalibrationOptions::of(settings()), fleet_,
-                     progress_);
+    return calibrate(work_, std::bind_front(&Stage::drop_of, this), fleet_, progress_);
   });
+}
+
+double Stage::drop_of(const Graph& graph) {
+  const PlainSlices slices = work_.slices(work_.data.scoring);
+  const std::vector<Model> models = {as_shipped(file_of(graph))};
+  const bool labelled = slices.samples.labelled();
+  // Without labels the metric is the agreement, in which the float model has all 100 points.
+  const Scores scores = evaluate(models, labelled && float_score_ ? std::nullopt : reference(),
+                                 *work_.task, slices, fleet_, progress_);
+  if (!float_score_) float_score_ = labelled ? scores.reference.front().second : 100;
+  return *float_score_ - scores.models[0].front().second;
+}
+
+void Stage::prepare_quantized_student(RunJournal& journal) {
+  Training& training = training_.value();
+  const auto share_of_steps = [&](const char* key) {
+    return std::llround(settings().real(key) * static_cast<double>(training.schedule.steps));
+  };
+  training.student = {quantized_input(journal), input().runtime};
+  training.trainable =
+      qat_trainables(training.student.graph, frozen_.value(),
+                     {training.optimizer.adamw, training.schedule.peak,
+                      QuantOptions::of(settings()), share_of_steps("quant.freeze_ranges")});
+  if (settings().text("quant.batch_norm") != "live") return;
+  TensorSet normalized;
+  for (const Node& node : original_.value().graph.nodes) {
+    if (node.op == "BatchNormalization" && !frozen_.value().contains(node, node.inputs[1]))
+      normalized.insert(node.outputs[0]);
+  }
+  constexpr std::int64_t kMeasuredImages = 128;
+  live_norm_.emplace(training.student, normalized, drawn_slices(work_, kMeasuredImages), fleet_,
+                     progress_);
+  if (live_norm_->empty())
+    progress_.note("note: the model has no batch normalization after a convolution to keep live");
+  training.student.graph = live_norm_->graph();
+  training.trainable = live_norm_->trainables(std::move(training.trainable));
+  training.norm_steps = share_of_steps("quant.freeze_norm");
+}
+
+Graph Stage::settled(const Graph& trained) const {
+  return live_norm_ ? live_norm_->fold(trained) : trained;
 }
 
 Graph Stage::make(RunJournal& journal) {
   if (!training_) return quantized_input(journal);
-  Training& training = *training_;
-  if (frozen_) {
-    const FrozenLayers& frozen = *frozen_;
-    training.student = {quantized_input(journal), input().runtime};
-    training.trainable = qat_trainables(training.student.graph, frozen,
-                                        {training.optimizer.adamw, training.schedule.peak,
-                                         settings().boolean("quant.avoid_saturation")});
-  }
-  return train(training, *work_.task, fleet_, progress_, journal);
+  if (frozen_) prepare_quantized_student(journal);
+  Graph trained = settled(train(*training_, *work_.task, fleet_, progress_, journal));
+  if (!frozen_ || !settings().has("quant.max_drop")) return trained;
+  const double drop = drop_of(trained);
+  if (drop <= settings().real("quant.max_drop") + 1e-9) return trained;
+  if (input_is_quantized_)
+    throw RunError(
+        "quant.max_drop={} is not met: the drop is {:.2f} after training, and a model that is "
+        "quantized already has no layers to raise",
+        settings().real("quant.max_drop"), drop);
+  progress_.note(
+      fmt::format("note: training left a drop of {:.2f}, so the calibrated model is kept, which is "
+                  "within quant.max_drop",
+                  drop));
+  return quantized_input(journal);
 }
 
 void Stage::score(const std::string& bytes, Outcome& outcome) {
@@ -217,7 +278,10 @@ Handover Stage::run(RunJournal& journal) {
     write_metadata(result.graph, settings(), work_.subject.classes);
     std::string bytes = file_of(result.graph);
     fleet_.unify("model file", bytes);
-    journal.write_model(bytes);
+    journal.write_model(bytes, [&](const std::string& stem) {
+      const bool wanted = original_ && settings().text("quant.target") == "tidl";
+      return wanted ? tidl_files(result.graph, stem, settings()) : State{};
+    });
     result.size_bytes = std::ssize(bytes);
     // A float model goes on as its file would, and a quantized one keeps its unrounded weights.
     if (!original_) result.graph = as_shipped(bytes).graph;

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "bitflock/quant/live_norm.h"
 #include "bitflock/run/run_journal.h"
 #include "bitflock/run/training_plan.h"
 #include "bitflock/run/workspace.h"
@@ -40,9 +41,15 @@ class Stage {
   [[nodiscard]] Runtime for_training(Runtime runtime) const;
   void note_missing_formats(Start from) const;
   Training& plan(Start from, const Model& teacher);
+  void plan_calibration();
   void plan_float_training();
   void plan_quantized_training();
   Graph quantized_input(RunJournal& journal);
+  void prepare_quantized_student(RunJournal& journal);
+  /// The result of training, from the graph that was trained.
+  [[nodiscard]] Graph settled(const Graph& trained) const;
+  /// How many points of its main metric the graph's file is below the float model.
+  double drop_of(const Graph& graph);
   Graph make(RunJournal& journal);
   void score(const std::string& bytes, Outcome& outcome);
 
@@ -54,6 +61,8 @@ class Stage {
   std::optional<Model> original_;  // the float model behind a quantized result
   std::optional<Training> training_;
   std::optional<FrozenLayers> frozen_;
+  std::optional<LiveNorm> live_norm_;
+  std::optional<double> float_score_;
 };
 
 }  // namespace bitflock

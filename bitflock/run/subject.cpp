@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "bitflock/base/activity.h"
+#include "bitflock/graph/flow.h"
 #include "bitflock/run/model_file.h"
 #include "bitflock/tasks/tasks.h"
 
@@ -18,33 +19,35 @@ struct ImagePort {
 };
 
 ImagePort image_port(const Graph& graph) {
-  if (graph.inputs.size() != 1)
-    throw InputError("the model has {} inputs; only models with one are supported",
-                     graph.inputs.size());
-  const Port& input = graph.inputs.front();
-  if (input.type != at::kFloat) {
-    throw InputError("the model's input '{}' is {}; export the model in float32", input.name,
-                     c10::toString(input.type));
+  const Port& input = main_input(graph);
+  require_fed_by_images(graph);
+  if (!c10::isFloatingType(input.type) && input.type != at::kByte) {
+    throw InputError(
+        "the model's input '{}' is {}, which images cannot fill; give .npy or .npz arrays as data",
+        input.name, c10::toString(input.type));
   }
   if (!input.shape) return {};
+  std::vector<Dimension> shape = *input.shape;
+  if (shape.size() == 3) shape.insert(shape.begin(), Dimension{});
   const auto is_colours = [&](std::size_t axis) {
-    return (*input.shape)[axis].size == 1 || (*input.shape)[axis].size == 3;
+    return shape[axis].size == 1 || shape[axis].size == 3;
   };
-  const auto size = [&](std::size_t axis) { return (*input.shape)[axis].size; };
-  if (input.shape->size() == 4) {
+  const auto size = [&](std::size_t axis) { return shape[axis].size; };
+  if (shape.size() == 4) {
     if (!is_colours(1) && is_colours(3)) return {size(3), size(1), size(2), true};
     if (is_colours(1) || size(1) < 0) return {size(1), size(2), size(3), false};
   }
-  throw InputError("the model's input '{}' is {}, which is no batch of images with 1 or 3 channels",
-                   input.name, input.shape_text());
+  throw InputError(
+      "the model's input '{}' is {}, which is no batch of images with 1 or 3 channels; give .npy "
+      "or .npz arrays as data",
+      input.name, input.shape_text());
 }
 
 Preprocessing preprocessing_for(const Graph& graph, Settings& settings) {
   const ImagePort port = image_port(graph);
-  fill_from_metadata(settings, graph);
   settings.fill("data.channels", port.channels == 1 ? "gray" : "rgb");
   const std::string channels = settings.text("data.channels");
-  const std::string declared = graph.inputs.front().shape_text();
+  const std::string declared = main_input(graph).shape_text();
   if (port.channels > 0 && (port.channels == 1) != (channels == "gray")) {
     throw InputError("data.channels={} does not fit the model's input {}", channels, declared);
   }
@@ -52,6 +55,10 @@ Preprocessing preprocessing_for(const Graph& graph, Settings& settings) {
     if (channels == "gray") return gray;
     return channels == "rgb" ? rgb : bgr;
   };
+  if (main_input(graph).type == at::kByte) {  // such a model normalizes its pixels itself
+    settings.fill("data.mean", "0");
+    settings.fill("data.std", fmt::format("{}", 1.0 / 255));
+  }
   settings.fill("data.mean", imagenet("0.449", "[0.485,0.456,0.406]", "[0.406,0.456,0.485]"));
   settings.fill("data.std", imagenet("0.226", "[0.229,0.224,0.225]", "[0.225,0.224,0.229]"));
   settings.fill("data.resize", "crop");
@@ -74,20 +81,16 @@ Preprocessing preprocessing_for(const Graph& graph, Settings& settings) {
 }
 
 // These follow from the model alone. A count of cores or workers would change the result.
-void fill_batch_sizes(const Preprocessing& how, Settings& settings) {
-  const auto at_most = [&](std::int64_t side) { return how.height * how.width <= side * side; };
+void fill_batch_sizes(std::int64_t pixels, Settings& settings) {
+  const auto at_most = [&](std::int64_t side) { return pixels <= side * side; };
   settings.fill("train.batch", at_most(64) ? "64" : "32");
   if (at_most(64)) settings.fill("train.slice", "16");
   settings.fill("train.slice", at_most(320) ? "8" : "2");
 }
 
-Model probed(Graph graph, Runtime runtime, const Preprocessing& how, Fleet& fleet) {
-  runtime.batching = probe_batching(graph, runtime, blank_input(how, 1), fleet.lanes());
+Model probed(Graph graph, Runtime runtime, const Tensors& example, Fleet& fleet) {
+  runtime.batching = probe_batching(graph, runtime, feeds_for(graph, example), fleet.lanes());
   return {std::move(graph), runtime};
-}
-
-Tensors outputs_for_one_image(const Model& model, const Preprocessing& how, Fleet& fleet) {
-  return FixedModel(model, fleet.lanes())(blank_input(how, 1));
 }
 
 }  // namespace
@@ -104,12 +107,23 @@ Runtime runtime_for(Settings& settings, Fleet& fleet) {
           .gradients = formats.at(settings.text("train.gradients"))};
 }
 
-Subject Subject::open(Graph graph, Settings& settings, Fleet& fleet) {
+Subject Subject::open(Graph graph, Settings& settings, Fleet& fleet, const ArraySamples* arrays) {
   set_activity("trying the model");
-  const Preprocessing how = preprocessing_for(graph, settings);
-  fill_batch_sizes(how, settings);
-  Subject subject{probed(std::move(graph), runtime_for(settings, fleet), how, fleet), how};
-  subject.class_count = bitflock::class_count(outputs_for_one_image(subject.model, how, fleet));
+  fill_from_metadata(settings, graph);
+  Subject subject;
+  if (arrays == nullptr) {
+    subject.how = preprocessing_for(graph, settings);
+    subject.example = {blank_input(subject.how, 1)};
+    fill_batch_sizes(subject.how.height * subject.how.width, settings);
+  } else {
+    subject.example = arrays->load({0});
+    if (!arrays->are_alike()) settings.fill("train.slice", "1");
+    fill_batch_sizes(std::ranges::max(subject.example, {}, &at::Tensor::numel).numel() / 3,
+                     settings);
+  }
+  subject.model = probed(std::move(graph), runtime_for(settings, fleet), subject.example, fleet);
+  subject.class_count =
+      bitflock::class_count(FixedModel(subject.model, fleet.lanes())(subject.example));
   subject.classes = classes_in_metadata(subject.model.graph);
   if (std::ssize(subject.classes) != subject.class_count) subject.classes.clear();
   settings.fill("task", subject.class_count ? "classify" : "distill");
@@ -127,13 +141,12 @@ Subject Subject::open(Graph graph, Settings& settings, Fleet& fleet) {
 Model Subject::counterpart(Graph graph, const std::string& name, Fleet& fleet) const {
   const auto signature = [&](const Model& of) {
     std::vector<Ints> sizes;
-    for (const at::Tensor& output : outputs_for_one_image(of, how, fleet))
+    for (const at::Tensor& output : FixedModel(of, fleet.lanes())(example))
       sizes.push_back(output.sizes().vec());
     return sizes;
   };
   try {
-    image_port(graph);
-    Model other = probed(std::move(graph), model.runtime, how, fleet);
+    Model other = probed(std::move(graph), model.runtime, example, fleet);
     if (signature(other) == signature(model)) return other;
     throw InputError("its outputs are {}, not {}", signature(other), signature(model));
   } catch (const InputError& error) {

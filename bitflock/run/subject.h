@@ -11,12 +11,15 @@ namespace bitflock {
 /// The model that a command works on, with all that it takes to show it images.
 struct Subject {
   Model model;
-  Preprocessing how;
+  Preprocessing how{};                      // of images
+  Tensors example;                          // one sample, as a slice holds it
   std::optional<std::int64_t> class_count;  // if it is a classifier
   Names classes;                            // empty if their names are unknown
 
-  /// Fills the settings that derive from the model, and tries it on an image.
-  static Subject open(Graph graph, Settings& settings, Fleet& fleet);
+  /// Fills the settings that derive from the model, and tries it on an image, or on the first
+  /// of the `arrays`.
+  static Subject open(Graph graph, Settings& settings, Fleet& fleet,
+                      const ArraySamples* arrays = nullptr);
 
   /// Another graph, such as a teacher, that must take and give the same as this one.
   [[nodiscard]] Model counterpart(Graph graph, const std::string& name, Fleet& fleet) const;

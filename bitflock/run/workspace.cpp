@@ -12,8 +12,8 @@ Key initial_key(const Job& job) {
   return Key(job.settings.integer("seed")).with(Purpose::initialize);
 }
 
-Dataset labelled_dataset(const Listing& listing, const Job& job) {
-  Dataset dataset = open_dataset(listing, {}, true);
+Dataset labelled_dataset(const Listing& listing, const Job& job, const Graph& model = {}) {
+  Dataset dataset = open_dataset(listing, {}, true, model);
   if (dataset.classes.size() < 2) {
     throw InputError("training a classifier needs labels, but '{}' has no two class folders",
                      job.data);
@@ -43,6 +43,9 @@ void fill_from_images(Settings& settings, const Samples& samples, Fleet& fleet) 
 }
 
 ModelFile build_for_data(Job& job, const Listing& listing, Fleet& fleet) {
+  if (listing.arrays)
+    throw InputError("{} is built for a folder of images, but '{}' holds arrays", job.model,
+                     job.data);
   const Dataset dataset = labelled_dataset(listing, job);
   fill_from_images(job.settings,
                    dataset.splits.contains("train") ? dataset.splits.at("train")
@@ -54,6 +57,12 @@ ModelFile build_for_data(Job& job, const Listing& listing, Fleet& fleet) {
                       {job.settings.text("data.channels") == "gray" ? 1 : 3, size.front(),
                        size.back(), std::ssize(dataset.classes), initial_key(job)});
   return {graph, std::ssize(serialize_onnx(graph))};
+}
+
+std::string preprocessing_text(const Settings& settings) {
+  return fmt::format("{} {}, mean {}, std {}", settings.spelled("data.size"),
+                     settings.text("data.channels"), settings.spelled("data.mean"),
+                     settings.spelled("data.std"));
 }
 
 }  // namespace
@@ -75,11 +84,20 @@ Workspace Workspace::open(Job job, bool trains, Inputs& inputs, Progress& progre
 
   Workspace work{.size_bytes = file.size_bytes};
   if (new_head) {
-    const Names classes = labelled_dataset(listing, job).classes;
+    const Names classes = labelled_dataset(listing, job, file.graph).classes;
     work.new_weights = replace_head(file.graph, std::ssize(classes), initial_key(job));
     write_classes(file.graph, classes);
   }
-  work.subject = Subject::open(std::move(file.graph), job.settings, fleet);
+  std::optional<ArraySamples> arrays;
+  if (listing.arrays) {
+    Names files;
+    for (const auto& [name, split] : listing.splits) {
+      for (std::size_t i = 0; i < split.files.size(); ++i) files.push_back(split.files[i]);
+    }
+    arrays.emplace(FileList(files), file.graph);
+  }
+  work.subject =
+      Subject::open(std::move(file.graph), job.settings, fleet, arrays ? &*arrays : nullptr);
   work.data =
       choose_samples(dataset_for(work.subject, listing, job, progress), job, trains, progress);
   work.task = work.subject.task(job.settings);
@@ -87,10 +105,9 @@ Workspace Workspace::open(Job job, bool trains, Inputs& inputs, Progress& progre
     const std::string path = job.settings.text("train.teacher");
     work.teacher = work.subject.counterpart(inputs.model("train.teacher", path).graph, path, fleet);
   }
-  const Settings& settings = job.settings;
-  progress.note(fmt::format("input: {} {}, mean {}, std {}; {}", settings.spelled("data.size"),
-                            settings.text("data.channels"), settings.spelled("data.mean"),
-                            settings.spelled("data.std"), fleet.describe()));
+  progress.note(fmt::format(
+      "input: {}; {}", listing.arrays ? "arrays, as they are" : preprocessing_text(job.settings),
+      fleet.describe()));
   work.job = std::move(job);
   return work;
 }

@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "bitflock/graph/flow.h"
 #include "bitflock/tasks/tasks.h"
 
 namespace bitflock {
@@ -15,12 +16,12 @@ enum Count : std::uint8_t { kLabelled, kTop1, kTop5, kCompared, kAgreeing, kCoun
 
 at::Tensor rows_of(const at::Tensor& scores) { return scores.flatten(1); }
 
-// The Softmax that ends the graph, apart from reshaping; null if the output is logits.
+// The Softmax that ends the graph, apart from reshaping and rounding; null if the output is logits.
 const Node* final_softmax(const Graph& graph) {
   const Links links(graph);
-  const Node* node = links.producer(graph.outputs.front().name);
-  while (node != nullptr && (node->op == "Identity" || node->op == "Reshape" ||
-                             node->op == "Flatten" || node->op == "Squeeze")) {
+  const Node* node = links.producer(network_outputs(graph).front());
+  while (node != nullptr &&
+         node->is_any_of({"Identity", "Reshape", "Flatten", "Squeeze", kQuantizer})) {
     node = links.producer(node->inputs[0]);
   }
   return node != nullptr && node->op == "Softmax" ? node : nullptr;
@@ -43,7 +44,7 @@ class Classify : public Task {
 
   [[nodiscard]] Names loss_tensors(const Graph& graph) const override {
     const Node* softmax = final_softmax(graph);
-    return {softmax != nullptr ? softmax->inputs[0] : graph.outputs.front().name};
+    return {softmax != nullptr ? softmax->inputs[0] : network_outputs(graph).front()};
   }
 
   [[nodiscard]] at::Tensor label_loss(const Tensors& tensors, const Slice& slice) const override {

@@ -1,6 +1,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/scalar_tensor.h>
 
+#include "bitflock/graph/flow.h"
 #include "bitflock/tasks/tasks.h"
 
 namespace bitflock {
@@ -9,7 +10,7 @@ namespace {
 class Distill : public Task {
  public:
   [[nodiscard]] Names loss_tensors(const Graph& graph) const override {
-    return graph.output_names();
+    return network_outputs(graph);
   }
 
   [[nodiscard]] at::Tensor label_loss(const Tensors& /*tensors*/,

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "bitflock/graph/builder.h"
-#include "bitflock/quant/placement.h"
+#include "bitflock/graph/layers.h"
 #include "bitflock/tasks/tasks.h"
 
 namespace bitflock {

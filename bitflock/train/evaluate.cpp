@@ -53,9 +53,9 @@ Scores evaluate(const std::vector<Model>& models, const std::optional<Model>& re
 
   const auto tally_slice = [&](const Slice& slice) {
     Tally tally;
-    const Tensors exact = original ? (*original)(slice.images) : Tensors{};
+    const Tensors exact = original ? (*original)(slice.inputs) : Tensors{};
     for (const FixedModel& model : scored)
-      append_tally(tally, task, model(slice.images), exact, slice);
+      append_tally(tally, task, model(slice.inputs), exact, slice);
     if (original) append_tally(tally, task, exact, {}, slice);
     return tally;
   };

@@ -14,7 +14,7 @@ namespace {
 constexpr double kStatisticsMomentum = 0.1;
 constexpr const char* kWeights = "weights";
 
-Request request_for(const Training& training, const Task& task) {
+Request request_for(const Training& training, const Losses& task) {
   Request request{.wanted = task.loss_tensors(training.student.graph)};
   for (const Node& node : training.student.graph.nodes) {
     if (node.op == kLiveBatchNorm)
@@ -26,7 +26,7 @@ Request request_for(const Training& training, const Task& task) {
 
 }  // namespace
 
-Learner::Learner(const Training& training, const Task& task, Fleet& fleet)
+Learner::Learner(const Training& training, const Losses& task, Fleet& fleet)
     : training_(training),
       task_(task),
       fleet_(fleet),
@@ -44,6 +44,11 @@ Learner::Learner(const Training& training, const Task& task, Fleet& fleet)
 }
 
 double Learner::step(const Batch<Slice>& batch, std::int64_t number) {
+  const bool settled = number >= training_.norm_steps;
+  for (const Node& node : training_.student.graph.nodes) {
+    if (node.op == kLiveBatchNorm && node.has_input(5))
+      executor_.initializer(node.inputs[5]).fill_(settled ? 1 : 0);
+  }
   const Parameters parameters = executor_.prepare(fleet_.lanes());
   const Tensors running = initializers(statistics_);
   const auto images = static_cast<double>(training_.batches.slicing(number).images);
@@ -55,7 +60,7 @@ double Learner::step(const Batch<Slice>& batch, std::int64_t number) {
   // The first batches count fully, so that a short run does not keep made-up initial values.
   const double momentum = std::max(
       kStatisticsMomentum, training_.fresh_statistics ? 1 / static_cast<double>(number + 1) : 0);
-  for (std::size_t i = 0; i < running.size(); ++i)
+  for (std::size_t i = 0; i < running.size() && !settled; ++i)
     running[i].lerp_(sums[parameters.leaves().size() + i], momentum);
   sums.resize(parameters.leaves().size());
   optimizer_.step(executor_.backward(parameters, sums, fleet_.lanes()), number,
@@ -122,13 +127,13 @@ Tensors Learner::initializers(const Names& names) const {
 
 Tensors Learner::learn_from(const Slice& slice, const Parameters& parameters,
                             double batch_images) const {
-  const Tensors taught = teacher_ ? (*teacher_)(slice.images) : Tensors{};
-  const Tensors computed = executor_.run(
-      parameters, {{training_.student.graph.inputs.front().name, slice.images}}, slice.key);
+  const Tensors taught = teacher_ ? (*teacher_)(slice.inputs) : Tensors{};
+  const Tensors computed =
+      executor_.run(parameters, feeds_for(training_.student.graph, slice.inputs), slice.key);
   const auto first_statistic = computed.end() - std::ssize(statistics_);
   const Tensors tensors(computed.begin(), first_statistic);
   const double share = training_.teacher_share;
-  at::Tensor loss = at::scalar_tensor(0, slice.images.options());
+  at::Tensor loss = at::scalar_tensor(0, fleet_.device());
   if (teacher_) loss = loss + task_.teacher_loss(tensors, taught) * (share / batch_images);
   if (share < 1) loss = loss + task_.label_loss(tensors, slice) * ((1 - share) / batch_images);
 

@@ -11,7 +11,7 @@ namespace bitflock {
 /// The student's weights and statistics, and the step that moves them.
 class Learner {
  public:
-  Learner(const Training& training, const Task& task, Fleet& fleet);
+  Learner(const Training& training, const Losses& task, Fleet& fleet);
 
   /// Steps count from 0. Returns the batch's loss.
   double step(const Batch<Slice>& batch, std::int64_t number);
@@ -32,7 +32,7 @@ class Learner {
                                    double batch_images) const;
 
   const Training& training_;
-  const Task& task_;
+  const Losses& task_;
   Fleet& fleet_;
   Request request_;
   Executor executor_;

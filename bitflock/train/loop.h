@@ -31,7 +31,8 @@ struct Training {
   TrainingBatches batches;
   OptimizerOptions optimizer;
   Schedule schedule;
-  bool fresh_statistics = false;  // batch normalization has seen no image yet
+  bool fresh_statistics = false;        // batch normalization has seen no image yet
+  std::int64_t norm_steps = INT64_MAX;  // after which one with a switch keeps its statistics
   /// If set, it rates the graph at fixed steps, and the best one is kept. Higher is better.
   std::function<double(const Graph&)> judge;
 };

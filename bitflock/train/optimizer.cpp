@@ -47,6 +47,7 @@ Optimizer::Optimizer(OptimizerOptions options, std::vector<Trainable> trainable,
 
 void Optimizer::step(const Tensors& gradients, std::int64_t number, double rate, Lanes& lanes) {
   lanes.for_each(std::ssize(weights_), [&](std::int64_t index) {
+    if (number >= trainable_[index].steps) return;
     update(index, gradients[index], number, rate * trainable_[index].rate_factor);
   });
 }

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "bitflock/data/samples.h"
-#include "bitflock/exec/executor.h"
+#include "bitflock/train/model.h"
 
 namespace bitflock {
 
@@ -16,18 +16,21 @@ using Metrics = std::vector<std::pair<std::string, double>>;
 /// element.
 using Tally = std::vector<double>;
 
-/// What a model is for: its losses, its metrics, and how its outputs are read.
 /// Losses are summed over a slice's images; the loop divides by the batch.
-class Task {
+class Losses {
  public:
-  virtual ~Task() = default;
+  virtual ~Losses() = default;
 
   /// The tensors that the losses read.
   [[nodiscard]] virtual Names loss_tensors(const Graph& graph) const = 0;
   [[nodiscard]] virtual at::Tensor label_loss(const Tensors& tensors, const Slice& slice) const = 0;
   [[nodiscard]] virtual at::Tensor teacher_loss(const Tensors& tensors,
                                                 const Tensors& teachers) const = 0;
+};
 
+/// What a model is for: its losses, its metrics, and how its outputs are read.
+class Task : public Losses {
+ public:
   /// From the graph's outputs. `reference` holds those of the float model, or nothing.
   [[nodiscard]] virtual Tally tally(const Tensors& outputs, const Tensors& reference,
                                     const Slice& slice) const = 0;
@@ -38,31 +41,6 @@ class Task {
   /// read the outputs.
   [[nodiscard]] virtual std::vector<std::string> describe(const Graph& graph,
                                                           const Tensors& outputs) const = 0;
-};
-
-/// A graph with one input, and how it is run.
-struct Model {
-  Graph graph;
-  Runtime runtime;
-};
-
-/// A model whose weights no longer change, ready to run on slices.
-class FixedModel {
- public:
-  /// It computes the `wanted` tensors, or the outputs if there are none.
-  FixedModel(const Model& model, Lanes& lanes, Names wanted = {})
-      : input_(model.graph.inputs.front().name),
-        executor_(model.graph, model.runtime, {.wanted = std::move(wanted)}),
-        parameters_(executor_.prepare(lanes)) {}
-
-  Tensors operator()(const at::Tensor& images) const {
-    return executor_.run(parameters_, {{input_, images}});
-  }
-
- private:
-  std::string input_;
-  Executor executor_;
-  Parameters parameters_;
 };
 
 }  // namespace bitflock

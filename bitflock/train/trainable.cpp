@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <set>
 
+#include "bitflock/graph/flow.h"
+
 namespace bitflock {
 namespace {
 
@@ -19,26 +21,26 @@ bool matches(const std::string& pattern, const std::string& name) {
   });
 }
 
-bool names_weight(const std::string& pattern, const Node& layer, const std::string& initializer) {
-  return matches(pattern, initializer) || matches(pattern, layer.label());
-}
-
 std::vector<std::size_t> weight_inputs(const Node& node, const Links& links) {
-  if (node.op == "Conv" || node.op == "Gemm" || node.op == "BatchNormalization" ||
-      node.op == kLiveBatchNorm) {
+  if (node.is_any_of({"Conv", "ConvTranspose", "Gemm", kLiveBatchNorm}) ||
+      node.op.ends_with("Normalization")) {
     return {1, 2};
   }
-  if (node.op == "MatMul") return {1};
+  if (node.is_any_of({"MatMul", "PRelu"})) return {1};
   if (node.op != "Add" || node.inputs.size() != 2) return {};
   const bool adds_bias = std::ranges::any_of(node.inputs, [&](const std::string& input) {
     const Node* source = links.producer(input);
     if (source != nullptr && source->op == kQuantizer) source = links.producer(source->inputs[0]);
-    return source != nullptr && (source->op == "MatMul" || source->op == "Conv");
+    return source != nullptr && multiplies(*source);
   });
   return adds_bias ? std::vector<std::size_t>{0, 1} : std::vector<std::size_t>{};
 }
 
 }  // namespace
+
+bool names_layer(const std::string& pattern, const Node& layer, const std::string& initializer) {
+  return (!initializer.empty() && matches(pattern, initializer)) || matches(pattern, layer.label());
+}
 
 FrozenLayers::FrozenLayers(const Graph& graph, Names patterns, Names exempt)
     : patterns_(std::move(patterns)), exempt_(std::move(exempt)) {
@@ -46,7 +48,7 @@ FrozenLayers::FrozenLayers(const Graph& graph, Names patterns, Names exempt)
   if (weights.empty()) throw InputError("the model has no weights to train");
   for (const std::string& pattern : patterns_) {
     if (std::ranges::none_of(weights, [&](const LayerWeight& w) {
-          return names_weight(pattern, *w.layer, w.name);
+          return names_layer(pattern, *w.layer, w.name);
         })) {
       throw InputError(
           "train.freeze: '{}' matches no weight or node; the first are '{}' and '{}', and "
@@ -60,14 +62,16 @@ FrozenLayers::FrozenLayers(const Graph& graph, Names patterns, Names exempt)
 bool FrozenLayers::contains(const Node& layer, const std::string& initializer) const {
   return std::ranges::count(exempt_, initializer) == 0 &&
          std::ranges::any_of(patterns_, [&](const auto& pattern) {
-           return names_weight(pattern, layer, initializer);
+           return names_layer(pattern, layer, initializer);
          });
 }
 
 std::vector<LayerWeight> layer_weights(const Graph& graph) {
   const Links links(graph);
   std::vector<LayerWeight> weights;
+  const Flow flow(graph);
   for (const Node& node : graph.nodes) {
+    if (flow.in_tail(node)) continue;
     for (const std::size_t input : weight_inputs(node, links)) {
       if (!node.has_input(input)) continue;
       const Node* quantizer = links.producer(node.inputs[input]);
@@ -93,7 +97,7 @@ std::vector<Trainable> trainable_weights(const Graph& graph, const FrozenLayers&
   for (const LayerWeight& weight : weights) {
     if (!settled.insert(weight.name).second) continue;
     trainable.push_back(
-        {weight.name, weight.layer->op != "Add" && graph.initializers.at(weight.name).dim() > 1});
+        {weight.name, multiplies(*weight.layer) && graph.initializers.at(weight.name).dim() > 1});
   }
   if (trainable.empty()) throw InputError("train.freeze leaves no weight to train");
   return trainable;

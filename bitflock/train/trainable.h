@@ -19,7 +19,11 @@ struct Trainable {
   at::Tensor ceiling;
   /// If set, it corrects this tensor in place once all are updated. It may read the others.
   std::function<void(const Executor&)> constrain;
+  std::int64_t steps = INT64_MAX;  // after which it stays as it is
 };
+
+/// Whether a user's pattern means this node, or this initializer of it.
+bool names_layer(const std::string& pattern, const Node& layer, const std::string& initializer);
 
 /// The layers that `train.freeze` names.
 class FrozenLayers {

@@ -2,23 +2,36 @@
 
 import re
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
 import pytest
 from onnx.backend.test.case.node import collect_testcases
 
-from support import ROOT, Net, predict_array, run_in_onnxruntime, run_stage
+from support import (
+    ROOT,
+    Net,
+    decibels,
+    predict_array,
+    predict_arrays,
+    quantize,
+    run_in_onnxruntime,
+    run_stage,
+)
 
 LISTED = re.findall(
     r"`(\w+)`", (ROOT / "docs/models.md").read_text().split("## Operators")[1].split("\n\n")[1]
 )
-TYPES = [np.float32, np.float64, np.int64, np.int32, np.int8, np.uint8, np.bool_]
+TYPES = [np.float32, np.float64, np.int64, np.int32, np.int16, np.int8, np.uint8, np.bool_]
+OUTPUTS = {"LayerNormalization": 1}  # where it gives only the first
 # The limits that the same page states.
 LEFT_OUT = re.compile(
-    r"_1d|_3d|averagepool.*dilations|with_argmax|training|_mask|blocked|maxpool_2d_uint8|_empty"
+    r"(pool|conv)_3d|averagepool.*dilations|with_argmax|training|dropout.*_mask|maxpool_2d_uint8"
+    r"|_empty|tf_crop|downsample_scales_.*_align_corners|attention.*(past|qk_matmul|nonpad|padded|window)"
+    r"|scatter.*mean"
 )
+# ONNX has no case of these alone between tensors.
+TESTED_BELOW = {"Constant", "ConcatFromSequence"} | {op for op in LISTED if "Sequence" in op}
 
 
 def arrays_of(case):
@@ -44,24 +57,82 @@ def cases():
         return [case for case in collect_testcases(None) if fits(case)]
 
 
-def check(case, folder):
-    (first, *others), (expected, *_) = arrays_of(case)
-    for port, value in zip(case.model.graph.input[1:], others, strict=True):
-        case.model.graph.initializer.append(
-            onnx.numpy_helper.from_array(np.asarray(value), port.name)
-        )
-    folder.mkdir()
-    onnx.save(case.model, folder / "model.onnx")
-    actual = predict_array(folder / "model.onnx", first, folder)
-    np.testing.assert_allclose(actual, expected, case.rtol, 1e-5, err_msg=case.name, strict=True)
+def joined(cases):
+    """One model that runs the cases side by side, since a start takes longer than they do."""
+    nodes, inputs, outputs, constants, feeds = [], [], [], [], {}
+    for case in cases:
+        graph = onnx.compose.add_prefix_graph(case.model.graph, f"{case.name}_")
+        (first, *others), _ = arrays_of(case)
+        nodes += graph.node
+        inputs.append(graph.input[0])
+        outputs += graph.output[: OUTPUTS.get(graph.node[0].op_type)]
+        feeds[graph.input[0].name] = first
+        for port, value in zip(graph.input[1:], others, strict=True):
+            constants.append(onnx.numpy_helper.from_array(np.asarray(value), port.name))
+    graph = onnx.helper.make_graph(nodes, "cases", inputs, outputs, constants)
+    opset = onnx.helper.make_opsetid("", max(7, cases[0].model.opset_import[0].version))
+    return onnx.helper.make_model(graph, opset_imports=[opset]), feeds
 
 
-@pytest.mark.parametrize("op", sorted(set(LISTED) - {"Constant"}))  # it has no input to feed
+@pytest.mark.parametrize("op", sorted(set(LISTED) - TESTED_BELOW))
 def test_node_cases(op, cases, tmp_path):
     own = [case for case in cases if case.model.graph.node[0].op_type == op]
     assert own
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda case: check(case, tmp_path / case.name), own))
+    for opset in {case.model.opset_import[0].version for case in own}:
+        group = [case for case in own if case.model.opset_import[0].version == opset]
+        model, feeds = joined(group)
+        onnx.save(model, tmp_path / "model.onnx")
+        actual = iter(predict_arrays(tmp_path / "model.onnx", feeds, tmp_path))
+        for case in group:
+            for expected in arrays_of(case)[1][: OUTPUTS.get(op)]:
+                np.testing.assert_allclose(
+                    next(actual), expected, case.rtol, 1e-5, err_msg=case.name, strict=True
+                )
+
+
+def test_loops_branches_and_sequences_survive_quantization(data, images, tmp_path):
+    net = Net()
+    features = net.node("Relu", net.conv("x", 3, 4, "stem"))
+    script = f"""body (int64 i, bool go, seq(float) items) => (bool more, seq(float) longer) {{
+        more = Identity(go)
+        one = Constant<value = int64 {{1}}>()
+        second = Equal(i, one)
+        item = If(second) <
+            then_branch = yes () => (float[] a) {{ a = ReduceMax<axes = [1]>({features}) }},
+            else_branch = no () => (float[] b) {{ b = Neg({features}) }}>
+        longer = SequenceInsert(items, item)
+    }}"""
+    rounds, go = net.constant(3, dtype=np.int64), net.constant(True, dtype=bool)
+    body = onnx.parser.parse_graph(script.replace("(float)", "(float[])"))
+    items = net.node("Loop", rounds, go, net.node("SequenceEmpty"), body=body)
+    rows = net.node("SplitToSequence", net.node("ConcatFromSequence", items, axis=1), axis=1)
+    last = net.node("SequenceAt", rows, net.constant(-1, dtype=np.int64))
+    both = net.node("SequenceConstruct", last, net.conv(features, 4, 2, "side"))
+    tensor = net.conv(net.node("ConcatFromSequence", both, axis=1), 3, 2, "head")
+    model = net.save(tmp_path / "float.onnx", tensor, ("N", 2, 16, 16))
+    expected = run_in_onnxruntime(model, images)
+    np.testing.assert_allclose(predict_array(model, images, tmp_path), expected, atol=1e-4)
+    quantized = quantize("qat", model, data, tmp_path)
+    assert decibels(run_in_onnxruntime(quantized, images), expected) > 30
+
+
+@pytest.mark.parametrize(
+    "opset", [9, 10, 11, 12, 13, 17, 20, 21, onnx.defs.onnx_opset_version() - 2]
+)
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_upsampling_and_splitting_of_every_opset(opset, mode, data, images, tmp_path):
+    net = Net(opset=opset)
+    tensor, scales = net.conv("x", 3, 4, "stem"), net.constant([1, 1, 1.5, 2])
+    inputs = [tensor, scales] if opset < 11 else [tensor, net.constant([]), scales]
+    larger = net.node("Upsample" if opset < 10 else "Resize", *inputs, mode=mode)
+    count = {"num_outputs": 2} if opset >= 18 else {}
+    net.nodes.append(onnx.helper.make_node("Split", [larger], ["a", "b"], axis=1, **count))
+    tensor = net.conv(net.conv(net.node("Mul", "a", "b"), 2, 4, "middle"), 4, 2, "head")
+    model = net.save(tmp_path / "float.onnx", tensor, ("N", 2, 24, 32))
+    expected = run_in_onnxruntime(model, images)
+    np.testing.assert_allclose(predict_array(model, images, tmp_path), expected, atol=1e-4)
+    quantized = quantize("calibrate", model, data, tmp_path, "quant.weight_bits=4")
+    assert decibels(run_in_onnxruntime(quantized, images), expected) > 15
 
 
 def test_old_spellings_mean_the_same_before_and_after_a_stage(data, tmp_path):

@@ -1,34 +1,28 @@
 """Quantized files, judged by ONNX's checker and by ONNX Runtime."""
 
+import subprocess
+
 import numpy as np
 import onnx
 import pytest
 from PIL import Image
 
+from running import PROGRAM
 from support import (
     PLAIN,
     Net,
     bitflock,
+    decibels,
     evaluate,
     float_convolutions,
-    load_images,
     operators_in,
     predict_array,
+    quantize,
     run_in_onnxruntime,
     run_stage,
     weights_of,
+    write_pictures,
 )
-
-
-@pytest.fixture(scope="module")
-def images(data):
-    return load_images(sorted(data.glob("train/*/*.png")))
-
-
-def quantize(command, model, data, folder, *settings):
-    run_stage(command, model, data, folder / "run", *PLAIN, "train.steps=10", *settings)
-    onnx.checker.check_model(folder / "run/model.onnx", full_check=True)
-    return folder / "run/model.onnx"
 
 
 def assert_ships_as_measured(quantized, images, folder, float_layers=0):
@@ -39,10 +33,6 @@ def assert_ships_as_measured(quantized, images, folder, float_layers=0):
         predict_array(quantized, images, folder), theirs, atol=1e-5 * abs(theirs).max()
     )
     return theirs
-
-
-def decibels(actual, exact):
-    return 10 * np.log10(np.sum(exact**2) / np.sum((actual - exact) ** 2))
 
 
 @pytest.mark.parametrize(
@@ -220,3 +210,46 @@ def test_a_cpu_that_is_held_to_avx2_gives_the_same_integers(
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
     assert "no AVX-512 VNNI" in bitflock("doctor").stdout
     assert_ships_as_measured(quantized, images, tmp_path)
+
+
+def test_a_batch_of_one_in_the_graph_calibrates_alike_in_any_slices(tmp_path):
+    net = Net((1, 3, 32, 32))
+    tensor = net.node("Relu", net.conv("x", 3, 4, "conv", stride=4))
+    rows = net.node("Reshape", tensor, net.integers(1, -1))
+    model = net.save(
+        tmp_path / "float.onnx", net.node("MatMul", rows, net.constant(net.random.random((256, 3))))
+    )
+    data = write_pictures(tmp_path / "data", 19, size=32)
+    settings = ["eval.split=train", "quant.correct_bias=true", "quant.rounding=compensated"]
+    one, eight = (
+        quantize("calibrate", model, data, tmp_path / size, f"train.slice={size}", *settings)
+        for size in "18"
+    )
+    assert one.read_bytes() == eight.read_bytes()
+    before, after = onnx.load(model).graph, onnx.load(eight).graph
+    assert (after.input, after.output) == (before.input, before.output)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "openvino", "tensorrt", "tidl"])
+def test_scores_survive_being_joined_with_pixel_coordinates(target, data, images, tmp_path):
+    net = Net()
+    features = net.node("Relu", net.conv("x", 3, 8, "stem"))
+    boxes = net.node("Mul", net.node("Sigmoid", net.conv(features, 8, 4, "box")), net.constant(640))
+    scores = net.node("Sigmoid", net.conv(features, 8, 2, "score", gain=0.5))
+    model = net.save(tmp_path / "float.onnx", net.node("Concat", boxes, scores, axis=1))
+    quantized = quantize("calibrate", model, data, tmp_path, f"quant.target={target}")
+    error = run_in_onnxruntime(quantized, images) - run_in_onnxruntime(model, images)
+    assert abs(error[:, 4:]).max() < 0.02
+
+
+def test_calibrating_many_images_takes_no_more_memory(model, tmp_path):
+    data = write_pictures(tmp_path / "data", 1024)
+
+    def peak(calibrator, count):
+        words = ["calibrate", model, "--data", data, "--out", tmp_path / "run", "--force"]
+        words += [f"quant.calibrator={calibrator}", f"quant.images={count}", "eval.split=train"]
+        command = ["/usr/bin/time", "--format=%M", PROGRAM, *words, "eval.images=0"]
+        return int(subprocess.run(command, capture_output=True, check=True).stderr.split()[-1])
+
+    for calibrator in ("max", "mse", "percentile", "entropy"):
+        assert peak(calibrator, 1024) < 1.1 * peak(calibrator, 64)

@@ -3,10 +3,11 @@
 import errno
 import signal
 
+import numpy as np
 import pytest
 
 from running import Running, file_fault
-from support import Net, bitflock, results_in, summary_of, under_mpirun, write_pictures
+from support import Net, bitflock, load_images, results_in, summary_of, under_mpirun, write_pictures
 
 # 43 images: the last batch of 20 has 3, and that of 21 has one. A batch of 2 is one slice.
 STEPS = ["train.steps=4", "train.batch=20", "train.slice=3"]
@@ -55,6 +56,42 @@ CASES = {
         "train.precision=bfloat16",
     ],
     "qat-wide-photos": ["qat", *STEPS, "train.slice=7", "data.cache=1"],
+    "calibrate-corrected": [
+        "calibrate",
+        "train.slice=3",
+        "quant.equalize=true",
+        "quant.correct_bias=true",
+        "quant.rounding=compensated",
+        "quant.target=openvino",
+    ],
+    "calibrate-learned": [
+        "calibrate",
+        "train.slice=5",
+        "quant.weight_bits=4",
+        "quant.rounding=learned",
+        "quant.rounding_steps=5",
+    ],
+    "calibrate-max-drop": [
+        "calibrate",
+        "quant.weight_bits=2",
+        "quant.activation_bits=2",
+        "quant.max_drop=0",
+    ],
+    "qat-tidl": [
+        "qat",
+        *STEPS,
+        "quant.target=tidl",
+        "quant.per_channel=false",
+        "quant.layers=[fc=a16]",
+    ],
+    "qat-tensorrt-live": [
+        "qat",
+        *STEPS,
+        "quant.target=tensorrt",
+        "quant.batch_norm=live",
+        "train.keep=best",
+    ],
+    "qat-arrays-4-bits": ["qat", *STEPS, "quant.weight_bits=4", "quant.activation_bits=4"],
     "recipe": ["run", *STEPS],
 }
 FULL = [(1, 2), (2, 1), (2, 2), (3, 1), (3, 2), (5, 1), (5, 2)]
@@ -80,6 +117,11 @@ def command_of(case, model, data, out):
         model = wide_model(out.parent / "wide.onnx")
     if "photos" in case:
         data = photos(out.parent / "photos", 140 if "many" in case else 43)
+    if "arrays" in case:
+        files = sorted(data.glob("train/*/*"))
+        data = out.parent / "arrays.npz"
+        if not data.exists():
+            np.savez(data, x=load_images(files), labels=np.arange(len(files)) % 3)
     source = ["zoo:resnet20" if "zoo" in case else model]
     if command == "run":
         recipe = out.with_suffix(".yaml")

@@ -68,7 +68,7 @@ TEST(Batching, ABakedBatchIsLiftedOnlyWhereThatChangesNothing) {
   for (const auto& [batch, mixes_images] :
        {std::pair{1, false}, std::pair{2, false}, std::pair{1, true}}) {
     const Graph graph = with_baked_batch(batch, mixes_images);
-    const Batching batching = probe_batching(graph, {}, input.slice(0, 0, 1), lanes);
+    const Batching batching = probe_batching(graph, {}, {{"x", input.slice(0, 0, 1)}}, lanes);
     EXPECT_EQ(batching.all_at_once, !mixes_images);
     const at::Tensor rows = input.flatten(1);
     EXPECT_LT(relative_error(run_graph(graph, input, {.batching = batching}),

@@ -28,10 +28,15 @@ Graph small_network() {
 
 Graph quantized_network() {
   const Graph graph = fold_batch_norm(small_network());
-  const Placement placement = place_quantizers(graph);
-  Ranges ranges;
-  for (const auto& [tensor, owner] : placement) ranges[owner] = {-3, 9};
-  return insert_quantizers(graph, placement, ranges, {});
+  Settings settings;
+  settings.set("quant.target", "onnxruntime");
+  const QuantOptions options = QuantOptions::of(settings);
+  const Precisions precisions = Precisions::of(graph, settings);
+  const Placement placement = place_quantizers(graph, options.target, precisions);
+  std::vector<Scale> scales;
+  for (const ScaleGroup& group : placement)
+    scales.push_back(activation_scale({{-3, 9}}, group, options));
+  return insert_quantizers(graph, precisions, placement, scales, options);
 }
 
 TEST(FoldBatchNorm, KeepsTheFunctionAndLeavesItsInputAlone) {

@@ -32,11 +32,11 @@ Slice epoch_of(const TrainingBatches& batches, std::int64_t epoch) {
   for (std::int64_t step = 3 * epoch; step < 3 * (epoch + 1); ++step) {
     for (std::int64_t index = 0; index < batches.slicing(step).count(); ++index) {
       const Slice slice = batches.load(step, index);
-      images.push_back(slice.images);
+      images.push_back(slice.inputs[0]);
       labels.push_back(slice.labels);
     }
   }
-  return {at::cat(images), at::cat(labels)};
+  return {{at::cat(images)}, at::cat(labels)};
 }
 
 TEST(Slicing, ALoneImageJoinsTheSliceBeforeIt) {
@@ -61,8 +61,8 @@ TEST(TrainingBatches, EachEpochShowsEverySampleOnceInAnotherOrder) {
 }
 
 TEST(TrainingBatches, AugmentationFollowsThePlaceInTheBatchAndNotTheSlice) {
-  const at::Tensor images = epoch_of(batches_of(2), 0).images;
-  EXPECT_TRUE(images.equal(epoch_of(batches_of(5), 0).images));
+  const at::Tensor images = epoch_of(batches_of(2), 0).inputs[0];
+  EXPECT_TRUE(images.equal(epoch_of(batches_of(5), 0).inputs[0]));
   EXPECT_GT(std::get<0>(at::unique_dim(images, 0)).size(0), 10);
   const at::Tensor rises = images.select(3, 8).select(2, 8) > images.select(3, 7).select(2, 8);
   EXPECT_TRUE(rises.any().item<bool>() && !rises.all().item<bool>())

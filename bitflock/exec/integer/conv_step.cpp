@@ -1,5 +1,6 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 
 #include "bitflock/exec/conv_backward.h"
@@ -17,7 +18,7 @@ enum Input : std::uint8_t { kImages, kWeights, kBias, kInputScale, kWeightScale,
 
 struct PackedConv : Packed {
   at::Tensor bias;        // in steps of the sums
-  at::Tensor multiplier;  // from those steps to the output's
+  at::Tensor multiplier;  // from those steps to the output's, or to real values
   // One of these three.
   at::Tensor taps;
   kernels::Panels panels;
@@ -46,9 +47,27 @@ void convolve_portably(const ConvShape& shape, const Value& input,
   }
 }
 
+at::Tensor real_result(const ConvShape& shape, const Value& input, const PackedConv& packed,
+                       const Ints& sizes) {
+  const at::Tensor sums = empty_channels_last(sizes, at::kFloat);
+  const auto codes = elements<std::uint8_t>(input.codes);
+  if (!packed.panels.values) {
+    kernels::integer_conv(shape, codes, input.zero_point, packed.portable, elements<float>(sums));
+  } else if constexpr (kernels::kHasDenseConv) {
+    kernels::dense_conv(shape, codes, input.zero_point, packed.panels, elements<float>(sums));
+  }
+  return sums.add_(packed.bias.view({-1, 1, 1})).mul_(packed.multiplier.view({-1, 1, 1}));
+}
+
+// A bias that was rounded to whole steps gets them back exactly. Another stays as it is.
+at::Tensor steps_of(const at::Tensor& bias, const at::Tensor& step) {
+  const at::Tensor steps = bias / step;
+  return at::where((steps - steps.round()).abs() <= steps.abs() * 0x1p-21, steps.round(), steps);
+}
+
 class ConvStep : public Step {
  public:
-  ConvStep(Node node, const Encoding& encoding, const Runtime& runtime)
+  ConvStep(Node node, const std::optional<Encoding>& encoding, const Runtime& runtime)
       : Step(std::move(node)), encoding_(encoding), runtime_(runtime) {}
 
   [[nodiscard]] std::unique_ptr<const Packed> pack(std::span<const Value> inputs,
@@ -58,13 +77,14 @@ class ConvStep : public Step {
     const at::Tensor scales = inputs[kWeightScale].tensor.detach().expand({codes.size(0)});
     const at::Tensor step = inputs[kInputScale].tensor.detach() * scales;
     const at::Tensor& bias = inputs[kBias].tensor;
-    packed->bias = bias.defined() ? bias_in_steps(bias.detach(), step) : at::zeros(step.sizes());
-    packed->multiplier = (step / inputs[kOutputScale].tensor.detach()).contiguous();
+    packed->bias = bias.defined() ? steps_of(bias.detach(), step) : at::zeros(step.sizes());
+    packed->multiplier =
+        (encoding_ ? step / inputs[kOutputScale].tensor.detach() : step).contiguous();
     TORCH_CHECK(packed->bias.sizes() == step.sizes(), "its bias does not fit its weights");
 
     const ConvShape shape = filter_shape(node(), codes.sizes());
     const auto weights = elements<const std::int8_t>(codes);
-    if (kernels::suits_depthwise(shape)) {
+    if (kernels::suits_depthwise(shape) && encoding_) {
       packed->taps = depthwise_taps(codes);
     } else if (!runtime_.cpu.vnni || shape.groups > 1) {
       packed->portable = kernels::pack_filters(shape, weights);
@@ -83,9 +103,27 @@ class ConvStep : public Step {
     const auto& packed = dynamic_cast<const PackedConv&>(*packing);
     const Value& input = inputs[kImages];
     const ConvShape shape = conv_shape(node(), input.codes.sizes(), inputs[kWeights].codes.sizes());
-    const Encoder encoder(encoding_, inputs[kOutputScale].tensor,
-                          {shape.batch, shape.filters, shape.rows.output, shape.columns.output},
-                          {input.tensor, inputs[kWeights].tensor, inputs[kBias].tensor});
+    const Ints sizes = {shape.batch, shape.filters, shape.rows.output, shape.columns.output};
+    const Tensors sources = {input.tensor, inputs[kWeights].tensor, inputs[kBias].tensor};
+    // Of the input, only its 8-bit codes are kept.
+    const Value kept{{}, input.codes, input.scale, input.zero_point};
+    const auto backward = [shape, kept, key, pass = packed.backward](const Passed& passed,
+                                                                     Wanted wanted) {
+      Tensors gradients =
+          (*pass)({shape, kept, passed.gradient, key, wanted[kImages], wanted[kWeights]});
+      gradients.push_back(passed.channel_sums);
+      return gradients;
+    };
+    if (!encoding_) {
+      const auto from_real = [backward, type = runtime_.gradient_type()](const at::Tensor& gradient,
+                                                                         Wanted wanted) {
+        return backward({channels_last(gradient.to(type)),
+                         wanted[kBias] ? gradient.sum({0, 2, 3}) : at::Tensor()},
+                        wanted);
+      };
+      return {{with_backward(real_result(shape, input, packed, sizes), sources, from_real)}};
+    }
+    const Encoder encoder(*encoding_, inputs[kOutputScale].tensor, sizes, sources);
     const kernels::Requantization how{elements<float>(packed.bias),
                                       elements<float>(packed.multiplier), encoder.range()};
     const auto codes = elements<std::uint8_t>(input.codes);
@@ -97,26 +135,18 @@ class ConvStep : public Step {
     } else if constexpr (kernels::kHasDenseConv) {
       kernels::dense_conv(shape, codes, input.zero_point, packed.panels, how, encoder.output());
     }
-    // Of the input, only its 8-bit codes are kept.
-    const Value kept{{}, input.codes, input.scale, input.zero_point};
-    const auto backward = [shape, kept, key, pass = packed.backward](const Passed& passed,
-                                                                     Wanted wanted) {
-      Tensors gradients =
-          (*pass)({shape, kept, passed.gradient, key, wanted[kImages], wanted[kWeights]});
-      gradients.push_back(passed.channel_sums);
-      return gradients;
-    };
     return {encoder.finish(backward, needs_gradient({inputs[kBias].tensor}))};
   }
 
  private:
-  Encoding encoding_;
+  std::optional<Encoding> encoding_;
   Runtime runtime_;
 };
 
 }  // namespace
 
-std::unique_ptr<const Step> conv_step(Node node, const Encoding& encoding, const Runtime& runtime) {
+std::unique_ptr<const Step> conv_step(Node node, const std::optional<Encoding>& encoding,
+                                      const Runtime& runtime) {
   return std::make_unique<ConvStep>(std::move(node), encoding, runtime);
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "bitflock/exec/integer/steps.h"
+#include "bitflock/exec/operators.h"
 #include "bitflock/exec/window.h"
 #include "bitflock/kernels/max_pool.h"
 #include "bitflock/kernels/parameters.h"
@@ -63,7 +64,10 @@ Value add(Inputs inputs, const Encoding& encoding) {
 
 Value global_average(Inputs inputs, const Encoding& encoding) {
   const Value& input = inputs[0];
-  TORCH_CHECK(input.codes.dim() == 4, "only 2-D pooling is supported");
+  if (input.codes.dim() != 4) {
+    const Node plain{"GlobalAveragePool", "", {}, {""}};
+    return quantize(run_node({plain, Tensors{input.real()}}).front(), inputs[1].tensor, encoding);
+  }
   const Ints sizes = input.codes.sizes().vec();
   const std::int64_t pixels = sizes[2] * sizes[3];
   const Encoder encoder(encoding, inputs[1].tensor, {sizes[0], sizes[1], 1, 1}, {input.tensor});
@@ -108,7 +112,8 @@ std::span<T> filter_of(const at::Tensor& weights, std::size_t index) {
 Value quantize_weights(const Node& node, Inputs inputs) {
   const QuantizerSpec spec = QuantizerSpec::of(node);
   const kernels::CodeRange range{static_cast<float>(spec.low), static_cast<float>(spec.high), 0};
-  const at::Tensor weights = channels_last(inputs[0].tensor.detach());
+  const at::Tensor filters = spec.axis == 0 ? inputs[0].tensor : inputs[0].tensor.t();
+  const at::Tensor weights = channels_last(filters.detach());
   const at::Tensor scale = inputs[1].tensor.expand({weights.size(0)}).contiguous();
   const at::Tensor codes = empty_channels_last(weights.sizes(), at::kChar);
   const at::Tensor values = empty_channels_last(weights.sizes(), at::kFloat);
@@ -130,7 +135,8 @@ Value quantize_weights(const Node& node, Inputs inputs) {
     }
     return Tensors{passed, scale_gradient};
   };
-  return {with_backward(values, {inputs[0].tensor, scale}, backward), codes};
+  const at::Tensor real = with_backward(values, {filters, scale}, backward);
+  return spec.axis == 0 ? Value{real, codes} : Value{real.t(), codes.t()};
 }
 
 }  // namespace

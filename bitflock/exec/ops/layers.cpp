@@ -4,12 +4,12 @@
 #include <ATen/ops/avg_pool2d.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/convolution.h>
+#include <ATen/ops/einsum.h>
 #include <ATen/ops/max_pool2d.h>
-#include <ATen/ops/native_batch_norm.h>
 #include <ATen/ops/ones.h>
-#include <ATen/ops/zeros_like.h>
 
 #include "bitflock/exec/operators.h"
+#include "bitflock/exec/quantizer.h"
 #include "bitflock/exec/window.h"
 
 namespace bitflock {
@@ -23,6 +23,74 @@ Tensors conv(Call call) {
   return {at::convolution(window.padded(call[0], 0).contiguous(at::MemoryFormat::ChannelsLast),
                           call[1], call[2], window.stride, window.padding, window.dilation, false,
                           {0, 0}, shape.groups)};
+}
+
+Tensors conv_transpose(Call call) {
+  const auto axes = static_cast<std::size_t>(call[0].dim() - 2);
+  const auto list = [&](const char* key, std::size_t size, std::int64_t fallback) {
+    return call.node.attribute<Ints>(key, Ints(size, fallback));
+  };
+  const Ints strides = list("strides", axes, 1);
+  const at::Tensor whole =
+      at::convolution(call[0], call[1], {}, strides, Ints(axes, 0), list("dilations", axes, 1),
+                      true, Ints(axes, 0), call.node.integer("group", 1));
+  const auto automatic = call.node.attribute<std::string>("auto_pad", "NOTSET");
+  const Ints wanted = list("output_shape", 0, 0);
+  Ints last_axis_first;
+  for (std::size_t axis = axes; axis-- > 0;) {
+    const std::int64_t extra = list("output_padding", axes, 0).at(axis);
+    std::int64_t before = list("pads", 2 * axes, 0).at(axis);
+    std::int64_t after = list("pads", 2 * axes, 0).at(axes + axis);
+    if (!wanted.empty() || automatic.starts_with("SAME")) {
+      const std::int64_t size = wanted.empty() ? call[0].sizes()[axis + 2] * strides.at(axis)
+                                               : wanted.at(wanted.size() - axes + axis);
+      const std::int64_t total = whole.sizes()[axis + 2] + extra - size;
+      before = std::max<std::int64_t>(0, automatic == "SAME_UPPER" ? total / 2 : total - total / 2);
+      after = total - before;
+    }
+    last_axis_first.insert(last_axis_first.end(), {-before, extra - after});
+  }
+  const at::Tensor cropped = at::constant_pad_nd(whole, last_axis_first);
+  return {call[2].defined() ? cropped + along_axis(call[2], cropped, 1) : cropped};
+}
+
+Tensors einsum(Call call) {
+  return {at::einsum(call.node.attribute<std::string>("equation"),
+                     at::TensorList(call.inputs.data(), call.inputs.size()))};
+}
+
+Tensors attention(Call call) {
+  const Node& node = call.node;
+  TORCH_CHECK(!call[4].defined() && !call[6].defined(), "cached keys and values are not supported");
+  TORCH_CHECK(node.integer("left_window_size", -1) < 0 && node.integer("right_window_size", -1) < 0,
+              "windows are not supported");
+  const bool flat = call[0].dim() == 3;
+  const auto heads_of = [&](std::size_t input, const char* count) {
+    return flat
+               ? call[input].unflatten(2, {node.attribute<std::int64_t>(count), -1}).transpose(1, 2)
+               : call[input];
+  };
+  const at::Tensor queries = heads_of(0, "q_num_heads");
+  const auto shared = [&](std::size_t input) {
+    const at::Tensor heads = heads_of(input, "kv_num_heads");
+    return heads.repeat_interleave(queries.size(1) / heads.size(1), 1);
+  };
+  const auto scale =
+      node.attribute<float>("scale", 1 / std::sqrt(static_cast<float>(queries.size(3))));
+  at::Tensor scores = queries.matmul(shared(1).mT()) * scale;
+  if (const auto cap = node.attribute<float>("softcap", 0); cap > 0)
+    scores = (scores / cap).tanh() * cap;
+  if (call[3].defined())
+    scores = call[3].is_floating_point() ? scores + call[3]
+                                         : scores.masked_fill(call[3].logical_not(), -INFINITY);
+  if (node.integer("is_causal", 0) != 0)
+    scores = scores + (at::ones(scores.sizes().slice(2), scores.options()) * -INFINITY).triu(1);
+  const at::Tensor sees_nothing = scores.isneginf().all(-1, true);
+  const at::Tensor result = scores.masked_fill(sees_nothing, 0)
+                                .softmax(-1)
+                                .masked_fill(sees_nothing, 0)
+                                .matmul(shared(2));
+  return {flat ? result.transpose(1, 2).flatten(2) : result};
 }
 
 Tensors gemm(Call call) {
@@ -60,51 +128,45 @@ Tensors average_pool(Call call) {
   return {window_sums(window.padded(call[0], 0)) / window_sums(counted)};
 }
 
-Tensors global_average_pool(Call call) {
+Tensors global_pool(Call call) {
   Ints axes;
   for (std::int64_t axis = 2; axis < call[0].dim(); ++axis) axes.push_back(axis);
   TORCH_CHECK(!axes.empty(), "its input has no spatial axes");
-  return {call[0].mean(axes, true)};
+  return {call.node.op == "GlobalMaxPool" ? call[0].amax(axes, true) : call[0].mean(axes, true)};
 }
 
-at::Tensor normalize(Call call, const at::Tensor& mean, const at::Tensor& variance, bool measure) {
-  return std::get<0>(at::native_batch_norm(call[0], call[1], call[2], mean, variance, measure, 1,
-                                           call.node.attribute<float>("epsilon", 1e-5F)));
-}
-
-void check_channels(Call call) {
-  for (const at::Tensor& per_channel : call.inputs.subspan(1)) {
-    TORCH_CHECK(per_channel.dim() == 1 && per_channel.size(0) == call[0].size(1),
-                "its parameters do not fit its input");
+// A window along one axis is one over an image of a single row.
+template <Tensors (*OverImages)(Call)>
+Tensors over_rows_too(Call call) {
+  if (call[0].dim() != 3) return OverImages(call);
+  Node node = call.node;
+  for (auto& [key, value] : node.attributes) {
+    if (key != "kernel_shape" && key != "strides" && key != "dilations" && key != "pads") continue;
+    Ints sizes;
+    for (const std::int64_t size : std::get<Ints>(value))
+      sizes.insert(sizes.end(), {key == "pads" ? 0 : 1, size});
+    value = sizes;
   }
-}
-
-Tensors batch_norm(Call call) {
-  check_channels(call);
-  return {normalize(call, call[3], call[4], false)};
-}
-
-Tensors live_batch_norm(Call call) {
-  check_channels(call);
-  // One value has no variance; such a slice takes the running statistics and confirms them.
-  if (call[0].numel() == call[0].size(1)) return {batch_norm(call).front(), call[3], call[4]};
-  const at::Tensor mean = at::zeros_like(call[3]);
-  const at::Tensor variance = at::zeros_like(call[4]);
-  return {normalize(call, mean, variance, true), mean, variance};
+  Tensors inputs;
+  for (const at::Tensor& input : call.inputs)
+    inputs.push_back(input.dim() == 3 ? input.unsqueeze(2) : input);
+  return {OverImages({node, inputs}).front().squeeze(2)};
 }
 
 }  // namespace
 
 std::vector<Operator> layer_operators() {
   return {
-      {"AveragePool", 1, average_pool},
-      {"BatchNormalization", 5, batch_norm},
-      {"Conv", 2, conv},
+      {"Attention", 3, attention},
+      {"AveragePool", 1, over_rows_too<average_pool>},
+      {"Conv", 2, over_rows_too<conv>},
+      {"ConvTranspose", 2, conv_transpose},
+      {"Einsum", 1, einsum},
       {"Gemm", 2, gemm},
-      {"GlobalAveragePool", 1, global_average_pool},
+      {"GlobalAveragePool", 1, global_pool},
+      {"GlobalMaxPool", 1, global_pool},
       {"MatMul", 2, [](Call call) { return Tensors{call[0].matmul(call[1])}; }},
-      {"MaxPool", 1, max_pool},
-      {kLiveBatchNorm, 5, live_batch_norm, 3},
+      {"MaxPool", 1, over_rows_too<max_pool>},
   };
 }
 

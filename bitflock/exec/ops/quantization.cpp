@@ -7,6 +7,8 @@
 #include "bitflock/exec/autograd.h"
 #include "bitflock/exec/operators.h"
 #include "bitflock/exec/quantizer.h"
+#include "bitflock/graph/nibbles.h"
+#include "bitflock/graph/onnx_file.h"
 
 namespace bitflock {
 namespace {
@@ -44,22 +46,27 @@ Tensors bias_quantizer(Call call) {
 
 // The scale or zero point of a QuantizeLinear or DequantizeLinear node.
 at::Tensor linear_parameter(Call call, std::size_t index) {
-  TORCH_CHECK(call.node.integer("block_size", 0) == 0, "blocked quantization is not supported");
-  const at::Tensor values = call[index].defined() ? call[index] : at::zeros_like(call[1]);
-  return along_axis(values.to(call[1].options()), call[0], call.node.integer("axis", 1));
+  const at::Tensor values =
+      (call[index].defined() ? computable(call[index]) : at::zeros_like(call[1]))
+          .to(call[1].options());
+  const std::int64_t axis = call.node.integer("axis", 1);
+  const std::int64_t block = call.node.integer("block_size", 0);
+  return block > 0 ? values.repeat_interleave(block, axis).narrow(axis, 0, call[0].size(axis))
+                   : along_axis(values, call[0], axis);
 }
 
 Tensors quantize_linear(Call call) {
-  const at::ScalarType type = call[2].defined() ? call[2].scalar_type() : at::kByte;
-  TORCH_CHECK(type == at::kByte || type == at::kChar, "only 8-bit codes are supported");
-  const int low = type == at::kByte ? 0 : -128;
-  const at::Tensor codes =
+  const at::ScalarType type = code_type_of(call.node, call[2]);
+  const std::optional<QuantizerSpec> codes = QuantizerSpec::filling(type);
+  TORCH_CHECK(codes, "only integer codes of 4, 8 and 16 bits are supported");
+  const at::Tensor steps =
       (call[0] / linear_parameter(call, 1)).round() + linear_parameter(call, 2);
-  return {codes.clamp(low, low + 255).to(type)};
+  return {converted(steps.clamp(codes->low, codes->high), type)};
 }
 
 Tensors dequantize_linear(Call call) {
-  return {(call[0].to(call[1].options()) - linear_parameter(call, 2)) * linear_parameter(call, 1)};
+  return {(computable(call[0]).to(call[1].options()) - linear_parameter(call, 2)) *
+          linear_parameter(call, 1)};
 }
 
 }  // namespace
@@ -67,6 +74,27 @@ Tensors dequantize_linear(Call call) {
 QuantizerSpec QuantizerSpec::of(const Node& node) {
   return {node.attribute<std::int64_t>("low"), node.attribute<std::int64_t>("high"),
           node.attribute<std::int64_t>("zero_point"), node.attribute<std::int64_t>("axis")};
+}
+
+std::optional<QuantizerSpec> QuantizerSpec::filling(at::ScalarType type) {
+  static const std::map<at::ScalarType, QuantizerSpec> ranges = {{kInt4, {-8, 7}},
+                                                                 {kUInt4, {0, 15}},
+                                                                 {at::kChar, {-128, 127}},
+                                                                 {at::kByte, {0, 255}},
+                                                                 {at::kShort, {-32768, 32767}},
+                                                                 {at::kUInt16, {0, 65535}}};
+  return ranges.contains(type) ? std::optional(ranges.at(type)) : std::nullopt;
+}
+
+at::ScalarType QuantizerSpec::code_type() const {
+  if (bits() > 8) return low < 0 ? at::kShort : at::kUInt16;
+  return low < 0 ? at::kChar : at::kByte;
+}
+
+at::ScalarType code_type_of(const Node& quantize, const at::Tensor& zero_point) {
+  if (zero_point.defined()) return zero_point.scalar_type();
+  const std::int64_t declared = quantize.integer("output_dtype", 0);
+  return declared == 0 ? at::kByte : scalar_type_from_onnx(declared);
 }
 
 Attributes QuantizerSpec::attributes() const {

@@ -1,12 +1,12 @@
 // Operators that make, move or select elements without computing on them.
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
-#include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 #include <c10/util/accumulate.h>
 
@@ -99,16 +99,6 @@ Tensors concat(Call call) {
                   call.node.attribute<std::int64_t>("axis"))};
 }
 
-Tensors gather(Call call) {
-  const std::int64_t axis =
-      at::maybe_wrap_dim(call.node.integer("axis", 0), call[0].dim(), /*wrap_scalar=*/false);
-  const at::Tensor given = call[1].reshape(-1).to(call[0].device(), at::kLong);
-  Ints sizes = call[0].sizes().vec();
-  sizes.insert(sizes.erase(sizes.begin() + axis), call[1].sizes().begin(), call[1].sizes().end());
-  const at::Tensor indices = at::where(given < 0, given + call[0].size(axis), given);
-  return {call[0].index_select(axis, indices).reshape(sizes)};
-}
-
 // LibTorch's own slice gives its gradient channels first, which slows all that it then meets.
 at::Tensor sliced(const at::Tensor& tensor, std::int64_t axis, std::int64_t start, std::int64_t end,
                   std::int64_t step) {
@@ -185,6 +175,53 @@ Tensors pad(Call call) {
   return {result};
 }
 
+Tensors split(Call call) {
+  const std::int64_t axis = call.node.integer("axis", 0);
+  const std::int64_t length = call[0].size(axis);
+  const std::int64_t count = call.node.integer("num_outputs", std::ssize(call.node.outputs));
+  TORCH_CHECK(count > 0, "it has no outputs");
+  Tensors parts;
+  std::int64_t start = 0;
+  for (const std::int64_t size :
+       call[1].defined() ? to_ints(call[1]) : Ints(count, (length + count - 1) / count)) {
+    parts.push_back(sliced(call[0], axis, start, start + size, 1));
+    start += size;
+  }
+  return parts;
+}
+
+Tensors expand(Call call) {
+  return {call[0].expand(at::infer_size(call[0].sizes(), to_ints(call[1])))};
+}
+
+Tensors range(Call call) {
+  const double steps = (call[1].item<double>() - call[0].item<double>()) / call[2].item<double>();
+  const auto count = static_cast<std::int64_t>(std::max(0.0, std::ceil(steps)));
+  return {call[0] + at::arange(count, call[0].options()) * call[2]};
+}
+
+Tensors triangle(Call call) {
+  const std::int64_t diagonal = call[1].defined() ? call[1].item<std::int64_t>() : 0;
+  return {call.node.integer("upper", 1) != 0 ? call[0].triu(diagonal) : call[0].tril(diagonal)};
+}
+
+Tensors depth_to_space(Call call) {
+  const auto block = call.node.attribute<std::int64_t>("blocksize");
+  const bool depth_first = call.node.attribute<std::string>("mode", "DCR") == "DCR";
+  const at::Tensor blocks =
+      depth_first ? call[0].unflatten(1, {block, block, -1}).permute({0, 3, 4, 1, 5, 2})
+                  : call[0].unflatten(1, {-1, block, block}).permute({0, 1, 4, 2, 5, 3});
+  return {blocks.flatten(4).flatten(2, 3)};
+}
+
+Tensors space_to_depth(Call call) {
+  const auto block = call.node.attribute<std::int64_t>("blocksize");
+  const bool depth_first = call.node.attribute<std::string>("mode", "DCR") == "DCR";
+  const at::Tensor blocks = call[0].unflatten(3, {-1, block}).unflatten(2, {-1, block});
+  return {
+      blocks.permute(depth_first ? Ints{0, 3, 5, 1, 2, 4} : Ints{0, 1, 3, 5, 2, 4}).flatten(1, 3)};
+}
+
 Tensors identity(Call call) { return {call[0]}; }
 
 }  // namespace
@@ -194,16 +231,23 @@ std::vector<Operator> shape_operators() {
       {"Concat", 1, concat},
       {"Constant", 0, constant},
       {"ConstantOfShape", 1, constant_of_shape},
+      {"DepthToSpace", 1, depth_to_space},
       {"Dropout", 1, identity},
+      {"Expand", 2, expand},
       {"Flatten", 1, flatten},
-      {"Gather", 2, gather},
       {"Identity", 1, identity},
       {"Pad", 2, pad},
+      {"Range", 3, range},
       {"Reshape", 2, reshape},
       {"Shape", 1, shape},
+      {"Size", 1, [](Call call) { return Tensors{at::tensor(call[0].numel()).squeeze()}; }},
       {"Slice", 3, slice},
+      {"SpaceToDepth", 1, space_to_depth},
+      {"Split", 1, split, kAnyNumber},
       {"Squeeze", 1, squeeze},
+      {"Tile", 2, [](Call call) { return Tensors{call[0].repeat(to_ints(call[1]))}; }},
       {"Transpose", 1, transpose},
+      {"Trilu", 1, triangle},
       {"Unsqueeze", 2, unsqueeze},
   };
 }

@@ -245,6 +245,16 @@ void dense_conv(const ConvShape& shape, std::span<const std::uint8_t> codes, int
            [&](const Finished& done) BITFLOCK_AVX512 { encode_sums(done, how, out); });
 }
 
+void dense_conv(const ConvShape& shape, std::span<const std::uint8_t> codes, int zero_point,
+                const Panels& weights, std::span<float> sums) {
+  const auto finish = [&](const Finished& done) BITFLOCK_AVX512 {
+    store_rows(done, shape.filters, sums.data(),
+               [&](int64_t row) BITFLOCK_AVX512 { return integer_sums(done, row); });
+  };
+  Gathering(shape, Gather::forward(shape), weights, Words::unsigned_left, shape.filters)
+      .run({codes.data(), shape.channels, zero_point}, finish);
+}
+
 template <class Real>
 void dense_conv(const ConvShape& shape, std::span<const Real> input, const Panels& weights,
                 const Activation& how, std::span<Real> output) {

@@ -1,0 +1,93 @@
+// Operators that read or write the elements that another tensor names.
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros.h>
+
+#include "bitflock/exec/operators.h"
+
+namespace bitflock {
+namespace {
+
+using Call = const OpCall&;
+
+std::int64_t axis_of(Call call) {
+  return at::maybe_wrap_dim(call.node.integer("axis", 0), call[0].dim(), /*wrap_scalar=*/false);
+}
+
+at::Tensor from_front(const at::Tensor& indices, const at::Tensor& values, std::int64_t axis) {
+  const at::Tensor given = indices.to(values.device(), at::kLong);
+  return at::where(given < 0, given + values.size(axis), given);
+}
+
+Tensors gather(Call call) {
+  const std::int64_t axis = axis_of(call);
+  Ints sizes = call[0].sizes().vec();
+  sizes.insert(sizes.erase(sizes.begin() + axis), call[1].sizes().begin(), call[1].sizes().end());
+  return {
+      call[0].index_select(axis, from_front(call[1].reshape(-1), call[0], axis)).reshape(sizes)};
+}
+
+Tensors gather_elements(Call call) {
+  return {call[0].gather(axis_of(call), from_front(call[1], call[0], axis_of(call)))};
+}
+
+// The rows that GatherND or ScatterND names, once the axes that it indexes are flattened into one.
+at::Tensor rows_named(Call call, std::int64_t batch_axes) {
+  const at::Tensor& values = call.inputs[0];
+  const at::TensorOptions options = values.options().dtype(at::kLong);
+  at::Tensor rows = at::zeros({}, options);
+  for (std::int64_t axis = 0; axis < batch_axes; ++axis) {
+    Ints sizes(call[1].dim() - 1, 1);
+    sizes.at(axis) = -1;
+    rows = rows * values.size(axis) + at::arange(values.size(axis), options).reshape(sizes);
+  }
+  for (std::int64_t i = 0; i < call[1].size(-1); ++i)
+    rows = rows * values.size(batch_axes + i) +
+           from_front(call[1].select(-1, i), values, batch_axes + i);
+  return rows;
+}
+
+Tensors gather_nd(Call call) {
+  const std::int64_t batch_axes = call.node.integer("batch_dims", 0);
+  const at::Tensor rows = rows_named(call, batch_axes);
+  const at::Tensor table = call[0].flatten(0, batch_axes + call[1].size(-1) - 1);
+  Ints sizes = rows.sizes().vec();
+  sizes.insert(sizes.end(), table.sizes().begin() + 1, table.sizes().end());
+  return {table.index_select(0, rows.reshape(-1)).reshape(sizes)};
+}
+
+at::Tensor scattered(Call call, const at::Tensor& values, std::int64_t axis,
+                     const at::Tensor& indices, const at::Tensor& updates) {
+  static const std::map<std::string, const char*> merges = {
+      {"add", "sum"}, {"mul", "prod"}, {"max", "amax"}, {"min", "amin"}};
+  const auto merge = call.node.attribute<std::string>("reduction", "none");
+  if (merge == "none") return values.scatter(axis, indices, updates);
+  TORCH_CHECK(merges.contains(merge), "its reduction '", merge, "' is unknown");
+  return values.scatter_reduce(axis, indices, updates, merges.at(merge));
+}
+
+Tensors scatter_elements(Call call) {
+  return {scattered(call, call[0], axis_of(call), from_front(call[1], call[0], axis_of(call)),
+                    call[2])};
+}
+
+Tensors scatter_nd(Call call) {
+  const at::Tensor rows = rows_named(call, 0).reshape({-1, 1});
+  const at::Tensor table = call[0].unsqueeze(-1).flatten(call[1].size(-1)).flatten(0, -2);
+  const at::Tensor updates = call[2].reshape({rows.size(0), table.size(1)});
+  return {scattered(call, table, 0, rows.expand_as(updates), updates).reshape_as(call[0])};
+}
+
+}  // namespace
+
+std::vector<Operator> indexing_operators() {
+  return {
+      {"Gather", 2, gather},        {"GatherElements", 2, gather_elements},
+      {"GatherND", 2, gather_nd},   {"ScatterElements", 3, scatter_elements},
+      {"ScatterND", 3, scatter_nd},
+  };
+}
+
+}  // namespace bitflock

@@ -1,0 +1,52 @@
+#pragma once
+
+// What flows where in a graph, as far as that shows without running it.
+
+#include <set>
+#include <string>
+
+#include "bitflock/graph/graph.h"
+
+namespace bitflock {
+
+using TensorSet = std::set<std::string>;
+
+/// A Conv, ConvTranspose, Gemm or MatMul, whatever its inputs are.
+bool multiplies(const Node& node);
+
+/// A graph is a network, and often a tail: all from where it picks among the network's results, as
+/// NMS, TopK and ArgMax do. A tail is neither trained, quantized nor scored.
+class Flow {
+ public:
+  explicit Flow(const Graph& graph);
+
+  [[nodiscard]] bool in_tail(const Node& node) const { return tail_.contains(node.outputs[0]); }
+  /// A float32 tensor of the network whose values, and not just whose shape, come from an input.
+  [[nodiscard]] bool is_activation(const std::string& tensor) const {
+    return from_input_.contains(tensor) && floats_.contains(tensor) && !tail_.contains(tensor);
+  }
+  /// Whether anything about it, if only its shape, depends on an input.
+  [[nodiscard]] bool varies(const std::string& tensor) const { return varying_.contains(tensor); }
+  [[nodiscard]] bool follows_layer(const std::string& tensor) const {
+    return after_layer_.contains(tensor);
+  }
+
+ private:
+  [[nodiscard]] bool gives_float(const Node& node, std::size_t output) const;
+
+  TensorSet floats_;
+  TensorSet varying_;
+  TensorSet from_input_;
+  TensorSet after_layer_;
+  TensorSet tail_;
+};
+
+/// The activations that end the network: the outputs, or what the tail or a cast makes them from.
+Names network_outputs(const Graph& graph);
+
+/// The input that takes images: the first with three axes or more, else the first of all.
+const Port& main_input(const Graph& graph);
+/// A model without one takes its samples singly.
+bool has_batch_axis(const Graph& graph, const Port& input);
+
+}  // namespace bitflock

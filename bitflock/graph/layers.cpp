@@ -1,0 +1,25 @@
+#include "bitflock/graph/layers.h"
+
+#include "bitflock/graph/flow.h"
+
+namespace bitflock {
+
+bool is_weighted_layer(const Graph& graph, const Node& node) {
+  if (!multiplies(node)) return false;
+  const at::Tensor weights = graph.constant(node, 1);
+  return weights.defined() && weights.scalar_type() == at::kFloat && weights.numel() > 0 &&
+         (node.op.starts_with("Conv") ? weights.dim() > 2 : weights.dim() == 2);
+}
+
+std::int64_t output_axis(const Node& layer, const at::Tensor& weights) {
+  if (layer.op == "ConvTranspose") return 1;
+  return layer.op == "Conv" || layer.integer("transB", 0) != 0 ? 0 : weights.dim() - 1;
+}
+
+bool has_own_filters(const Node& layer) {
+  return layer.op != "ConvTranspose" || layer.integer("group", 1) == 1;
+}
+
+std::int64_t channel_axis(const at::Tensor& weights) { return 1 - weights.dim(); }
+
+}  // namespace bitflock

@@ -1,0 +1,19 @@
+#pragma once
+
+// The layers that have weights, and how those are laid out.
+
+#include "bitflock/graph/graph.h"
+
+namespace bitflock {
+
+/// A Conv, ConvTranspose, Gemm or MatMul whose weights are a float initializer.
+bool is_weighted_layer(const Graph& graph, const Node& node);
+
+/// The axis of a layer's weights that runs over its outputs.
+std::int64_t output_axis(const Node& layer, const at::Tensor& weights);
+/// Whether each of its outputs has its own place along that axis. A ConvTranspose's groups share.
+bool has_own_filters(const Node& layer);
+/// Counted from the end: the axis of the channels in the layer's input and output.
+std::int64_t channel_axis(const at::Tensor& weights);
+
+}  // namespace bitflock

@@ -1,0 +1,109 @@
+#include "bitflock/quant/compensation.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/im2col.h>
+#include <ATen/ops/linalg_cholesky.h>
+#include <ATen/ops/linalg_inv.h>
+#include <ATen/ops/zeros.h>
+
+#include "bitflock/exec/quantizer.h"
+#include "bitflock/exec/window.h"
+#include "bitflock/graph/layers.h"
+#include "bitflock/quant/saturation.h"
+
+namespace bitflock {
+namespace {
+
+// The work grows with the cube of a filter's length, and long filters average their errors anyway.
+constexpr std::int64_t kLongestFilter = 1200;
+constexpr double kDamping = 0.01;
+
+// What each output reads, as [groups, outputs, filter's length], taps before channels.
+at::Tensor patches_of(const Node& layer, const at::Tensor& input, at::IntArrayRef weights) {
+  if (layer.op != "Conv") return input.reshape({1, -1, input.size(-1)});
+  const kernels::ConvShape shape = conv_shape(layer, input.sizes(), weights);
+  const TorchWindow window(shape);
+  const at::Tensor columns = at::im2col(window.padded(input, 0), window.kernel, window.dilation,
+                                        window.padding, window.stride);
+  return columns.unflatten(1, {shape.groups, -1, shape.taps()})
+      .permute({1, 0, 4, 3, 2})
+      .flatten(3)
+      .flatten(1, 2);
+}
+
+// The products are of whole numbers, so their sums are exact however the samples are sliced.
+at::Tensor input_covariance(const Node& layer, const Node& input, const Graph& twin,
+                            at::IntArrayRef weights, Walk& walk, Fleet& fleet) {
+  const QuantizerSpec spec = QuantizerSpec::of(input);
+  const auto products = [&](const Walk::Front* front) {
+    const at::Tensor& values = front->rounded.at(input.inputs[0]);
+    const at::Tensor codes =
+        quantize_to_codes(values, twin.constant(input, 1).to(values.device()), spec)
+            .to(at::kDouble) -
+        spec.zero_point;
+    at::Tensor sums = at::zeros({}, codes.options());
+    for (const at::Tensor& piece : layer.op == "Conv" ? codes.split(1) : Tensors{codes}) {
+      // A last column of ones gives the inputs' sums, and their count.
+      const at::Tensor rows = at::constant_pad_nd(patches_of(layer, piece, weights), {0, 1}, 1);
+      sums = sums + rows.mT().bmm(rows);
+    }
+    return sums.to(at::kLong).flatten();
+  };
+  at::Tensor total = at::zeros({}, at::kLong);
+  for (auto fronts = walk.fronts().pointers(); !fronts.done();)
+    total = total + fleet.sum(fronts.next(), products).cpu();
+  const std::int64_t groups = layer.integer("group", 1);
+  const at::Tensor moments =
+      total.to(at::kDouble).reshape({groups, std::llround(std::sqrt(total.numel() / groups)), -1});
+  const at::Tensor sums = moments.slice(1, 0, -1).slice(2, -1);
+  // A shift of the mean is the bias's to correct.
+  return moments.slice(1, 0, -1).slice(2, 0, -1) - sums.bmm(sums.mT()) / moments[0][-1][-1];
+}
+
+// `steps` is [groups, filters, filter's length], and becomes whole.
+void round_in_turn(const at::Tensor& steps, const at::Tensor& covariance, std::int64_t high,
+                   bool limits_pairs) {
+  const at::Tensor variances = covariance.diagonal(0, 1, 2);
+  variances.add_(variances.mean(1, true) * kDamping + 1);
+  const at::Tensor inverse = at::linalg_inv(covariance);
+  const at::Tensor spread = at::linalg_cholesky((inverse + inverse.mT()) / 2, true);
+  for (std::int64_t i = 0; i < steps.size(2); ++i) {
+    const at::Tensor column = steps.narrow(2, i, 1);
+    at::Tensor codes = column.round().clamp(-high, high);
+    if (limits_pairs && i % 2 == 1) {
+      const at::Tensor partner = steps.narrow(2, i - 1, 1);
+      codes = codes.clamp(-kMostPairSum - partner, kMostPairSum - partner);
+    }
+    const at::Tensor row = spread.narrow(1, i, 1);
+    steps.slice(2, i + 1).addcmul_((codes - column) / row.narrow(2, i, 1), row.slice(2, i + 1));
+    column.copy_(codes);
+  }
+}
+
+}  // namespace
+
+at::Tensor compensated_weights(const Node& layer, const Graph& twin, Walk& walk,
+                               const QuantOptions& options, Fleet& fleet) {
+  const Links links(twin);
+  const Node& quantizer = *links.producer(layer.inputs[1]);
+  const at::Tensor weights = twin.constant(quantizer, 0);
+  const std::int64_t axis = output_axis(layer, weights);
+  if (layer.op == "ConvTranspose" || weights.dim() % 2 != 0 || layer.integer("transA", 0) != 0 ||
+      weights.numel() / weights.size(axis) > kLongestFilter ||
+      links.sole_reader(layer.inputs[1]) == nullptr ||
+      links.sole_reader(quantizer.inputs[0]) == nullptr) {
+    return {};
+  }
+  const at::Tensor scale = along_axis(twin.constant(quantizer, 1), weights, axis);
+  const at::Tensor filters =
+      (weights.to(at::kDouble) / scale).movedim(axis, 0).movedim(1, -1).contiguous();
+  round_in_turn(
+      filters.view({layer.integer("group", 1), -1, filters[0].numel()}),
+      input_covariance(layer, *links.producer(layer.inputs[0]), twin, weights.sizes(), walk, fleet),
+      QuantizerSpec::of(quantizer).high,
+      options.avoid_saturation && can_saturate(layer, weights, options.target));
+  return (filters.movedim(-1, 1).movedim(0, axis).to(at::kFloat) * scale).contiguous();
+}
+
+}  // namespace bitflock

@@ -1,0 +1,82 @@
+#include "bitflock/quant/damage.h"
+
+#include <algorithm>
+
+#include "bitflock/base/activity.h"
+#include "bitflock/graph/builder.h"
+#include "bitflock/quant/walk.h"
+
+namespace bitflock {
+namespace {
+
+// `part` of the float model begins with the layer, whose quantizers it gets from the whole twin.
+Graph with_quantizers_of(const std::string& output, Graph part, const Graph& twin,
+                         const Links& links) {
+  const Node& layer = *links.producer(output);
+  part.initializers.insert(twin.initializers.begin(), twin.initializers.end());
+  Builder builder(part);
+  for (Node& node : builder.take_nodes()) {
+    for (std::size_t i = 0; node.outputs[0] == output && i < node.inputs.size(); ++i) {
+      const Node* quantizer = links.producer(layer.inputs[i]);
+      if (quantizer == nullptr || !quantizer->is_any_of({kQuantizer, kBiasQuantizer})) continue;
+      Names inputs = quantizer->inputs;
+      inputs[0] = node.inputs[i];
+      node.inputs[i] = builder.node(quantizer->op, "alone", inputs, quantizer->attributes);
+    }
+    const Node* result = node.outputs[0] == after_activation(links, output)
+                             ? quantizer_of(links, node.outputs[0])
+                             : nullptr;
+    Node& added = part.nodes.emplace_back(node);
+    if (result == nullptr) continue;
+    added.outputs[0] = builder.fresh_name("unrounded");
+    part.nodes.push_back({result->op,
+                          "",
+                          {added.outputs[0], result->inputs[1]},
+                          {node.outputs[0]},
+                          result->attributes});
+  }
+  return part;
+}
+
+}  // namespace
+
+std::vector<Damage> rank_layers(const Model& quantized, const Names& ends,
+                                const PlainSlices& slices, Fleet& fleet, Progress& progress) {
+  set_activity("ranking the layers");
+  const Links links(quantized.graph);
+  Walk walk({remove_quantizers(quantized.graph), quantized.runtime}, ends, slices, fleet);
+  const auto total = [&](auto measure) {
+    double sum = 0;
+    for (auto fronts = walk.fronts().pointers(); !fronts.done();) {
+      for (const auto& part : fleet.gather(
+               fronts.next(), [&](Walk::Front* front) { return std::vector{measure(*front)}; }))
+        sum += part[0];
+    }
+    return sum;
+  };
+  const Walk::Part whole(walk.part(walk.graph(), 0, ends), fleet.lanes());
+  const double signal =
+      total([&](Walk::Front& front) { return power_between(front.ends = whole(front.exact), {}); });
+
+  const std::vector<const Node*> layers = quantizable_layers(walk.graph());
+  progress.begin("ranking the layers", std::ssize(layers) * slices.samples.size(), 0);
+  std::vector<Damage> ranking;
+  for (std::int64_t done = 0; const Node* layer : layers) {
+    const std::string& output = layer->outputs[0];
+    if (links.producer(links.producer(output)->inputs[1]) != nullptr) {
+      walk.advance_exact(walk.place_of(*layer));
+      Model rest = walk.part(walk.graph(), walk.place_of(*layer), ends);
+      rest.graph = with_quantizers_of(output, std::move(rest.graph), quantized.graph, links);
+      const Walk::Part alone(rest, fleet.lanes());
+      const double noise =
+          total([&](Walk::Front& front) { return power_between(front.ends, alone(front.exact)); });
+      ranking.push_back({layer->label(), output,
+                         std::isfinite(noise) ? noise / std::max(signal, 1e-30) : HUGE_VAL});
+    }
+    progress.advance(++done * slices.samples.size(), "");
+  }
+  std::ranges::stable_sort(ranking, std::greater(), &Damage::noise);
+  return ranking;
+}
+
+}  // namespace bitflock

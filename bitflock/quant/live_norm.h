@@ -1,0 +1,45 @@
+#pragma once
+
+#include "bitflock/fleet/fleet.h"
+#include "bitflock/graph/flow.h"
+#include "bitflock/train/task.h"
+#include "bitflock/train/trainable.h"
+
+namespace bitflock {
+
+/// Batch normalization that goes on training in a quantized model. A convolution's weights are
+/// rounded with the running gain folded in, as they will be shipped. Its sums are then divided by
+/// that gain again, and normalized by the slice's statistics.
+class LiveNorm {
+ public:
+  /// For the quantized convolutions of `folded` that give one of the `normalized` tensors. Their
+  /// statistics start as those of the samples, so the model starts as it is.
+  LiveNorm(const Model& folded, const TensorSet& normalized, const PlainSlices& slices,
+           Fleet& fleet, Progress& progress);
+
+  [[nodiscard]] bool empty() const { return layers_.empty(); }
+  [[nodiscard]] const Graph& graph() const { return live_; }
+  /// From those of the folded model.
+  [[nodiscard]] std::vector<Trainable> trainables(std::vector<Trainable> trainable) const;
+  /// The folded model, with what a trained `graph()` has learnt.
+  [[nodiscard]] Graph fold(const Graph& trained) const;
+
+ private:
+  struct Layer {
+    std::string output;
+    std::string weights;
+    std::string scale;
+    std::string offset;  // the folded layer's bias
+    std::string gain;
+    std::string mean;
+    std::string variance;
+  };
+
+  void build(const Tensors& moments);
+
+  Graph folded_;
+  Graph live_;
+  std::vector<Layer> layers_;
+};
+
+}  // namespace bitflock

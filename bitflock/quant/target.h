@@ -1,0 +1,47 @@
+#pragma once
+
+// What each runtime asks of a quantized file. Placing quantizers and checking files both read this.
+
+#include <cstdint>
+#include <string_view>
+
+#include "bitflock/graph/graph.h"
+
+namespace bitflock {
+
+struct Target {
+  enum class Codes : std::uint8_t {
+    shifted,        // unsigned, around any zero point
+    always_signed,  // around zero
+    signed_if_need_be
+  };
+  /// Whose results must be quantized, apart from what the next layer reads.
+  enum class Results : std::uint8_t { none, of_convolutions, all };
+  /// Which neighbouring weights a CPU without VNNI adds in 16 bits.
+  enum class Pairs : std::uint8_t { none, along_filter, within_tap };
+
+  std::string_view name;
+  Codes activations = Codes::shifted;
+  Results results = Results::none;
+  /// They run in integers between quantized inputs and a quantized output.
+  Names integer_operators;
+  /// Their inputs are quantized, so that the layer in front of them gives integers.
+  Names integer_readers;
+  /// Their inputs and output have one scale.
+  Names sharing_operators;
+  /// Whether a residual Add has its shortcut quantized and its main branch not.
+  bool quantizes_shortcuts = false;
+  Pairs pairs = Pairs::none;
+  bool float_bias = false;
+  /// A bias of so many steps still converts to float and back exactly.
+  double most_bias_steps = 0x1p22;
+  bool power_of_two = false;
+  bool transposed_per_tensor = false;
+  bool takes_fewer_bits = false;
+  bool takes_16_bits = false;
+  bool takes_float_layers = true;
+
+  static const Target& named(std::string_view name);
+};
+
+}  // namespace bitflock
