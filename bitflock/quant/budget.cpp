@@ -80,7 +80,7 @@ class Search {
     calibration_.shop().progress.note(
         fmt::format("with {} raise(s), the drop is {:.2f}", raises.size(), drop));
     least_drop_ = std::min(least_drop_, drop);
-    if (!(drop <= budget_.most_drop + 1e-9)) return false;
+    if (!is_within(drop, budget_.most_drop)) return false;
     best_ = std::move(graph);
     chosen_ = raises;
     return true;

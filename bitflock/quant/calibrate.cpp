@@ -25,7 +25,7 @@ double decibels(const Model& exact, const Graph& twin, const Workshop& shop) {
   constexpr double kFloor = 1e-30;
   std::vector<double> total = {kFloor, kFloor};
   Progress silence;
-  sweep_samples(shop.few(kJudgedImages), shop.fleet, silence, "judging the calibration",
+  sweep_samples(shop.few(kJudgedImages, 1), shop.fleet, silence, "judging the calibration",
                 [&](const Batch<Slice>& batch) {
                   const auto powers = [&](const Slice& slice) {
                     const Tensors signals = original(slice.inputs);

@@ -16,17 +16,21 @@ namespace bitflock {
 namespace {
 
 // The work grows with the cube of a filter's length, and long filters average their errors anyway.
-constexpr std::int64_t kLongestFilter = 1200;
+constexpr std::int64_t kLongestFilter = 800;
+constexpr std::int64_t kPatchesPerImage = 128;
 constexpr double kDamping = 0.01;
 
-// What each output reads, as [groups, outputs, filter's length], taps before channels.
+// What some of the outputs read, as [groups, outputs, filter's length], taps before channels.
 at::Tensor patches_of(const Node& layer, const at::Tensor& input, at::IntArrayRef weights) {
   if (layer.op != "Conv") return input.reshape({1, -1, input.size(-1)});
   const kernels::ConvShape shape = conv_shape(layer, input.sizes(), weights);
   const TorchWindow window(shape);
   const at::Tensor columns = at::im2col(window.padded(input, 0), window.kernel, window.dilation,
                                         window.padding, window.stride);
-  return columns.unflatten(1, {shape.groups, -1, shape.taps()})
+  const std::int64_t stride =
+      shape.output_pixels() / kPatchesPerImage | 1;  // odd, to miss no column
+  return columns.slice(2, stride / 2, INT64_MAX, stride)
+      .unflatten(1, {shape.groups, -1, shape.taps()})
       .permute({1, 0, 4, 3, 2})
       .flatten(3)
       .flatten(1, 2);
@@ -56,6 +60,8 @@ at::Tensor input_covariance(const Node& layer, const Node& input, const Graph& t
   const std::int64_t groups = layer.integer("group", 1);
   const at::Tensor moments =
       total.to(at::kDouble).reshape({groups, std::llround(std::sqrt(total.numel() / groups)), -1});
+  // Too few would be fitted at the cost of all others.
+  if (moments[0][-1][-1].item<std::int64_t>() < 2 * moments.size(1)) return {};
   const at::Tensor sums = moments.slice(1, 0, -1).slice(2, -1);
   // A shift of the mean is the bias's to correct.
   return moments.slice(1, 0, -1).slice(2, 0, -1) - sums.bmm(sums.mT()) / moments[0][-1][-1];
@@ -95,14 +101,15 @@ at::Tensor compensated_weights(const Node& layer, const Graph& twin, Walk& walk,
       links.sole_reader(quantizer.inputs[0]) == nullptr) {
     return {};
   }
+  const at::Tensor covariance =
+      input_covariance(layer, *links.producer(layer.inputs[0]), twin, weights.sizes(), walk, fleet);
+  if (!covariance.defined()) return {};
   const at::Tensor scale = along_axis(twin.constant(quantizer, 1), weights, axis);
   const at::Tensor filters =
       (weights.to(at::kDouble) / scale).movedim(axis, 0).movedim(1, -1).contiguous();
-  round_in_turn(
-      filters.view({layer.integer("group", 1), -1, filters[0].numel()}),
-      input_covariance(layer, *links.producer(layer.inputs[0]), twin, weights.sizes(), walk, fleet),
-      QuantizerSpec::of(quantizer).high,
-      options.avoid_saturation && can_saturate(layer, weights, options.target));
+  round_in_turn(filters.view({layer.integer("group", 1), -1, filters[0].numel()}), covariance,
+                QuantizerSpec::of(quantizer).high,
+                options.avoid_saturation && can_saturate(layer, weights, options.target));
   return (filters.movedim(-1, 1).movedim(0, axis).to(at::kFloat) * scale).contiguous();
 }
 

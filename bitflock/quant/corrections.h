@@ -16,9 +16,9 @@ struct Workshop {
   Fleet& fleet;
   Progress& progress;
 
-  /// At most so many of the samples.
-  [[nodiscard]] PlainSlices few(std::int64_t count) const {
-    return {slices.samples.draw(count, Key(0).with(Purpose::probe)).first, slices.how,
+  /// At most so many of the samples. Another `draw` gives others, where there are enough.
+  [[nodiscard]] PlainSlices few(std::int64_t count, std::int64_t draw = 0) const {
+    return {slices.samples.draw(count, Key(draw).with(Purpose::probe)).first, slices.how,
             slices.slice_size};
   }
 };

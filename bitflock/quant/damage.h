@@ -19,6 +19,9 @@ struct Damage {
 std::vector<Damage> rank_layers(const Model& quantized, const Names& ends,
                                 const PlainSlices& slices, Fleet& fleet, Progress& progress);
 
+/// Percentages of whole images differ by rounding errors.
+inline bool is_within(double drop, double most) { return drop <= most + 1e-9; }
+
 struct Budget {
   double most_drop;
   std::int64_t ranking_images;

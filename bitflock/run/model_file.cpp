@@ -15,9 +15,10 @@ namespace {
 constexpr const char* kFormat = "1";
 constexpr const char* kFormatKey = "bitflock.format";
 constexpr const char* kClassesKey = "bitflock.classes";
+constexpr const char* kTarget = "quant.target";
 constexpr std::array kStoredSettings = {
     "task",      "data.mean",   "data.std",        "data.channels",
-    "data.size", "data.resize", "data.crop_ratio", "quant.target"};
+    "data.size", "data.resize", "data.crop_ratio", kTarget};
 
 std::string metadata_key(const char* setting) { return fmt::format("bitflock.{}", setting); }
 
@@ -71,7 +72,7 @@ void fill_from_metadata(Settings& settings, const Graph& graph) {
       throw InputError("in the model's metadata, {}; give the setting yourself", error.what());
     }
   }
-  settings.fill("quant.target", "onnxruntime");
+  settings.fill(kTarget, "onnxruntime");
 }
 
 Names classes_in_metadata(const Graph& graph) {
@@ -88,15 +89,19 @@ void write_classes(Graph& graph, const Names& classes) {
   if (!classes.empty()) graph.metadata[kClassesKey] = nlohmann::json(classes).dump();
 }
 
+void write_target(Graph& graph, const Settings& settings) {
+  graph.metadata[metadata_key(kTarget)] = settings.text(kTarget);
+}
+
 void write_metadata(Graph& graph, const Settings& settings, const Names& classes) {
   graph.metadata[kFormatKey] = std::string(kFormat);
   for (const char* setting : kStoredSettings) {
-    if (!settings.has(setting) || (setting == kStoredSettings.back() && !is_quantized(graph)))
-      continue;
+    if (!settings.has(setting) || setting == kTarget) continue;
     // Distilling says how this run trained, not what the model is for.
     const std::string value = settings.spelled(setting);
     if (value != "distill") graph.metadata[metadata_key(setting)] = value;
   }
+  if (is_quantized(graph)) write_target(graph, settings);
   write_classes(graph, classes);
 }
 

@@ -29,6 +29,7 @@ void fill_from_metadata(Settings& settings, const Graph& graph);
 /// Empty if the metadata names none.
 Names classes_in_metadata(const Graph& graph);
 void write_classes(Graph& graph, const Names& classes);
+void write_target(Graph& graph, const Settings& settings);
 void write_metadata(Graph& graph, const Settings& settings, const Names& classes);
 
 }  // namespace bitflock

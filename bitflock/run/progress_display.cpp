@@ -30,7 +30,7 @@ void ProgressDisplay::advance(std::int64_t done, std::string_view detail) {
   using namespace std::chrono_literals;
   const auto now = Clock::now();
   const bool finished = done >= total_;
-  if (!finished && now - shown_ < (terminal_ ? 100ms : 5s)) return;
+  if (!finished && (done <= done_before_ || now - shown_ < (terminal_ ? 100ms : 5s))) return;
   shown_ = now;
   const double elapsed = std::chrono::duration<double>(now - began_).count();
   const double rate = static_cast<double>(done - done_before_) / elapsed;

@@ -1,6 +1,9 @@
 #include "bitflock/run/quantizing.h"
 
+#include <algorithm>
+
 #include "bitflock/passes/passes.h"
+#include "bitflock/quant/violations.h"
 
 namespace bitflock {
 namespace {
@@ -22,6 +25,36 @@ void check_precisions(const Workspace& work) {
   Precisions::of(
       settings.list<std::string>("quant.layers").empty() ? Graph{} : folded_model(work).graph,
       settings);
+}
+
+void note_what_stays(const Workspace& work, Progress& progress) {
+  const Settings& settings = work.job.settings;
+  const Settings defaults;
+  for (const char* key : {"quant.weight_bits", "quant.activation_bits", "quant.layers",
+                          "quant.per_channel", "quant.rounding"}) {
+    if (settings.find(key) != defaults.find(key))
+      progress.note(
+          fmt::format("warning: the model is quantized already, so {} has no effect", key));
+  }
+  const std::size_t violations =
+      find_violations(work.subject.model.graph, QuantOptions::of(settings)).size();
+  if (violations == 0) return;
+  progress.note(
+      fmt::format("note: the model keeps its quantizers, which break the rules of quant.target={} "
+                  "in {} place(s); 'bitflock inspect' lists them",
+                  settings.text("quant.target"), violations));
+}
+
+int usual_bits(const Graph& graph, const Settings& settings) {
+  std::vector<int> widths;
+  for (const Node& node : graph.nodes) {
+    if (node.op == kQuantizer) widths.push_back(QuantizerSpec::of(node).bits());
+  }
+  if (widths.empty())
+    return static_cast<int>(
+        std::min(settings.integer("quant.weight_bits"), settings.integer("quant.activation_bits")));
+  std::ranges::sort(widths);
+  return widths[widths.size() / 4];
 }
 
 Graph calibrate(const Workspace& work, const std::function<double(const Graph&)>& drop_of,

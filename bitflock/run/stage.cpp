@@ -27,7 +27,8 @@ Stage::Stage(const Job& job, const std::optional<Handover>& earlier, bool trains
       progress_(progress),
       work_(Workspace::open(job, trains, inputs, progress, file_from(earlier))),
       follows_another_(earlier.has_value()),
-      input_is_quantized_(is_quantized(input().graph) || (earlier && earlier->original)) {
+      input_is_quantized_(is_quantized(input().graph) || (earlier && earlier->original)),
+      bits_(earlier && earlier->bits ? *earlier->bits : usual_bits(input().graph, settings())) {
   if (earlier && earlier->original)
     original_ = work_.subject.counterpart(*earlier->original, "the float model", fleet_);
   if (name() == "eval") {
@@ -76,6 +77,8 @@ void Stage::plan_calibration() {
   if (!input_is_quantized_) {
     original_ = input();
     check_precisions(work_);
+  } else if (!follows_another_) {
+    note_what_stays(work_, progress_);
   }
   if (!settings().has("quant.max_drop")) return;
   if (settings().text("task") == "distill")
@@ -118,7 +121,7 @@ void Stage::plan_quantized_training() {
   }
   Settings& own = work_.job.settings;
   own.fill("quant.freeze_ranges", own.text("quant.batch_norm") == "live" ? "0.6" : "1");
-  fill_rate_for_bits(own, input().graph);
+  fill_rate_for_bits(own, bits_);
   plan(Start::quantized, work_.teacher.value_or(*original_));
 }
 
@@ -156,7 +159,10 @@ Training& Stage::plan(Start from, const Model& teacher) {
 Handover Stage::stand_in() const {
   Handover handover{input().graph, work_.size_bytes};
   if (name() != "eval") write_metadata(handover.graph, settings(), work_.subject.classes);
-  if (original_) handover.original = original_->graph;
+  if (!original_) return handover;
+  handover.original = original_->graph;
+  handover.bits = bits_;
+  write_target(handover.graph, settings());
   return handover;
 }
 
@@ -242,18 +248,21 @@ Graph Stage::make(RunJournal& journal) {
   if (frozen_) prepare_quantized_student(journal);
   Graph trained = settled(train(*training_, *work_.task, fleet_, progress_, journal));
   if (!frozen_ || !settings().has("quant.max_drop")) return trained;
+  const double most = settings().real("quant.max_drop");
   const double drop = drop_of(trained);
-  if (drop <= settings().real("quant.max_drop") + 1e-9) return trained;
-  if (input_is_quantized_)
+  if (is_within(drop, most)) return trained;
+  Graph untrained = quantized_input(journal);
+  if (input_is_quantized_ && !is_within(drop_of(untrained), most)) {
     throw RunError(
-        "quant.max_drop={} is not met: the drop is {:.2f} after training, and a model that is "
-        "quantized already has no layers to raise",
-        settings().real("quant.max_drop"), drop);
+        "quant.max_drop={} is not met: the drop is {:.2f} after training, and only the float model "
+        "has layers to raise; give that one",
+        most, drop);
+  }
   progress_.note(
-      fmt::format("note: training left a drop of {:.2f}, so the calibrated model is kept, which is "
-                  "within quant.max_drop",
+      fmt::format("note: training left a drop of {:.2f}, so the model from before it is kept, "
+                  "which is within quant.max_drop",
                   drop));
-  return quantized_input(journal);
+  return untrained;
 }
 
 void Stage::score(const std::string& bytes, Outcome& outcome) {

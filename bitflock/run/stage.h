@@ -58,6 +58,7 @@ class Stage {
   Workspace work_;
   bool follows_another_;
   bool input_is_quantized_;
+  int bits_;                       // that most of the result has, if it is quantized
   std::optional<Model> original_;  // the float model behind a quantized result
   std::optional<Training> training_;
   std::optional<FrozenLayers> frozen_;

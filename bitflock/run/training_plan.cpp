@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "bitflock/exec/quantizer.h"
-
 namespace bitflock {
 namespace {
 
@@ -50,19 +48,10 @@ double fill_teacher_share(Start start, Settings& settings, const Samples& sample
 
 }  // namespace
 
-void fill_rate_for_bits(Settings& settings, const Graph& graph) {
-  Ints widths;
-  for (const Node& node : graph.nodes) {
-    if (node.op == kQuantizer) widths.push_back(QuantizerSpec::of(node).bits());
-  }
-  if (widths.empty())
-    widths = {
-        std::min(settings.integer("quant.weight_bits"), settings.integer("quant.activation_bits"))};
-  std::ranges::sort(widths);
-  const std::int64_t bits = widths[widths.size() / 4];  // a few narrow layers do not count
+void fill_rate_for_bits(Settings& settings, int bits) {
   constexpr std::array kRates = {"0.002", "0.002", "0.001", "0.0005", "0.0002", "0.00005"};
   if (bits < 8 && settings.text("train.optimizer") == "adamw")
-    settings.fill("train.lr", kRates.at(std::max<std::int64_t>(bits, 2) - 2));
+    settings.fill("train.lr", kRates.at(std::max(bits, 2) - 2));
 }
 
 Training plan_training(Start start, Settings& settings, const Samples& samples,

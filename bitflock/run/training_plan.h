@@ -9,9 +9,8 @@ namespace bitflock {
 /// Where training starts from, which decides its defaults. The values key its random numbers.
 enum class Start : std::uint8_t { scratch, pretrained, quantized };
 
-/// Fills QAT's `train.lr` for few bits, which leave the weights much further to go. The bits are
-/// those of the graph if it is quantized, and else those of the settings.
-void fill_rate_for_bits(Settings& settings, const Graph& graph);
+/// Fills QAT's `train.lr` for few bits, which leave the weights much further to go.
+void fill_rate_for_bits(Settings& settings, int bits);
 
 /// Fills the `train.*` settings, and returns a training that lacks only its student, what trains
 /// in it, and its teacher.

@@ -273,3 +273,12 @@ def test_a_recipe_takes_the_layers_as_a_list(model, data, tmp_path):
         32,
         8,
     ]
+
+
+@pytest.mark.parametrize("setting", ["target: tidl", "weight_bits: 4"])
+def test_a_later_stage_follows_what_an_earlier_one_quantized(setting, model, data, tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text(f"stages:\n  - calibrate:\n      quant: {{{setting}}}\n  - qat\n")
+    bitflock("run", recipe, "--model", model, "--data", data, "--out", tmp_path / "two", *PLAIN, "train.steps=10")
+    one = quantize("qat", model, data, tmp_path, "quant." + setting.replace(": ", "="))
+    assert (tmp_path / "two/model.onnx").read_bytes() == one.read_bytes()
