@@ -46,13 +46,14 @@ file(GLOB kernel_sources bitflock/kernels/*.cpp)
 set_source_files_properties(${kernel_sources} ${avx512_sources} PROPERTIES COMPILE_OPTIONS -O3)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS bitflock/*.cpp)
-list(FILTER library_sources EXCLUDE REGEX "/bitflock/(base|kernels|kernels/avx512|cli)/[^/]*$")
+list(FILTER library_sources EXCLUDE REGEX "/bitflock/(base|kernels|kernels/avx512|cli|device/cuda|fleet/nccl)/[^/]*$")
 add_library(bitflock_library STATIC ${library_sources})
 target_compile_definitions(bitflock_library PUBLIC ONNX_ML=1 ONNX_NAMESPACE=onnx
                                                    BITFLOCK_MPIRUN="${MPIEXEC_EXECUTABLE}")
 target_link_libraries(
   bitflock_library
-  PUBLIC bitflock_core libtorch nlohmann_json::nlohmann_json Threads::Threads MPI::MPI_CXX
+  PUBLIC bitflock_core libtorch nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS}
+         MPI::MPI_CXX
          "${ONNX_PROTO_LIBRARY}" protobuf::libprotobuf JPEG::JPEG PNG::PNG ZLIB::ZLIB
          "${ZIP_LIBRARY}" yaml-cpp)
 target_precompile_headers(
@@ -63,12 +64,28 @@ file(GLOB cli_sources CONFIGURE_DEPENDS bitflock/cli/*.cpp)
 add_executable(bitflock ${cli_sources})
 target_link_libraries(bitflock PRIVATE bitflock_library CLI11::CLI11)
 
+include(cmake/Cuda.cmake)
+
 if(BITFLOCK_TESTS)
   find_package(GTest REQUIRED)
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/*.cpp)
-  list(FILTER test_sources EXCLUDE REGEX "/tests/shim/")
+  list(FILTER test_sources EXCLUDE REGEX "/tests/(shim|gpu|stand_in)/")
   add_library(file_faults MODULE EXCLUDE_FROM_ALL tests/shim/file_faults.cpp)
   add_executable(unit_tests EXCLUDE_FROM_ALL ${test_sources})
   target_link_libraries(unit_tests PRIVATE bitflock_library GTest::gmock GTest::gtest_main)
   target_precompile_headers(unit_tests PRIVATE <ATen/ATen.h> <gmock/gmock.h> <gtest/gtest.h>)
+
+  # A program of their own, since a GPU must be opened before any other use of LibTorch.
+  file(GLOB gpu_test_sources CONFIGURE_DEPENDS tests/gpu/*.cpp)
+  add_executable(gpu_tests EXCLUDE_FROM_ALL ${gpu_test_sources})
+  target_link_libraries(gpu_tests PRIVATE bitflock_library GTest::gmock)
+  target_precompile_headers(gpu_tests REUSE_FROM unit_tests)
+
+  file(GLOB stand_in_sources CONFIGURE_DEPENDS tests/stand_in/*.cpp)
+  add_library(test_device MODULE EXCLUDE_FROM_ALL ${stand_in_sources}
+                                 bitflock/fleet/nccl/nccl_channel.cpp)
+  target_include_directories(test_device PRIVATE "${PROJECT_SOURCE_DIR}")
+  target_include_directories(test_device SYSTEM PRIVATE tests/stand_in)
+  target_link_options(test_device PRIVATE LINKER:--no-undefined)
+  target_link_libraries(test_device PRIVATE libtorch MPI::MPI_CXX fmt::fmt)
 endif()

@@ -2,6 +2,7 @@
 # make demo   trains and quantizes a small model on Fashion-MNIST
 # make test   runs all tests
 # make lint   checks format, clang-tidy, ruff and mypy; `make format` rewrites the format
+# make gpu-check  packs a folder that checks the CUDA path on a machine with a GPU
 # make bench  measures speed and memory; `make bench-faults` disturbs runs and times their ends
 #
 # TORCH_ROOT=DIR uses an existing PyTorch (its `torch` folder) or LibTorch instead of downloading
@@ -15,7 +16,7 @@ VENV := .venv/bin
 BENCHMARKS ?= training_speed.py chart.py "training_speed.py --avx2" training_memory.py \
   calibration_speed.py calibration_memory.py scaling.py data_scale.py
 
-.PHONY: all configure demo test lint format bench bench-faults clean
+.PHONY: all configure demo test lint format bench bench-faults gpu-check clean
 .NOTPARALLEL:
 
 all: configure
@@ -29,8 +30,9 @@ demo: all
 	@tools/demo.sh
 
 test: all
-	cmake --build build --parallel $(JOBS) --target unit_tests file_faults
+	cmake --build build --parallel $(JOBS) --target unit_tests gpu_tests file_faults test_device
 	build/unit_tests --gtest_brief=1
+	build/gpu_tests --gtest_brief=1
 	$(VENV)/python -m pytest
 
 lint: configure
@@ -44,6 +46,7 @@ format: configure
 	$(VENV)/clang-format -i $(CXX_FILES)
 	$(VENV)/ruff format
 
+bench: export CUDA_VISIBLE_DEVICES =
 bench: all
 	@tools/install-packages.sh linux-perf
 	$(VENV)/python -m pip install --quiet --requirement tools/requirements-bench.txt
@@ -54,7 +57,11 @@ bench-faults: all
 	$(VENV)/python bench/watch_cost.py
 	$(VENV)/python bench/chaos.py
 
+gpu-check: all
+	cmake --build build --parallel $(JOBS) --target gpu_tests test_device
+	$(VENV)/python bench/pack_gpu_check.py
+
 clean:
 	rm -rf build
 
-CXX_FILES = $$(find bitflock tests -name '*.cpp' -o -name '*.h')
+CXX_FILES = $$(find bitflock tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')

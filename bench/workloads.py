@@ -42,6 +42,27 @@ def resnet20() -> nn.Module:
     return nn.Sequential(conv_norm(3, 16), nn.ReLU(), *blocks, *head)
 
 
+def export(model: nn.Module, size: int, path: Path, fold: bool = False) -> Path:
+    """With its batch normalization, unless that is to be folded."""
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = None  # a plain mean over the batches
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        for _ in range(2):  # real statistics, so that no activation is degenerate
+            model(torch.randn(4, 3, size, size))
+        example = (torch.zeros(1, 3, size, size),)
+        torch.onnx.export(
+            model.eval(),
+            example,
+            path,
+            input_names=["x"],
+            dynamic_axes={"x": [0]},
+            do_constant_folding=fold,
+            dynamo=False,
+        )
+    return path
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -56,25 +77,7 @@ class Workload:
         return torchvision.models.get_model(self.name, num_classes=CLASSES)
 
     def export(self, path: Path, fold: bool = False) -> Path:
-        """With its batch normalization, unless that is to be folded."""
-        model = self.model()
-        for layer in model.modules():
-            if isinstance(layer, nn.BatchNorm2d):
-                layer.momentum = None  # a plain mean over the batches
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            for _ in range(2):  # real statistics, so that no activation is degenerate
-                model(torch.randn(4, 3, self.size, self.size))
-            example = (torch.zeros(1, 3, self.size, self.size),)
-            torch.onnx.export(
-                model.eval(),
-                example,
-                path,
-                input_names=["x"],
-                dynamic_axes={"x": [0]},
-                do_constant_folding=fold,
-                dynamo=False,
-            )
-        return path
+        return export(self.model(), self.size, path, fold)
 
     def write_images(self, folder: Path, count: int) -> Path:
         """Smooth random pictures in class folders: small PNGs, or JPEGs as in ImageNet."""

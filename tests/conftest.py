@@ -1,6 +1,45 @@
+import os
+import shutil
+import subprocess
+
 import pytest
 
+from running import BUILD
 from support import load_images, save_branching_model, save_classifier, write_pictures
+
+# A test runs on the CPU unless it asks for a GPU.
+ENVIRONMENT = dict(os.environ)
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def real_gpus():
+    if "CUDA_VISIBLE_DEVICES" in ENVIRONMENT or not shutil.which("nvidia-smi"):
+        return ENVIRONMENT.get("CUDA_VISIBLE_DEVICES", "")
+    listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    return ",".join(map(str, range(listed.count("UUID: GPU"))))
+
+
+@pytest.fixture
+def test_device(monkeypatch, tmp_path):
+    """Commands find four of tests/stand_in's GPUs. Returns the file that those log to."""
+    monkeypatch.setenv("BITFLOCK_CUDA_MODULE", str(BUILD / "libtest_device.so"))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
+    monkeypatch.setenv("STAND_IN_LOG", str(tmp_path / "device.log"))
+    return tmp_path / "device.log"
+
+
+@pytest.fixture(params=["test device", "real GPU"])
+def gpu(request, monkeypatch):
+    if request.param == "test device":
+        request.getfixturevalue("test_device")
+    else:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", real_gpus() or pytest.skip("needs a GPU"))
+
+
+@pytest.fixture(params=["cpu", "test device"])
+def each_device(request):
+    if request.param != "cpu":
+        request.getfixturevalue("test_device")
 
 
 @pytest.fixture(scope="session")

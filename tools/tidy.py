@@ -43,7 +43,8 @@ def check(source: Path, flags: list[str]) -> bool:
     passed = CACHE / digest.hexdigest()
     if passed.exists():
         return True
-    command = [str(TIDY), "--quiet", str(source), "--", *flags]
+    # GCC 12's own stable_sort calls a deprecated function. The compiler checks our calls.
+    command = [str(TIDY), "--quiet", str(source), "--", "-Wno-deprecated-declarations", *flags]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode == 0:
         passed.touch()
@@ -60,6 +61,7 @@ def main() -> int:
         source
         for folder in ("bitflock", "tests")
         for source in sorted((ROOT / folder).rglob("*.cpp"))
+        if source in flags  # the CUDA module is not, without a toolkit
     ]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(pool.map(lambda source: check(source, flags[source]), sources))

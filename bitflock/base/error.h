@@ -50,14 +50,21 @@ inline std::string first_line(const std::exception& error) {
   return text.substr(0, text.find('\n'));
 }
 
-/// Whether this is one of the ways in which C++, LibTorch and oneDNN say that memory ran out.
+/// Whether this is one of the ways in which C++, LibTorch, oneDNN and CUDA say that memory ran out.
 inline bool means_out_of_memory(const std::exception& error) {
   const std::string text = first_line(error);
   // A thread's stack is memory too.
   const auto* system = dynamic_cast<const std::system_error*>(&error);
   return (system != nullptr && system->code() == std::errc::resource_unavailable_try_again) ||
          text == "std::bad_alloc" || text.find("allocate memory") != std::string::npos ||
+         text.find("out of memory") != std::string::npos ||
          text == "could not create a primitive" || text == "could not execute a primitive";
+}
+
+/// CUDA reports a failure at some later call, which is not its cause.
+inline bool means_gpu_failure(const std::exception& error) {
+  const std::string text = first_line(error);
+  return text.starts_with("CUDA error") || text.starts_with("cuDNN error");
 }
 
 /// Fewer threads leave the result as it is, so a run can be resumed with them.

@@ -72,7 +72,7 @@ void declare_resources(CLI::App& parser, const Command& command, Resources& reso
   parser
       .add_option("--threads", resources.threads, "Threads in each worker (its share of the cores)")
       ->check(CLI::Range(1, kMostParallel));
-  parser.add_option("--device", resources.device, "Where to compute (cpu)")
+  parser.add_option("--device", resources.device, "Where to compute (cuda if there is a GPU)")
       ->check(CLI::IsMember({"cpu", "cuda"}));
   if (!command.writes_run) return;
   parser

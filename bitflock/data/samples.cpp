@@ -8,6 +8,7 @@
 #include "bitflock/base/activity.h"
 #include "bitflock/base/files.h"
 #include "bitflock/data/image_cache.h"
+#include "bitflock/device/gpu.h"
 #include "bitflock/graph/builder.h"
 
 namespace bitflock {
@@ -73,10 +74,10 @@ std::pair<Samples, Samples> hold_out(const Samples& samples) {
 
 Slice Slice::to(at::Device device) const {
   Slice moved = *this;
-  if (labels.defined()) moved.labels = labels.to(device);
+  if (device.is_cpu()) return moved;
+  if (labels.defined()) moved.labels = this_gpu()->prefetch(labels);
   for (auto* tensors : {&moved.inputs, &moved.targets}) {
-    for (at::Tensor& tensor : *tensors)
-      tensor = tensor.is_floating_point() ? tensor.to(device) : tensor;
+    for (at::Tensor& tensor : *tensors) tensor = this_gpu()->prefetch(tensor);
   }
   return moved;
 }

@@ -10,8 +10,10 @@
 #include <ranges>
 #include <set>
 
+#include "bitflock/device/gpu.h"
 #include "bitflock/exec/fusion.h"
 #include "bitflock/exec/operators.h"
+#include "bitflock/graph/nibbles.h"
 
 namespace bitflock {
 Executor::Executor(const Graph& graph, const Runtime& runtime, Request request)
@@ -26,14 +28,22 @@ Executor::Executor(const Graph& graph, const Runtime& runtime, Request request)
   const Graph part = part_between(graph, request_.fed, request_.wanted);
   slot("");  // stays empty, for optional inputs
   for (const auto& [name, value] : part.initializers) {
-    initializers_[slot(name)] = {value.is_floating_point() ? channels_last(value.to(runtime.device))
-                                                           : value};
+    if (std::ranges::count(request_.trainable, name) > 0) continue;
+    Value& own = initializers_[slot(name)] =
+        constant(value.is_floating_point() ? channels_last(value) : value);
+    if (std::ranges::count(request_.changing, name) > 0) own.on_host.reset();
   }
   for (const std::string& name : request_.trainable) {
     const at::Tensor own = channels_last(graph.initializers.at(name).to(runtime.device)).clone();
     initializers_[slot(name)] = {own.requires_grad_()};
   }
   place(plan_steps(part, runtime, !request_.trainable.empty()));
+}
+
+Value Executor::constant(const at::Tensor& tensor) const {
+  if (runtime_.device.is_cpu()) return {tensor};
+  const at::Tensor moved = computable(tensor).to(runtime_.device);
+  return {.tensor = moved.view(tensor.scalar_type()), .on_host = tensor};
 }
 
 std::size_t Executor::slot(const std::string& name) {
@@ -97,6 +107,12 @@ at::Tensor Executor::initializer(const std::string& name) const {
   return initializers_[slots_.at(name)].tensor.detach();
 }
 
+void Executor::fill(const std::string& name, float value) const {
+  const Value& own = initializers_[slots_.at(name)];
+  own.tensor.fill_(value);
+  if (own.on_host.defined()) own.on_host.fill_(value);
+}
+
 Names Executor::image_steps() const {
   Names names;
   for (const Placed& placed : image_side_) names.push_back(placed.step->node().op);
@@ -123,20 +139,28 @@ void Executor::execute(const Placed& placed, const Packed* packed, Key key,
   }
 }
 
+Value Executor::run_branch(const Branch& branch) const {
+  std::vector<Value> values(slots_.size());
+  values[branch.result] = initializers_[branch.result];
+  for (const Placed* placed : branch.steps) {
+    for (const std::size_t input : placed->inputs) {
+      if (initializers_[input].tensor.defined()) values[input] = initializers_[input];
+    }
+    execute(*placed, nullptr, Key(0), values);
+    if (runtime_.device.is_cpu()) continue;
+    for (const std::size_t output : placed->outputs) {
+      const at::Tensor& made = values[output].tensor;
+      if (made.defined() && made.is_cpu()) values[output] = constant(made);
+    }
+  }
+  return values[branch.result];
+}
+
 Parameters Executor::prepare(Lanes& lanes) const {
   Parameters parameters;
   parameters.values_.resize(slots_.size());
   lanes.for_each(std::ssize(branches_), [&](std::int64_t index) {
-    const Branch& branch = branches_[index];
-    std::vector<Value> values(slots_.size());
-    values[branch.result] = initializers_[branch.result];
-    for (const Placed* placed : branch.steps) {
-      for (const std::size_t input : placed->inputs) {
-        if (initializers_[input].tensor.defined()) values[input] = initializers_[input];
-      }
-      execute(*placed, nullptr, Key(0), values);
-    }
-    parameters.values_[branch.result] = std::move(values[branch.result]);
+    parameters.values_[branches_[index].result] = run_branch(branches_[index]);
   });
 
   for (std::size_t index = 0; index < branches_.size(); ++index) {
@@ -183,7 +207,8 @@ Tensors Executor::run_whole(const Parameters& parameters, const Feeds& feeds, Ke
     const auto feed = feeds.find(name);
     if (feed == feeds.end()) continue;
     const at::Tensor& given = feed->second;
-    values[slots_.at(name)] = {given.is_floating_point() ? given.to(runtime_.device) : given};
+    const bool holds_sizes = !given.is_floating_point() && given.dim() < 2;
+    values[slots_.at(name)] = {holds_sizes ? given : to_device(given, runtime_.device)};
   }
   for (std::size_t i = 0; i < image_side_.size(); ++i) {
     execute(image_side_[i], parameters.packed_[i].get(), key.with(static_cast<std::int64_t>(i)),
@@ -193,6 +218,8 @@ Tensors Executor::run_whole(const Parameters& parameters, const Feeds& feeds, Ke
   for (const std::string& name : request_.wanted) {
     wanted.push_back(values[slots_.at(name)].widened());
     if (!wanted.back().defined()) throw InputError("tensor '{}' cannot be computed", name);
+    if (wanted.back().is_floating_point())
+      wanted.back() = to_device(wanted.back(), runtime_.device);
   }
   return wanted;
 }
@@ -208,7 +235,8 @@ Tensors Executor::run_in_pieces(const Parameters& parameters, const Feeds& feeds
     for (const auto& [name, feed] : feeds) {
       const auto rank = declared_ranks_.find(name);
       const bool lacks_batch_axis = rank != declared_ranks_.end() && rank->second < feed.dim();
-      piece[name] = lacks_batch_axis ? feed[first] : feed.index_select(0, rows.to(feed.device()));
+      piece[name] =
+          lacks_batch_axis ? feed[first] : feed.index_select(0, to_device(rows, feed.device()));
     }
     const Tensors results = run_whole(parameters, piece, key.with(first));
     for (std::size_t i = 0; i < results.size(); ++i) {

@@ -18,6 +18,7 @@ struct Request {
   Names wanted;     // any tensors; the graph's outputs if empty
   Names trainable;  // initializers that get gradients
   Names fed;        // any tensors; the graph's inputs if empty
+  Names changing;   // other initializers that are written to between steps
 };
 
 /// The parameter side of a graph, computed for one step. All lanes read it at once.
@@ -44,6 +45,9 @@ class Executor {
 
   /// The executor's own copy of an initializer. Training updates it in place, between steps.
   [[nodiscard]] at::Tensor initializer(const std::string& name) const;
+
+  /// For a switch, which is read on the host.
+  void fill(const std::string& name, float value) const;
 
   [[nodiscard]] Parameters prepare(Lanes& lanes) const;
   /// For one slice's own copy of the parameters: its backward pass gives this leaf's gradient to
@@ -80,8 +84,10 @@ class Executor {
   void place(Steps steps);
   void find_branches(const Slots& results);
   static std::vector<Value> inputs_of(const Placed& placed, const std::vector<Value>& values);
+  [[nodiscard]] Value constant(const at::Tensor& tensor) const;
   static void execute(const Placed& placed, const Packed* packed, Key key,
                       std::vector<Value>& values);
+  [[nodiscard]] Value run_branch(const Branch& branch) const;
   [[nodiscard]] Tensors run_whole(const Parameters& parameters, const Feeds& feeds, Key key) const;
   [[nodiscard]] Tensors run_in_pieces(const Parameters& parameters, const Feeds& feeds,
                                       Key key) const;

@@ -185,12 +185,14 @@ std::optional<Bounds> bounds_of(const Graph& graph, const Node* node) {
 }
 
 Steps plan_steps(const Graph& graph, const Runtime& runtime, bool for_training) {
-  const bool integer = runtime.integer && runtime.device.is_cpu();
-  Fuser fuser(graph, runtime);
+  // A GPU's forward pass has the gradients' format, and scores need the exact one.
+  Runtime fused_in = runtime;
+  if (!runtime.device.is_cpu() && !for_training) fused_in.gradients = Gradients::float32;
+  Fuser fuser(graph, fused_in);
   Steps steps;
   for (const Node& node : graph.nodes) {
     if (fuser.absorbed(node)) continue;
-    std::unique_ptr<const Step> fused = integer ? fuser.fuse_integer(node) : nullptr;
+    std::unique_ptr<const Step> fused = runtime.integer ? fuser.fuse_integer(node) : nullptr;
     if (!fused) fused = fuser.fuse_float(node, for_training);
     steps.push_back(fused ? std::move(fused) : plain_step(node, runtime));
   }

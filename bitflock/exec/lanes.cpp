@@ -1,10 +1,12 @@
 #include "bitflock/exec/lanes.h"
 
 #include <ATen/Parallel.h>
+#include <c10/core/AutogradState.h>
 
 #include <utility>
 
 #include "bitflock/base/activity.h"
+#include "bitflock/device/gpu.h"
 
 namespace bitflock {
 
@@ -13,6 +15,9 @@ void compute_on_this_thread_only() {
   const std::scoped_lock lock(settings_are_global);
   at::set_num_threads(1);
   at::init_num_threads();
+  // Else a GPU's backward pass would run on a thread of LibTorch's own.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  if (const Gpu* gpu = this_gpu()) gpu->serve_this_thread();
 }
 
 Lanes::Lanes(int count) {

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include "bitflock/exec/operands.h"
 #include "bitflock/graph/flow.h"
 
 namespace bitflock {
@@ -10,10 +11,10 @@ namespace {
 const std::map<std::string_view, Operator>& table() {
   static const auto by_name = [] {
     std::map<std::string_view, Operator> all;
-    for (const auto& part :
-         {arithmetic_operators(), control_operators(), indexing_operators(), layer_operators(),
-          normalization_operators(), quantization_operators(), reduction_operators(),
-          resampling_operators(), selection_operators(), shape_operators()}) {
+    for (const auto& part : {arithmetic_operators(), control_operators(), grid_operators(),
+                             indexing_operators(), layer_operators(), normalization_operators(),
+                             quantization_operators(), reduction_operators(),
+                             resampling_operators(), selection_operators(), shape_operators()}) {
       for (const Operator& entry : part) all.emplace(entry.name, entry);
     }
     return all;
@@ -31,6 +32,8 @@ void blame(const Node& node) {
   } catch (const std::exception& error) {
     if (means_out_of_memory(error))
       throw RunError("out of memory in node '{}'; {}", node.label(), kMemoryAdvice);
+    if (means_gpu_failure(error))
+      throw RunError("the GPU failed at or before node '{}': {}", node.label(), first_line(error));
     throw InputError("node '{}' ({}) cannot run: {}", node.label(), node.op, first_line(error));
   }
 }
@@ -42,7 +45,8 @@ Tensors run_node(const OpCall& call) {
     for (std::size_t i = 0; i < entry.required_inputs; ++i) {
       TORCH_CHECK(call[i].defined(), "its input ", i, " is missing");
     }
-    return entry.run(call);
+    return entry.run(
+        {call.node, on_one_device(call.inputs, computed_inputs(call.node)), call.baked_batch});
   } catch (...) {
     blame(call.node);
   }

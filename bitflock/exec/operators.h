@@ -10,7 +10,7 @@ namespace bitflock {
 
 using Tensors = std::vector<at::Tensor>;
 
-/// One evaluation of a node. Integer tensors hold shapes and stay on the host.
+/// One evaluation of a node.
 struct OpCall {
   const Node& node;
   std::span<const at::Tensor> inputs;
@@ -36,6 +36,7 @@ inline constexpr std::size_t kAnyNumber = SIZE_MAX;
 // The table's parts, one for each file in ops/.
 std::vector<Operator> arithmetic_operators();
 std::vector<Operator> control_operators();
+std::vector<Operator> grid_operators();
 std::vector<Operator> indexing_operators();
 std::vector<Operator> layer_operators();
 std::vector<Operator> normalization_operators();

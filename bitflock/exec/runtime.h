@@ -5,19 +5,14 @@
 
 #include <cstdint>
 
+#include "bitflock/device/gpu.h"
 #include "bitflock/kernels/instruction_set.h"
 
 namespace bitflock {
 
-/// What the backward pass of an integer convolution multiplies. A CPU that lacks a format takes the
-/// next wider one that it has.
+/// What the backward pass of an integer convolution multiplies. A device that lacks a format takes
+/// the next wider one that it has.
 enum class Gradients : std::uint8_t { float32, bfloat16, int8 };
-
-/// As the setting spells it.
-inline const char* fastest_gradients(const kernels::Cpu& cpu) {
-  if (cpu.amx) return "bfloat16";
-  return cpu.vnni ? "int8" : "float32";
-}
 
 /// How a model with a fixed batch size takes a slice of any size.
 struct Batching {
@@ -34,6 +29,16 @@ struct Runtime {
   /// Of float convolutions and the activations between them. Weights and sums stay float32.
   c10::ScalarType precision = c10::kFloat;
   Batching batching;
+
+  [[nodiscard]] bool has_bfloat16() const {
+    return device.is_cpu() ? cpu.bfloat16 : this_gpu()->traits().has_bfloat16;
+  }
+  [[nodiscard]] bool has_int8_gradients() const { return device.is_cpu() && cpu.vnni && !cpu.amx; }
+  /// As the setting spells it.
+  [[nodiscard]] const char* fastest_gradients() const {
+    if (has_int8_gradients()) return "int8";
+    return has_bfloat16() ? "bfloat16" : "float32";
+  }
 
   /// Of the gradients between integer steps.
   [[nodiscard]] c10::ScalarType gradient_type() const {

@@ -4,6 +4,8 @@
 
 #include <set>
 
+#include "bitflock/device/gpu_kernels.h"
+#include "bitflock/exec/operands.h"
 #include "bitflock/exec/operators.h"
 #include "bitflock/kernels/quantize.h"
 
@@ -24,12 +26,18 @@ bool takes_bfloat16(const Node& node, std::size_t input) {
 
 class PlainStep : public Step {
  public:
-  PlainStep(Node node, const Runtime& runtime) : Step(std::move(node)), runtime_(runtime) {}
+  PlainStep(Node node, const Runtime& runtime)
+      : Step(std::move(node)), runtime_(runtime), computed_inputs_(computed_inputs(this->node())) {}
 
   [[nodiscard]] std::vector<Value> run(std::span<const Value> inputs, const Packed* /*packed*/,
                                        Key /*key*/) const override {
     Tensors operands;
-    for (const Value& input : inputs) operands.push_back(operand(input, operands.size()));
+    const bool on_gpu = computes_on_gpu(inputs);
+    for (const Value& input : inputs) {
+      const bool from_host =
+          input.on_host.defined() && (!on_gpu || operands.size() >= computed_inputs_);
+      operands.push_back(from_host ? input.on_host : operand(input, operands.size()));
+    }
     const std::int64_t baked = runtime_.batching.all_at_once ? runtime_.batching.baked : 0;
     std::vector<Value> outputs;
     for (at::Tensor& output : run_node({node(), operands, baked})) {
@@ -39,6 +47,14 @@ class PlainStep : public Step {
   }
 
  private:
+  // Arithmetic on sizes and constants stays on the host, which needs its results.
+  [[nodiscard]] bool computes_on_gpu(std::span<const Value> inputs) const {
+    return std::ranges::any_of(
+        inputs.first(std::min(inputs.size(), computed_inputs_)), [](const Value& input) {
+          return input.tensor.defined() && !input.tensor.is_cpu() && !input.on_host.defined();
+        });
+  }
+
   [[nodiscard]] at::Tensor operand(const Value& input, std::size_t index) const {
     if (node().op == "Shape" || !input.tensor.defined()) return input.tensor;
     if (runtime_.precision == at::kFloat || takes_bfloat16(node(), index)) return input.real();
@@ -46,6 +62,7 @@ class PlainStep : public Step {
   }
 
   Runtime runtime_;
+  std::size_t computed_inputs_;
 };
 
 }  // namespace
@@ -60,6 +77,7 @@ at::Tensor empty_channels_last(at::IntArrayRef sizes, at::ScalarType type) {
 
 at::Tensor Value::real() const {
   if (!is_carried()) return tensor;
+  if (!codes.is_cpu()) return with_backward(gpu::decode(codes, gpu_scale), {tensor}, pass_through);
   const at::Tensor values = empty_channels_last(codes.sizes(), at::kFloat);
   kernels::dequantize(elements<std::uint8_t>(codes), static_cast<float>(zero_point), scale,
                       elements<float>(values));

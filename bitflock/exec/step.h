@@ -33,13 +33,17 @@ struct Value {
   /// The real values. For a quantized activation it is a carrier instead: a tensor of the right
   /// shape without storage, through which autograd routes the gradient.
   at::Tensor tensor;
-  /// uint8 for a quantized activation, int8 for quantized weights, else undefined.
+  /// uint8 for a quantized activation, int8 for quantized weights, else undefined. A GPU has an
+  /// activation's steps from its zero point instead, and those are their own carrier.
   at::Tensor codes;
   float scale = 1;  // of an activation
   int zero_point = 0;
+  at::Tensor gpu_scale;  // in place of `scale`, since reading that back would wait for the GPU
+  /// The host's copy of a constant that lies on a GPU.
+  at::Tensor on_host;
 
   [[nodiscard]] bool is_carried() const {
-    return codes.defined() && codes.scalar_type() == at::kByte;
+    return codes.defined() && codes.scalar_type() != at::kChar;
   }
   /// The real values, dequantized if need be.
   [[nodiscard]] at::Tensor real() const;

@@ -37,11 +37,12 @@ void Fleet::compare_machines(const std::string& kind) {
   const auto split = odd_one_out(kinds, kAnswer);
   machines_differ_ = split.has_value();
   if (!split) return;
-  voice_->note(fmt::format(
-      "warning: {} has another kind of CPU ({}) than {} ({}); the run goes on, but the promise of "
-      "the same bytes does not hold",
-      kinds[split->odd].first, kinds[split->odd].second, kinds[split->usual].first,
-      kinds[split->usual].second));
+  voice_->note(
+      fmt::format("warning: {} has another kind of CPU or GPU ({}) than {} ({}); the run goes on, "
+                  "but the promise of "
+                  "the same bytes does not hold",
+                  kinds[split->odd].first, kinds[split->odd].second, kinds[split->usual].first,
+                  kinds[split->usual].second));
 }
 
 bool Fleet::unify(std::string_view subject, std::string& replica) {
@@ -49,10 +50,11 @@ bool Fleet::unify(std::string_view subject, std::string& replica) {
   const auto split = odd_one_out(ask_each([&] { return digest(replica); }), kAnswer);
   if (!split) return false;
   if (!machines_differ_) {
-    throw SharedError(RunError::kStatus,
-                      fmt::format("{} and {} no longer hold the same {}, which points to faulty "
-                                  "memory or a faulty CPU; the last checkpoint is from before that",
-                                  name_of(split->odd), name_of(split->usual), subject));
+    throw SharedError(
+        RunError::kStatus,
+        fmt::format("{} and {} no longer hold the same {}, which points to faulty "
+                    "memory or a faulty processor; the last checkpoint is from before that",
+                    name_of(split->odd), name_of(split->usual), subject));
   }
   replica = once([&] { return replica; });
   return true;

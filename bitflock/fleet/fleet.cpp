@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "bitflock/device/gpu.h"
 #include "bitflock/fleet/cores.h"
 #include "bitflock/fleet/judge.h"
 #include "bitflock/fleet/majority.h"
@@ -31,12 +32,13 @@ int workers_on_this_host(const Transport& transport) {
 
 }  // namespace
 
-Fleet::Fleet(std::unique_ptr<Transport> transport, int threads, at::Device device)
+Fleet::Fleet(std::unique_ptr<Transport> transport, int threads)
     : transport_(std::move(transport)),
-      device_(device),
-      lanes_(threads > 0 ? threads : cores_for_worker(workers_on_this_host(*transport_))),
+      threads_(threads > 0 ? threads : cores_for_worker(workers_on_this_host(*transport_))),
+      lanes_(std::make_unique<Lanes>(threads_)),
       overlaps_(gains_from_overlap()) {
-  for (const int count : all_gather_values(*transport_, lanes_.count())) total_lanes_ += count;
+  for (const int count : all_gather_values(*transport_, threads_)) total_threads_ += count;
+  total_lanes_ = total_threads_;
 }
 
 Progress& Fleet::voice(Progress& shown) {
@@ -45,8 +47,11 @@ Progress& Fleet::voice(Progress& shown) {
 }
 
 std::string Fleet::describe() const {
-  return fmt::format("{}, {} in all", counted(transport_->size(), "worker"),
-                     counted(total_lanes_, "thread"));
+  return fmt::format(
+      "{}, {} in all, on {}", counted(transport_->size(), "worker"),
+      counted(total_threads_, "thread"),
+      gpus_ == 0 ? "the CPU"
+                 : fmt::format("{} ({})", counted(gpus_, "GPU"), this_gpu()->traits().kind));
 }
 
 std::int64_t Fleet::idle_lanes(std::int64_t slices) const {
@@ -62,8 +67,7 @@ void Fleet::require_workers(int count) const {
 // Within one host an exchange is all copying, and two threads on one core keep each other waiting.
 bool Fleet::gains_from_overlap() const {
   const int here = workers_on_this_host(*transport_);
-  return transport_->size() > 1 && (here < transport_->size() || !device_.is_cpu() ||
-                                    lanes_.count() < cores_for_worker(here));
+  return transport_->size() > 1 && (here < transport_->size() || threads_ < cores_for_worker(here));
 }
 
 std::int64_t Fleet::sweep_round() const {
@@ -90,7 +94,7 @@ std::unique_ptr<Prefetcher> Fleet::prefetch(
     Prefetcher::Load load) {
   return std::make_unique<Prefetcher>(
       batches, [this, slices_in](std::int64_t batch) { return share_of(slices_in(batch)); },
-      std::move(load), lanes_.count());
+      std::move(load), threads_);
 }
 
 std::vector<std::string> Fleet::share_payloads(const std::vector<Header>& headers,
@@ -119,7 +123,7 @@ Fleet::InsideVerb::InsideVerb(std::atomic<bool>& flag) : flag_(flag) {
 Pace::Lap Fleet::lap_since(Clock::time_point began, const SpreadSlices& batch) const {
   const std::int64_t slices = share_of(batch.count).size();
   if (slices == 0) return {};
-  return {(slices + lanes_.count() - 1) / lanes_.count(),
+  return {(slices + lanes_->count() - 1) / lanes_->count(),
           std::chrono::duration<double>(Clock::now() - began).count()};
 }
 
@@ -231,7 +235,7 @@ std::vector<std::string> Fleet::gather_any(
   const std::vector<Header> headers = meet(Verb::gather, batch, [&](Header& header) {
     const Share share = share_of(batch.count);
     std::vector<std::string> results(share.size());
-    lanes_.for_each(share.size(), [&](std::int64_t index) {
+    lanes_->for_each(share.size(), [&](std::int64_t index) {
       results[index] = compute(batch.source->take(batch.batch, share.begin + index));
     });
     for (const std::string& result : results) {

@@ -23,6 +23,8 @@
 
 namespace bitflock {
 
+class GpuChannel;
+
 /// Slices that are spread over the workers. Every worker has this handle, and its own slices.
 struct SpreadSlices {
   Prefetcher* source;
@@ -59,19 +61,25 @@ class Stream {
 class Fleet {
  public:
   /// `threads` is the number of lanes; 0 shares the host's cores among its workers.
-  Fleet(std::unique_ptr<Transport> transport, int threads, at::Device device = at::kCPU);
+  Fleet(std::unique_ptr<Transport> transport, int threads);
+
+  /// A verb, before any tensor is made: "cpu", "cuda", or "" for GPUs if all workers have one. With
+  /// a GPU a worker has one lane, and its threads load the data.
+  void take_device(const std::string& wanted);
 
   [[nodiscard]] at::Device device() const { return device_; }
   /// For work that every worker does alike.
-  Lanes& lanes() { return lanes_; }
+  Lanes& lanes() { return *lanes_; }
   /// `shown` on the one worker that talks to the user, and a silent stand-in on the others. The
   /// fleet's own warnings go there too.
   Progress& voice(Progress& shown);
   /// How many seconds a slow worker may cost before it is named.
   void set_patience(double seconds) { patience_ = seconds; }
   [[nodiscard]] double patience() const { return patience_; }
-  /// For messages and reports only, such as "2 workers with 4 threads each".
+  /// For messages and reports only, such as "2 workers, 8 threads in all, on the CPU".
   [[nodiscard]] std::string describe() const;
+  /// Likewise: what carries the sums.
+  [[nodiscard]] std::string_view describe_exchange() const;
   /// For messages only: how many lanes have nothing to do in a batch of so many slices.
   [[nodiscard]] std::int64_t idle_lanes(std::int64_t slices) const;
   /// Refuses a job that has another size than the user asked for.
@@ -210,7 +218,7 @@ class Fleet {
   struct Header {
     Step step;
     std::int64_t size = 0;    // elements of a sum, else bytes of the payload
-    std::int64_t type = 0;    // of a sum's elements
+    std::int64_t type = 0;    // of a sum's elements, inverted if they lie on a GPU
     std::int64_t status = 0;  // the exit status, if the worker failed
     std::int64_t signal = 0;
     double clock = 0;
@@ -222,6 +230,7 @@ class Fleet {
   [[nodiscard]] Share share_of(std::int64_t slices) const;
   [[nodiscard]] std::string name_of(std::size_t worker) const;
   [[noreturn]] void abort(const std::exception& error);
+  Channel& channel_for(at::Device memory);
   std::unique_ptr<Prefetcher> prefetch(Share batches,
                                        const std::function<std::int64_t(std::int64_t)>& slices_in,
                                        Prefetcher::Load load);
@@ -244,11 +253,15 @@ class Fleet {
   std::string once_any(const std::function<std::string()>& work);
 
   std::unique_ptr<Transport> transport_;
-  at::Device device_;
-  Lanes lanes_;
+  std::shared_ptr<GpuChannel> nccl_;  // from its first use on
+  at::Device device_ = at::kCPU;
+  std::int64_t gpus_ = 0;  // different ones
+  int threads_;
+  std::unique_ptr<Lanes> lanes_;
   bool overlaps_;  // exchanges with computing
   Progress silence_;
   Progress* voice_ = &silence_;
+  std::int64_t total_threads_ = 0;
   std::int64_t total_lanes_ = 0;
   Clock::time_point started_ = Clock::now();
   double seconds_ = 0;

@@ -10,6 +10,7 @@
 
 #include "bitflock/base/digest.h"
 #include "bitflock/base/text.h"
+#include "bitflock/device/gpu.h"
 
 namespace bitflock {
 
@@ -34,6 +35,7 @@ std::string machine_kind() {
   for (const char* variable : kKernelVariables) {
     if (const char* value = std::getenv(variable)) kind += fmt::format(", {}={}", variable, value);
   }
+  if (const Gpu* gpu = this_gpu()) kind += ", with the GPU " + gpu->traits().kind;
   return kind.substr(kind.find_first_not_of(", "));
 }
 

@@ -15,7 +15,7 @@ inline constexpr std::array kKernelVariables = {"ATEN_CPU_CAPABILITY", "ONEDNN_M
 
 std::string host_name();
 
-/// The CPU's model and instruction set.
+/// The CPU's model and instruction set, and the kind of GPU if one is in use.
 std::string machine_kind();
 
 std::string_view libtorch_version();

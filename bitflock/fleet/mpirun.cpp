@@ -11,6 +11,7 @@
 #include "bitflock/base/error.h"
 #include "bitflock/base/files.h"
 #include "bitflock/base/text.h"
+#include "bitflock/device/gpu.h"
 #include "bitflock/fleet/console.h"
 #include "bitflock/fleet/machine.h"
 
@@ -49,6 +50,24 @@ void remove_abandoned_sessions(const fs::path& parent) {
   }
 }
 
+// A packed program brings its own.
+std::string mpirun_path() {
+  const fs::path beside = fs::read_symlink("/proc/self/exe").replace_filename("mpirun");
+  return fs::exists(beside) ? beside.string() : BITFLOCK_MPIRUN;
+}
+
+// Other hosts inherit no variables.
+std::vector<std::string> variables_to_pass_on() {
+  std::vector<std::string> names;
+  for (char** entry = ::environ; *entry != nullptr; ++entry) {
+    const std::string name(*entry, std::strcspn(*entry, "="));
+    if (std::ranges::count(kKernelVariables, name) > 0 || name.starts_with("NCCL_") ||
+        name == "CUDA_VISIBLE_DEVICES" || name == kCudaModuleVariable)
+      names.push_back(name);
+  }
+  return names;
+}
+
 // The word after `phrase`.
 std::string word_after(std::string_view line, std::string_view phrase) {
   const std::size_t at = line.find(phrase);
@@ -60,12 +79,12 @@ std::string word_after(std::string_view line, std::string_view phrase) {
 }  // namespace
 
 std::string check_engine() {
-  if (::access(BITFLOCK_MPIRUN, X_OK) != 0)
-    throw RunError("cannot run {}: {}; install Open MPI", BITFLOCK_MPIRUN, last_error());
+  if (::access(mpirun_path().c_str(), X_OK) != 0)
+    throw RunError("cannot run {}: {}; install Open MPI", mpirun_path(), last_error());
   std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
   int length = 0;
   MPI_Get_library_version(text.data(), &length);
-  return fmt::format("{}, started by {}", split(text.data(), ",\n").front(), BITFLOCK_MPIRUN);
+  return fmt::format("{}, started by {}", split(text.data(), ",\n").front(), mpirun_path());
 }
 
 std::vector<Host> parse_hosts(std::string_view list) {
@@ -110,7 +129,7 @@ SessionFolder::~SessionFolder() {
 
 MpirunCommand::MpirunCommand(int workers, const std::vector<Host>& hosts,
                              const std::vector<std::string>& arguments)
-    : words_{BITFLOCK_MPIRUN, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"} {
+    : words_{mpirun_path(), "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"} {
   set("mpi_yield_when_idle", "1");
   set("odls_base_sigkill_timeout", "0");  // after a loss, the others have nothing to clean up
   set("state_base_verbose", "1");  // only this names a worker that dies while others are started
@@ -126,9 +145,8 @@ MpirunCommand::MpirunCommand(int workers, const std::vector<Host>& hosts,
     words_.insert(words_.end(), {"-n", std::to_string(host.workers), "-x", Launched::kVariable});
     if (!hosts.empty())
       words_.insert(words_.end(), {"--host", fmt::format("{}:{}", host.name, host.workers)});
-    for (const char* variable : kKernelVariables) {
-      if (std::getenv(variable) != nullptr) words_.insert(words_.end(), {"-x", variable});
-    }
+    for (const std::string& name : variables_to_pass_on())
+      words_.insert(words_.end(), {"-x", name});
     words_.push_back(fs::read_symlink("/proc/self/exe"));
     words_.insert(words_.end(), arguments.begin(), arguments.end());
   }

@@ -80,7 +80,7 @@ std::vector<at::Tensor> Fleet::sum_any(const SpreadSlices& batch, std::size_t pa
     }
   }
   try {
-    lanes_.for_each(share.size(), [&](std::int64_t index) {
+    lanes_->for_each(share.size(), [&](std::int64_t index) {
       const std::int64_t slice = share.begin + index;
       const std::any input = batch.source->take(batch.batch, slice);
       if (in_vain) return;
@@ -113,6 +113,7 @@ at::Tensor Fleet::exchange_part(const SpreadSlices& batch, Merge merge, Parcels&
     if (subtrees.empty()) return;
     own.size = subtrees.front().numel();
     own.type = static_cast<std::int64_t>(subtrees.front().scalar_type());
+    if (!subtrees.front().is_cpu()) own.type = ~own.type;
   });
   if (transport_->size() == 1) return subtrees.front();
 
@@ -127,9 +128,11 @@ at::Tensor Fleet::exchange_part(const SpreadSlices& batch, Merge merge, Parcels&
     }
   }
   try {
-    return exchange_subtrees(
-        *transport_, batch.count, merge, std::move(subtrees), model.size,
-        at::TensorOptions(static_cast<at::ScalarType>(model.type)).device(device_));
+    const at::Device memory = model.type < 0 ? device_ : at::kCPU;
+    const auto type = static_cast<at::ScalarType>(std::max(model.type, ~model.type));
+    return exchange_subtrees(channel_for(memory), batch.count, merge, std::move(subtrees),
+                             model.size, type)
+        .to(memory);
   } catch (const std::exception& error) {
     abort(error);
   }

@@ -36,19 +36,6 @@ class LoneTransport : public Transport {
   std::vector<std::string> hosts_ = {host_name()};
 };
 
-// MPI's own waits spin, which takes the core from a worker that still computes. The naps grow with
-// the wait, so they add about a hundredth to it.
-void wait_politely(MPI_Request& request) {
-  using namespace std::chrono_literals;
-  const auto start = std::chrono::steady_clock::now();
-  int done = 0;
-  while (MPI_Test(&request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0) {
-    const auto waited = std::chrono::steady_clock::now() - start;
-    if (waited > 500us)
-      std::this_thread::sleep_for(std::clamp<std::chrono::nanoseconds>(waited / 100, 50us, 20ms));
-  }
-}
-
 std::vector<std::string> gather_hosts(int size) {
   using Name = std::array<char, 256>;
   Name own{};
@@ -92,7 +79,10 @@ class MpiTransport : public Transport {
     // Workers arrive at different times. Once all are here, the data moves at full speed.
     MPI_Request arrived = MPI_REQUEST_NULL;
     MPI_Ibarrier(MPI_COMM_WORLD, &arrived);
-    wait_politely(arrived);
+    wait_politely([&] {  // MPI's own waits spin
+      int done = 0;
+      return MPI_Test(&arrived, &done, MPI_STATUS_IGNORE) != MPI_SUCCESS || done != 0;
+    });
     MPI_Allgatherv(MPI_IN_PLACE, 0, MPI_BYTE, buffer, parts.sizes.data(), parts.offsets.data(),
                    MPI_BYTE, MPI_COMM_WORLD);
   }
@@ -130,6 +120,17 @@ Parts Parts::adjoining(const std::vector<std::size_t>& sizes) {
 }
 
 std::size_t Parts::total() const { return static_cast<std::size_t>(offsets.back()) + sizes.back(); }
+
+// The naps grow with the wait, so they add about a hundredth to it.
+void wait_politely(const std::function<bool()>& is_done) {
+  using namespace std::chrono_literals;
+  const auto start = std::chrono::steady_clock::now();
+  while (!is_done()) {
+    const auto waited = std::chrono::steady_clock::now() - start;
+    if (waited > 500us)
+      std::this_thread::sleep_for(std::clamp<std::chrono::nanoseconds>(waited / 100, 50us, 20ms));
+  }
+}
 
 std::optional<int> rank_in_job() {
   for (const char* variable : {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"}) {

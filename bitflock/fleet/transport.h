@@ -1,40 +1,28 @@
 #pragma once
 
-#include <cstddef>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "bitflock/fleet/channel.h"
+
 namespace bitflock {
 
-/// Where each worker's part lies in a buffer, in bytes.
-struct Parts {
-  std::vector<int> offsets;
-  std::vector<int> sizes;
-
-  /// Parts of these sizes, one after the other.
-  static Parts adjoining(const std::vector<std::size_t>& sizes);
-  [[nodiscard]] std::size_t total() const;
-};
-
-/// Moves bytes between workers. Every worker makes the same calls in the same order.
-class Transport {
+/// The channel through the hosts' memory, which every job has.
+class Transport : public Channel {
  public:
-  virtual ~Transport() = default;
-  [[nodiscard]] virtual int rank() const = 0;
-  [[nodiscard]] int size() const { return static_cast<int>(hosts().size()); }
+  [[nodiscard]] int size() const final { return static_cast<int>(hosts().size()); }
   /// Each worker's.
   [[nodiscard]] virtual const std::vector<std::string>& hosts() const = 0;
 
-  /// Fills every other worker's part of `buffer`; this worker's part is its contribution.
-  virtual void all_gather(std::byte* buffer, const Parts& parts) = 0;
-  /// Sends part q of `sent` to worker q, and receives part q of `received` from it.
-  virtual void all_to_all(const std::byte* sent, const Parts& sent_parts, std::byte* received,
-                          const Parts& received_parts) = 0;
   /// Ends all workers at once, for a failure that cannot be told to them.
   [[noreturn]] virtual void abort(const std::string& message) = 0;
 };
+
+/// Asks until the answer is yes, without taking the core from a worker that still computes.
+void wait_politely(const std::function<bool()>& is_done);
 
 /// This process's number, if mpirun or srun started it as one of a job's.
 std::optional<int> rank_in_job();

@@ -67,51 +67,56 @@ at::Tensor TreeSum::take_total() {
   return values.at(0);
 }
 
-at::Tensor exchange_subtrees(Transport& transport, std::int64_t slices, Merge merge,
+at::Tensor exchange_subtrees(Channel& channel, std::int64_t slices, Merge merge,
                              std::vector<at::Tensor> own, std::int64_t elements,
-                             at::TensorOptions options) {
-  const int size = transport.size();
-  const at::TensorOptions host = options.device(at::kCPU);
-  const std::size_t element_size = options.dtype().itemsize();
+                             at::ScalarType type) {
+  const int size = channel.size();
+  const auto options = at::TensorOptions(type).device(channel.memory());
+  const std::size_t element_size = c10::elementSize(type);
+  // Of one size, as NCCL gathers them. The last ones may end early, or be empty.
+  const std::int64_t shard = (elements + size - 1) / size;
+  const auto shard_of = [&](int rank) {
+    return Share{std::min(rank * shard, elements), std::min((rank + 1) * shard, elements)};
+  };
   std::vector<std::vector<Subtree>> subtrees;
   std::vector<std::size_t> shard_bytes;
   std::size_t rounds = 0;
   for (int rank = 0; rank < size; ++rank) {
     subtrees.push_back(subtrees_of(Share::of(slices, rank, size)));
-    shard_bytes.push_back(Share::of(elements, rank, size).size() * element_size);
+    shard_bytes.push_back(shard_of(rank).size() * element_size);
     rounds = std::max(rounds, subtrees.back().size());
   }
-  const Parts shards = Parts::adjoining(shard_bytes);
+
   const Parts nothing = Parts::adjoining(std::vector<std::size_t>(size, 0));
-  Parts others = shards;
-  others.sizes[transport.rank()] = 0;
-  const Share mine = Share::of(elements, transport.rank(), size);
+  Parts others = Parts::adjoining(shard_bytes);
+  others.sizes[channel.rank()] = 0;
+  const Share mine = shard_of(channel.rank());
 
   TreeSum tree(merge);
   for (std::size_t round = 0; round < rounds; ++round) {
     std::vector<std::size_t> incoming;
     for (const auto& held : subtrees)
       incoming.push_back(round < held.size() ? mine.size() * element_size : 0);
-    incoming[transport.rank()] = 0;
+    incoming[channel.rank()] = 0;
     const Parts parts = Parts::adjoining(incoming);
     const at::Tensor received =
-        at::empty({static_cast<std::int64_t>(parts.total() / element_size)}, host);
+        at::empty({static_cast<std::int64_t>(parts.total() / element_size)}, options);
     const bool sending = round < own.size();
     const at::Tensor sent =
-        sending ? std::exchange(own[round], at::Tensor()).cpu() : at::empty({1}, host);
-    transport.all_to_all(bytes_of(sent), sending ? others : nothing, bytes_of(received), parts);
+        sending ? std::exchange(own[round], at::Tensor()).to(options) : at::empty({1}, options);
+    channel.all_to_all(bytes_of(sent), sending ? others : nothing, bytes_of(received), parts);
     for (int rank = 0; rank < size; ++rank) {
       if (round >= subtrees[rank].size()) continue;
       const auto first = static_cast<std::int64_t>(parts.offsets[rank] / element_size);
-      tree.add(subtrees[rank][round], rank == transport.rank()
+      tree.add(subtrees[rank][round], rank == channel.rank()
                                           ? sent.narrow(0, mine.begin, mine.size())
                                           : received.narrow(0, first, mine.size()));
     }
   }
-  const at::Tensor total = at::empty({elements}, host);
+  const at::Tensor total = at::empty({shard * size}, options);
   total.narrow(0, mine.begin, mine.size()).copy_(tree.take_total());
-  transport.all_gather(bytes_of(total), shards);
-  return total.to(options);
+  channel.all_gather(bytes_of(total), Parts::adjoining(std::vector(size, shard * element_size)));
+  return total.narrow(0, 0, elements);
 }
 
 }  // namespace bitflock

@@ -11,7 +11,7 @@
 #include <mutex>
 #include <vector>
 
-#include "bitflock/fleet/transport.h"
+#include "bitflock/fleet/channel.h"
 
 namespace bitflock {
 
@@ -62,9 +62,10 @@ class TreeSum {
 };
 
 /// The root over all `slices`, on every worker, from the subtrees of this worker's share. Each
-/// worker finishes the tree for one part of the elements, and the parts are then gathered.
-at::Tensor exchange_subtrees(Transport& transport, std::int64_t slices, Merge merge,
+/// worker finishes the tree for one part of the elements, and the parts are then gathered. The
+/// result lies in the channel's memory.
+at::Tensor exchange_subtrees(Channel& channel, std::int64_t slices, Merge merge,
                              std::vector<at::Tensor> own, std::int64_t elements,
-                             at::TensorOptions options);
+                             at::ScalarType type);
 
 }  // namespace bitflock

@@ -4,6 +4,7 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <future>
 #include <thread>
 
 #include "bitflock/base/error.h"
@@ -22,6 +23,16 @@ void end_own_daemon() {
   const pid_t parent = ::getppid();
   const std::string name = process_name(parent);
   if (name == "orted" || name == "prted") ::kill(parent, SIGKILL);
+}
+
+void call_with_patience(const std::function<void()>& action, std::chrono::milliseconds limit) {
+  std::packaged_task<void()> task(action);
+  const std::future<void> done = task.get_future();
+  try {
+    std::thread(std::move(task)).detach();
+    done.wait_for(limit);
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the exit releases it too
+  }
 }
 
 }  // namespace
@@ -50,6 +61,11 @@ void Watch::joined(std::vector<std::string> hosts, std::function<void()> abort_j
   judge_ = Judge(own_, std::move(hosts));
   abort_job_ = std::move(abort_job);
   joining_ = false;
+}
+
+void Watch::before_ending(std::function<void()> release) {
+  const std::scoped_lock lock(mutex_);
+  release_ = std::move(release);
 }
 
 void Watch::leaving(int status) {
@@ -127,7 +143,9 @@ void Watch::end_run(const std::string& verdict) {
   std::unique_lock lock(mutex_);
   const bool speaks = !std::exchange(ending_, true) && !verdict.empty();
   const std::function<void()> abort_job = abort_job_;
+  const std::function<void()> release = std::exchange(release_, nullptr);
   lock.unlock();
+  if (release) call_with_patience(release, 500ms);
   if (Launched::of_this_process()) {
     if (speaks) tell_launcher({Topic::verdict, verdict});
     std::this_thread::sleep_for(1s);  // a launcher within reach ends us sooner

@@ -19,6 +19,8 @@ class Watch {
   void set_limits(const Limits& limits);
   /// The workers have met. `abort_job` asks the engine to end them all.
   void joined(std::vector<std::string> hosts, std::function<void()> abort_job);
+  /// `release` is called first if the run must be ended, and gets half a second.
+  void before_ending(std::function<void()> release);
   /// The workers have agreed on this exit status, and only have to part.
   void leaving(int status);
 
@@ -44,6 +46,7 @@ class Watch {
   std::optional<int> agreed_status_;
   double seconds_in_phase_ = 0;  // of joining or leaving
   std::function<void()> abort_job_;
+  std::function<void()> release_;
 };
 
 }  // namespace bitflock

@@ -40,21 +40,23 @@ Flow::Flow(const Graph& graph) {
     from_input_.insert(input.name);
     if (input.type == at::kFloat) floats_.insert(input.name);
   }
-  for (const Node& node : graph.nodes) {
-    const bool reads_values = !node.is_any_of({"Shape", "Size"});
-    const bool from_input = reads_values && reads_any(node, from_input_);
-    const bool after_layer = from_input && (multiplies(node) || reads_any(node, after_layer_));
-    const bool in_tail = reads_any(node, tail_) || (after_layer && picks(node));
-    const bool varying = reads_any(node, varying_);
-    for (std::size_t i = 0; i < node.outputs.size(); ++i) {
-      const std::string& output = node.outputs[i];
-      if (output.empty()) continue;
-      if (gives_float(node, i)) floats_.insert(output);
-      if (varying) varying_.insert(output);
-      if (from_input) from_input_.insert(output);
-      if (after_layer) after_layer_.insert(output);
-      if (in_tail) tail_.insert(output);
-    }
+  for (const Node& node : graph.nodes) follow(node);
+}
+
+void Flow::follow(const Node& node) {
+  const bool reads_values = !node.is_any_of({"Shape", "Size"});
+  const bool from_input = reads_values && reads_any(node, from_input_);
+  const bool after_layer = from_input && (multiplies(node) || reads_any(node, after_layer_));
+  const bool in_tail = reads_any(node, tail_) || (after_layer && picks(node));
+  const bool varying = reads_any(node, varying_);
+  for (std::size_t i = 0; i < node.outputs.size(); ++i) {
+    const std::string& output = node.outputs[i];
+    if (output.empty()) continue;
+    if (gives_float(node, i)) floats_.insert(output);
+    if (varying) varying_.insert(output);
+    if (from_input) from_input_.insert(output);
+    if (after_layer) after_layer_.insert(output);
+    if (in_tail) tail_.insert(output);
   }
 }
 

@@ -32,6 +32,7 @@ class Flow {
   }
 
  private:
+  void follow(const Node& node);
   [[nodiscard]] bool gives_float(const Node& node, std::size_t output) const;
 
   TensorSet floats_;

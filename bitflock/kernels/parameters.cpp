@@ -48,7 +48,11 @@ float backward_lanes(std::span<const float> weights, float scale, CodeRange rang
   std::size_t i = 0;
   for (; i + hn::Lanes(whole) <= weights.size(); i += hn::Lanes(whole)) sums += pass(whole, i);
   float scale_gradient = hn::GetLane(hn::SumOfLanes(whole, sums));
-  for (; i < weights.size(); ++i) scale_gradient += hn::GetLane(pass(hn::CappedTag<float, 1>(), i));
+  for (; i < weights.size(); ++i) {
+    const RoundedWeight rounded = round_weight(weights[i], scale, range);
+    passed[i] = rounded.passes_gradient ? gradient[i] : 0;
+    scale_gradient += gradient[i] * rounded.scale_slope;
+  }
   return scale_gradient;
 }
 
@@ -62,7 +66,7 @@ void limit_lanes(std::span<float> weights, float limit) {
   const hn::ScalableTag<float> whole;
   std::size_t i = 0;
   for (; i + hn::Lanes(whole) <= weights.size(); i += hn::Lanes(whole)) limit_at(whole, i);
-  for (; i + 2 <= weights.size(); i += 2) limit_at(hn::CappedTag<float, 2>(), i);
+  for (; i + 2 <= weights.size(); i += 2) limit_pair_sum(weights[i], weights[i + 1], limit);
 }
 
 void adamw_lanes(std::span<float> weights, std::span<const float> gradients, std::span<float> means,

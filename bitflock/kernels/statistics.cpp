@@ -48,11 +48,10 @@ Extent extent_lanes(std::span<const float> values) {
 
 void count_lanes(std::span<const float> values, Extent extent, std::span<std::int64_t> bins) {
   const hn::RebindToSigned<decltype(kFloats)> integers;
-  const double width = static_cast<double>(extent.max) - extent.min;
-  const double bins_per_unit = std::min(static_cast<double>(bins.size()) / width, 1e37);
-  const auto factor = hn::Set(kFloats, static_cast<float>(bins_per_unit));
-  const auto origin = hn::Set(kFloats, static_cast<float>(extent.min * bins_per_unit));
-  const auto last = hn::Set(kFloats, static_cast<float>(bins.size() - 1));
+  const Bins scale = Bins::over(extent, bins.size());
+  const auto factor = hn::Set(kFloats, scale.factor);
+  const auto origin = hn::Set(kFloats, scale.origin);
+  const auto last = hn::Set(kFloats, scale.last);
   constexpr std::size_t kChunk = 1024;
   std::array<std::int32_t, kChunk + kLanes> found{};
   for (std::size_t start = 0; start < values.size(); start += kChunk) {

@@ -3,12 +3,9 @@
 #include <cstdint>
 #include <span>
 
-namespace bitflock::kernels {
+#include "bitflock/kernels/element.h"
 
-struct Extent {
-  float min;
-  float max;
-};
+namespace bitflock::kernels {
 
 /// The smallest interval that holds zero and all values; infinite if any value is not finite.
 Extent extent_with_zero(std::span<const float> values);

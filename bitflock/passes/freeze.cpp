@@ -74,7 +74,7 @@ class Freezer {
   std::string computed_codes(const Node& node, const QuantizerSpec& spec, const std::string& zero) {
     const std::string& source = node.inputs[0];
     const bool narrow = spec.bits() != 8 && spec.bits() != 16;
-    const std::string codes =
+    std::string codes =
         builder_.node("QuantizeLinear", source + "_q",
                       {narrow ? before_needless_clip(node, spec) : source, node.inputs[1], zero});
     if (graph_.constant(node, 1).dim() > 0) graph_.nodes.back().attributes["axis"] = spec.axis;

@@ -1,12 +1,15 @@
 #include "bitflock/quant/compensation.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/im2col.h>
+#include <ATen/ops/index.h>
 #include <ATen/ops/linalg_cholesky.h>
 #include <ATen/ops/linalg_inv.h>
 #include <ATen/ops/zeros.h>
 
+#include "bitflock/device/gpu.h"
 #include "bitflock/exec/quantizer.h"
 #include "bitflock/exec/window.h"
 #include "bitflock/graph/layers.h"
@@ -24,14 +27,23 @@ constexpr double kDamping = 0.01;
 at::Tensor patches_of(const Node& layer, const at::Tensor& input, at::IntArrayRef weights) {
   if (layer.op != "Conv") return input.reshape({1, -1, input.size(-1)});
   const kernels::ConvShape shape = conv_shape(layer, input.sizes(), weights);
-  const TorchWindow window(shape);
-  const at::Tensor columns = at::im2col(window.padded(input, 0), window.kernel, window.dilation,
-                                        window.padding, window.stride);
+  const TorchWindow window(shape, true);
+  at::Tensor windows = window.padded(input, 0);
+  for (const std::int64_t axis : {0, 1}) {
+    const std::int64_t dilation = window.dilation[axis];
+    windows =
+        windows.unfold(2 + axis, (window.kernel[axis] - 1) * dilation + 1, window.stride[axis])
+            .slice(-1, 0, INT64_MAX, dilation);
+  }
   const std::int64_t stride =
       shape.output_pixels() / kPatchesPerImage | 1;  // odd, to miss no column
-  return columns.slice(2, stride / 2, INT64_MAX, stride)
-      .unflatten(1, {shape.groups, -1, shape.taps()})
-      .permute({1, 0, 4, 3, 2})
+  const at::Tensor pixels =
+      at::arange(stride / 2, shape.output_pixels(), stride, input.options().dtype(at::kLong));
+  const at::Tensor row = pixels.div(shape.columns.output, "floor");
+  return at::index(windows.permute({2, 3, 0, 4, 5, 1}),
+                   c10::List<std::optional<at::Tensor>>({row, pixels - row * shape.columns.output}))
+      .unflatten(4, {shape.groups, -1})
+      .movedim(4, 0)
       .flatten(3)
       .flatten(1, 2);
 }
@@ -40,19 +52,14 @@ at::Tensor patches_of(const Node& layer, const at::Tensor& input, at::IntArrayRe
 at::Tensor input_covariance(const Node& layer, const Node& input, const Graph& twin,
                             at::IntArrayRef weights, Walk& walk, Fleet& fleet) {
   const QuantizerSpec spec = QuantizerSpec::of(input);
+  const std::string source = Links(walk.graph()).producer(layer.outputs[0])->inputs[0];
   const auto products = [&](const Walk::Front* front) {
-    const at::Tensor& values = front->rounded.at(input.inputs[0]);
+    const at::Tensor values = patches_of(layer, front->rounded.at(source), weights);
     const at::Tensor codes =
-        quantize_to_codes(values, twin.constant(input, 1).to(values.device()), spec)
-            .to(at::kDouble) -
-        spec.zero_point;
-    at::Tensor sums = at::zeros({}, codes.options());
-    for (const at::Tensor& piece : layer.op == "Conv" ? codes.split(1) : Tensors{codes}) {
-      // A last column of ones gives the inputs' sums, and their count.
-      const at::Tensor rows = at::constant_pad_nd(patches_of(layer, piece, weights), {0, 1}, 1);
-      sums = sums + rows.mT().bmm(rows);
-    }
-    return sums.to(at::kLong).flatten();
+        quantize_to_codes(values, to_device(twin.constant(input, 1), values.device()), spec);
+    // A last column of ones gives the inputs' sums, and their count.
+    const at::Tensor rows = at::constant_pad_nd(codes.to(at::kDouble) - spec.zero_point, {0, 1}, 1);
+    return rows.mT().bmm(rows).to(at::kLong).flatten();
   };
   at::Tensor total = at::zeros({}, at::kLong);
   for (auto fronts = walk.fronts().pointers(); !fronts.done();)
@@ -74,16 +81,24 @@ void round_in_turn(const at::Tensor& steps, const at::Tensor& covariance, std::i
   variances.add_(variances.mean(1, true) * kDamping + 1);
   const at::Tensor inverse = at::linalg_inv(covariance);
   const at::Tensor spread = at::linalg_cholesky((inverse + inverse.mT()) / 2, true);
-  for (std::int64_t i = 0; i < steps.size(2); ++i) {
-    const at::Tensor column = steps.narrow(2, i, 1);
-    at::Tensor codes = column.round().clamp(-high, high);
-    if (limits_pairs && i % 2 == 1) {
-      const at::Tensor partner = steps.narrow(2, i - 1, 1);
-      codes = codes.clamp(-kMostPairSum - partner, kMostPairSum - partner);
+  // A block's errors reach the weights behind it in one product, which is far quicker.
+  constexpr std::int64_t kBlock = 32;
+  for (std::int64_t begin = 0; begin < steps.size(2); begin += kBlock) {
+    const std::int64_t end = std::min(begin + kBlock, steps.size(2));
+    Tensors errors;
+    for (std::int64_t i = begin; i < end; ++i) {
+      const at::Tensor column = steps.narrow(2, i, 1);
+      at::Tensor codes = column.round().clamp(-high, high);
+      if (limits_pairs && i % 2 == 1) {
+        const at::Tensor partner = steps.narrow(2, i - 1, 1);
+        codes = codes.clamp(-kMostPairSum - partner, kMostPairSum - partner);
+      }
+      const at::Tensor row = spread.narrow(1, i, 1);
+      errors.push_back((codes - column) / row.narrow(2, i, 1));
+      steps.slice(2, i + 1, end).addcmul_(errors.back(), row.slice(2, i + 1, end));
+      column.copy_(codes);
     }
-    const at::Tensor row = spread.narrow(1, i, 1);
-    steps.slice(2, i + 1).addcmul_((codes - column) / row.narrow(2, i, 1), row.slice(2, i + 1));
-    column.copy_(codes);
+    steps.slice(2, end).add_(at::cat(errors, 2).bmm(spread.slice(1, begin, end).slice(2, end)));
   }
 }
 

@@ -1,8 +1,9 @@
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/zeros.h>
 
 #include "bitflock/base/activity.h"
+#include "bitflock/device/gpu.h"
 #include "bitflock/graph/builder.h"
 #include "bitflock/graph/layers.h"
 #include "bitflock/quant/compensation.h"
@@ -38,23 +39,18 @@ at::Tensor mean_shortfall(Walk& walk, const Node& layer, const Graph& twin, cons
   const Walk::Part exact(walk.part(walk.graph(), place, {layer.outputs[0]}), fleet.lanes());
   const Walk::Part rounded(walk.part(twin, place, {layer.outputs[0]}), fleet.lanes());
   const std::int64_t axis = channel_axis(walk.graph().constant(layer, 1));
+  const auto count_steps = [&](const Walk::Front* front) {
+    const at::Tensor gap = (exact(front->exact)[0] - rounded(front->rounded)[0]).movedim(axis, -1);
+    const at::Tensor steps = (gap / to_device(step, gap.device()))
+                                 .round_()
+                                 .clamp_(-0x1p30, 0x1p30)
+                                 .reshape({-1, gap.size(-1)});
+    return at::constant_pad_nd(steps.sum(0, false, at::kDouble).to(at::kLong), {0, 1},
+                               steps.size(0));
+  };
   at::Tensor total = at::zeros({1}, at::kLong);
-  for (auto fronts = walk.fronts().pointers(); !fronts.done();) {
-    total = total +
-            fleet
-                .sum(fronts.next(),
-                     [&](const Walk::Front* front) {
-                       const at::Tensor gap =
-                           (exact(front->exact)[0] - rounded(front->rounded)[0]).movedim(axis, -1);
-                       const at::Tensor steps = (gap / step.to(gap.device()))
-                                                    .round_()
-                                                    .clamp_(-0x1p30, 0x1p30)
-                                                    .reshape({-1, gap.size(-1)});
-                       return at::cat({steps.sum(0, false, at::kDouble).to(at::kCPU, at::kLong),
-                                       int_tensor({steps.size(0)})});
-                     })
-                .cpu();
-  }
+  for (auto fronts = walk.fronts().pointers(); !fronts.done();)
+    total = total + fleet.sum(fronts.next(), count_steps).cpu();
   return (total.slice(0, 0, -1).to(at::kDouble) / total[-1] * step).to(at::kFloat);
 }
 

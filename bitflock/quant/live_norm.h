@@ -1,21 +1,23 @@
 #pragma once
 
 #include "bitflock/fleet/fleet.h"
+#include "bitflock/graph/builder.h"
 #include "bitflock/graph/flow.h"
+#include "bitflock/quant/target.h"
 #include "bitflock/train/task.h"
 #include "bitflock/train/trainable.h"
 
 namespace bitflock {
 
-/// Batch normalization that goes on training in a quantized model. A convolution's weights are
-/// rounded with the running gain folded in, as they will be shipped. Its sums are then divided by
-/// that gain again, and normalized by the slice's statistics.
+/// Batch normalization that goes on training in a quantized model, with the weights' codes as they
+/// will be shipped. Where each filter has a free scale, that takes the running gain in the end.
+/// Else the weights are rounded with the gain folded in, and their sums divided by it again.
 class LiveNorm {
  public:
   /// For the quantized convolutions of `folded` that give one of the `normalized` tensors. Their
   /// statistics start as those of the samples, so the model starts as it is.
-  LiveNorm(const Model& folded, const TensorSet& normalized, const PlainSlices& slices,
-           Fleet& fleet, Progress& progress);
+  LiveNorm(const Model& folded, const TensorSet& normalized, const Target& target,
+           const PlainSlices& slices, Fleet& fleet, Progress& progress);
 
   [[nodiscard]] bool empty() const { return layers_.empty(); }
   [[nodiscard]] const Graph& graph() const { return live_; }
@@ -30,11 +32,15 @@ class LiveNorm {
     std::string weights;
     std::string scale;
     std::string offset;  // the folded layer's bias
+    bool scale_takes_gain;
     std::string gain;
     std::string mean;
     std::string variance;
   };
 
+  /// Without its bias. Returns the name of its sums.
+  std::string add_convolution(const Layer& layer, const Node& conv, const Links& links,
+                              Builder& builder);
   void build(const Tensors& moments);
 
   Graph folded_;

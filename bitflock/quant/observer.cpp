@@ -7,6 +7,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "bitflock/device/gpu_kernels.h"
 #include "bitflock/train/sweep.h"
 
 namespace bitflock {
@@ -21,6 +22,40 @@ Extent with_room(Extent extent) {
   const float more = (extent.max - extent.min) * (kRoom - 1) / sides;
   if (!std::isfinite(kRoom * more)) return extent;
   return {extent.min < 0 ? extent.min - more : 0, extent.max > 0 ? extent.max + more : 0};
+}
+
+// The lower end is negated, so that one maximum merges both.
+void widen_extent(const at::Tensor& values, const at::Tensor& row) {
+  if (!values.is_cpu()) {
+    row.clamp_min_(gpu::extent_with_zero(values));
+    return;
+  }
+  const Extent extent = kernels::extent_with_zero(elements<const float>(values));
+  const std::span<float> ends = elements<float>(row);
+  ends[0] = std::max(ends[0], 0 - extent.min);
+  ends[1] = std::max(ends[1], extent.max);
+}
+
+// After its bins, a row counts all values, and how often some were found outside the extent.
+void count_values(const at::Tensor& tensor, Extent extent, const at::Tensor& row) {
+  const std::int64_t bins = row.size(0) - 2;
+  row[bins].add_(tensor.numel());
+  if (!tensor.is_cpu()) {
+    gpu::count_nonzero_into_bins(tensor, extent, row.slice(0, 0, bins), row[bins + 1]);
+    return;
+  }
+  constexpr std::size_t kPiece = 1U << 14U;  // stays in the cache between the two looks
+  const auto values = elements<const float>(tensor);
+  const auto counts = elements<std::int64_t>(row);
+  for (std::size_t at = 0; at < values.size(); at += kPiece) {
+    const auto piece = values.subspan(at, std::min(kPiece, values.size() - at));
+    const Extent own = kernels::extent_with_zero(piece);
+    if (own.min < extent.min || own.max > extent.max) {
+      ++counts[bins + 1];
+    } else {
+      kernels::count_nonzero_into_bins(piece, extent, counts.first(bins));
+    }
+  }
 }
 
 Names joined(const std::vector<Names>& groups) {
@@ -41,18 +76,17 @@ template <class T, class Measure>
 at::Tensor Observer::merged(const PlainSlices& slices, std::string_view activity, Merge merge,
                             std::int64_t row_size, Measure measure) const {
   const auto measure_slice = [&](const Slice& slice) {
-    at::Tensor rows =
-        at::zeros({std::ssize(groups_) * row_size}, c10::CppTypeToScalarType<T>::value);
+    const at::Tensor rows =
+        at::zeros({std::ssize(groups_), row_size}, at::dtype<T>().device(fleet_.device()));
     const Tensors activations = model_(slice.inputs);
     auto tensor = activations.begin();
     for (std::size_t i = 0; i < groups_.size(); ++i) {
       for (const auto end = tensor + std::ssize(groups_[i]); tensor != end; ++tensor) {
-        const at::Tensor dense =
-            (tensor->is_non_overlapping_and_dense() ? *tensor : tensor->contiguous()).cpu();
-        measure(i, elements<const float>(dense), elements<T>(rows).subspan(i * row_size, row_size));
+        measure(i, tensor->is_non_overlapping_and_dense() ? *tensor : tensor->contiguous(),
+                rows[i]);
       }
     }
-    return rows;
+    return rows.flatten();
   };
   at::Tensor total;
   sweep_samples(slices, fleet_, progress_, activity, [&](const Batch<Slice>& batch) {
@@ -67,13 +101,9 @@ at::Tensor Observer::merged(const PlainSlices& slices, std::string_view activity
 }
 
 std::vector<Extent> Observer::extents(const PlainSlices& slices) const {
-  // The lower end is negated, so that one maximum merges both.
-  const at::Tensor ends =
-      merged<float>(slices, "finding ranges", Merge::max, 2, [](auto, auto values, auto row) {
-        const Extent extent = kernels::extent_with_zero(values);
-        row[0] = std::max(row[0], 0 - extent.min);
-        row[1] = std::max(row[1], extent.max);
-      });
+  const at::Tensor ends = merged<float>(slices, "finding ranges", Merge::max, 2,
+                                        [](std::size_t, const at::Tensor& values,
+                                           const at::Tensor& row) { widen_extent(values, row); });
   std::vector<Extent> extents;
   for (std::size_t i = 0; i < groups_.size(); ++i) {
     extents.push_back({0 - elements<float>(ends)[2 * i], elements<float>(ends)[2 * i + 1]});
@@ -89,20 +119,9 @@ std::vector<Extent> Observer::extents(const PlainSlices& slices) const {
 std::optional<std::vector<Histogram>> Observer::count(const PlainSlices& slices,
                                                       const std::vector<Extent>& extents,
                                                       std::int64_t bins) const {
-  // After its bins, a row counts all values, and the pieces that hold one outside.
   const std::int64_t row_size = bins + 2;
-  const auto measure = [&](std::size_t index, std::span<const float> values, auto row) {
-    constexpr std::size_t kPiece = 1U << 14U;  // stays in the cache between the two looks
-    row[bins] += std::ssize(values);
-    for (std::size_t at = 0; at < values.size(); at += kPiece) {
-      const auto piece = values.subspan(at, std::min(kPiece, values.size() - at));
-      const Extent own = kernels::extent_with_zero(piece);
-      if (own.min < extents[index].min || own.max > extents[index].max) {
-        ++row[bins + 1];
-      } else {
-        kernels::count_nonzero_into_bins(piece, extents[index], row.first(bins));
-      }
-    }
+  const auto measure = [&](std::size_t index, const at::Tensor& values, const at::Tensor& row) {
+    count_values(values, extents[index], row);
   };
   const at::Tensor counts =
       merged<std::int64_t>(slices, "counting values", Merge::add, row_size, measure);

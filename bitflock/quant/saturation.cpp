@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/constant_pad_nd.h>
 
+#include "bitflock/device/gpu_kernels.h"
 #include "bitflock/exec/quantizer.h"
 #include "bitflock/exec/step.h"
 #include "bitflock/graph/layers.h"
@@ -17,6 +18,15 @@ constexpr float kMostPairSteps = kMostPairSum - 0.1F;
 // A view with one filter after the other, each in the order in which a runtime reads it.
 at::Tensor in_reading_order(const at::Tensor& weights, std::int64_t axis) {
   return weights.dim() > 2 ? weights.movedim(1, -1) : weights.movedim(axis, 0);
+}
+
+void limit_pair_sums(const at::Tensor& rows, const at::Tensor& limits) {
+  const std::size_t size = rows.numel() / rows.size(0);
+  std::size_t first = 0;
+  for (const float limit : elements<float>(limits)) {
+    kernels::limit_pair_sums(elements<float>(rows).subspan(first, size), limit);
+    first += size;
+  }
 }
 
 }  // namespace
@@ -57,12 +67,7 @@ void limit_pairs(const at::Tensor& weights, const at::Tensor& scale, std::int64_
   const at::Tensor view = in_reading_order(weights, axis);
   const at::Tensor rows = view.contiguous();
   const at::Tensor limits = (scale * kMostPairSteps).expand({rows.size(0)}).contiguous();
-  const std::size_t size = rows.numel() / rows.size(0);
-  std::size_t first = 0;
-  for (const float limit : elements<float>(limits)) {
-    kernels::limit_pair_sums(elements<float>(rows).subspan(first, size), limit);
-    first += size;
-  }
+  (rows.is_cpu() ? limit_pair_sums : gpu::limit_pair_sums)(rows, limits);
   if (!view.is_contiguous()) view.copy_(rows);
 }
 

@@ -1,5 +1,6 @@
 #include "bitflock/quant/walk.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 
 #include <algorithm>

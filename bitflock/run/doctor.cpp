@@ -36,17 +36,24 @@ std::string row(std::string_view label, std::string_view text) {
   return fmt::format("{:<20}{}\n", label, text);
 }
 
-std::string describe_machine(int threads) {
+std::string describe_machine(Fleet& fleet) {
   const kernels::Cpu cpu = kernels::this_cpu();
-  return row("  CPU", machine_kind()) + row("  threads", std::to_string(threads)) +
+  const Runtime runtime{.device = fleet.device(), .cpu = cpu};
+  const std::string absence(gpu_absence());
+  const std::string unused = absence.empty() ? "not in use" : "none: " + absence;
+  return row("  CPU", machine_kind()) +
+         row("  GPU",
+             runtime.device.is_cpu() ? unused : fmt::format("number {}", runtime.device.index())) +
+         row("  threads", std::to_string(fleet.lanes().count())) +
          row("  vector kernels", kernels::instruction_set()) +
          row("  int8 forward", cpu.vnni ? "AVX-512 VNNI" : "16-bit pairs (no AVX-512 VNNI)") +
-         row("  backward", fastest_gradients(cpu)) + row("  bfloat16", cpu.bfloat16 ? "yes" : "no");
+         row("  backward", runtime.fastest_gradients()) +
+         row("  bfloat16", runtime.has_bfloat16() ? "yes" : "no");
 }
 
 // Workers that are alike and on one host share their lines.
 std::string describe_workers(Fleet& fleet) {
-  const auto answers = fleet.ask_each([&] { return describe_machine(fleet.lanes().count()); });
+  const auto answers = fleet.ask_each([&] { return describe_machine(fleet); });
   const auto host_of = [](const std::string& name) { return name.substr(name.rfind(' ')); };
   std::string text;
   for (std::size_t first = 0, end = 1; first < answers.size(); first = end++) {
@@ -92,7 +99,8 @@ double time_sums(Fleet& fleet, std::int64_t workers, std::int64_t floats, std::i
       [](std::int64_t, std::int64_t slice) { return slice; });
   std::vector<at::Tensor> terms(workers);  // each lane fills in its own
   const auto term_of = [&](std::int64_t slice) {
-    if (!terms[slice].defined()) terms[slice] = at::full({floats}, slice + 1, at::kFloat);
+    if (!terms[slice].defined())
+      terms[slice] = at::full({floats}, slice + 1, at::dtype(at::kFloat).device(fleet.device()));
     return terms[slice];
   };
   // The quickest, since connections and buffers are made on first use.
@@ -115,8 +123,8 @@ std::string test_exchange(Fleet& fleet) {
   if (workers == 1) return "not tested; give --workers or --hosts";
   const double small = time_sums(fleet, workers, 1, 50);
   const double large = time_sums(fleet, workers, 4'000'000, 6);
-  return fmt::format("ok ({} workers sum one number in {:.2f} ms, and 16 MB in {:.1f} ms)", workers,
-                     1000 * small, 1000 * large);
+  return fmt::format("ok ({} workers sum one number in {:.2f} ms, and 16 MB in {:.1f} ms, over {})",
+                     workers, 1000 * small, 1000 * large, fleet.describe_exchange());
 }
 
 }  // namespace

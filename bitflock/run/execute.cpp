@@ -27,6 +27,7 @@ std::string resume_command(const Job& job, const Resources& resources) {
   if (resources.workers > 0) command += fmt::format(" --workers {}", resources.workers);
   if (!resources.hosts.empty()) command += " --hosts " + shell_quoted(resources.hosts);
   if (resources.threads > 0) command += fmt::format(" --threads {}", resources.threads);
+  if (!resources.device.empty()) command += " --device " + resources.device;
   return command;
 }
 
@@ -47,7 +48,7 @@ Settings settings_at_start(const Job& job) {
 Facts command_facts(const Job& job, const Resources& resources) {
   Facts facts;
   facts.add("its name", job.command);
-  facts.add("--device", resources.device);
+  facts.add("--device", resources.device.empty() ? "not given" : resources.device);
   facts.add("--data", job.data.empty() ? "not given" : "given");
   facts.add("the model", job.model.starts_with(kZooPrefix) ? job.model : "a file");
   for (std::size_t i = 0; i < job.inputs.size(); ++i)
@@ -71,8 +72,7 @@ Facts command_facts(const Job& job, const Resources& resources) {
           "--hosts and --retries start the workers themselves; leave out mpirun or srun");
     fleet.require_same("the command", [&] { return command_facts(job, resources); });
     fleet.require_same("the settings", [&] { return job.settings.facts(); });
-    if (resources.device != "cpu")
-      throw InputError("this build has no CUDA support; use --device cpu");
+    fleet.take_device(resources.device);
     fleet.compare_machines(machine_kind());
     const std::string result = commands.at(job.command)(job, fleet, progress);
     fleet.once([&] { show_result(result); });

@@ -30,7 +30,7 @@ struct Resources {
   int threads = 0;  // 0: the host's cores, shared among its workers
   std::string hosts;
   int retries = 0;
-  std::string device = "cpu";
+  std::string device;  // empty: GPUs, if all workers have one
 };
 
 /// Starts the job's workers with these command-line `arguments`, or is one of them. Results go to

@@ -73,7 +73,7 @@ Tensors run_on_arrays(Model model, const std::string& path, Fleet& fleet) {
     if (!fits(port, array.sizes().vec(), batched ? 1 : 0))
       throw InputError("array '{}' is {}, but the model's input is {}",
                        stored[arrays.size()].name(), array.sizes().vec(), port.shape_text());
-    if (!fits(port, array.sizes().vec(), 0))
+    if (port.shape && !fits(port, array.sizes().vec(), 0))
       model.runtime.batching = {port.shape->front().size, false};
     arrays.push_back(array);
   }

@@ -56,20 +56,21 @@ std::optional<Model> Stage::reference() const {
 }
 
 Runtime Stage::for_training(Runtime runtime) const {
-  if (settings().text("train.precision") == "bfloat16" && runtime.cpu.bfloat16)
+  if (settings().text("train.precision") == "bfloat16" && runtime.has_bfloat16())
     runtime.precision = at::kBFloat16;
   return runtime;
 }
 
 void Stage::note_missing_formats(Start from) const {
-  const kernels::Cpu& cpu = input().runtime.cpu;
+  const Runtime& runtime = input().runtime;
   for (const std::string key : {"train.precision", "train.gradients"}) {
     const std::string format = settings().text(key);
-    const bool has_it =
-        format == "int8" ? cpu.vnni && !cpu.amx : format == "float32" || cpu.bfloat16;
+    const bool has_it = format == "int8" ? runtime.has_int8_gradients()
+                                         : format == "float32" || runtime.has_bfloat16();
     if (has_it || (key == "train.gradients" && from != Start::quantized)) continue;
-    progress_.note(fmt::format(
-        "note: {}={} would be no faster on this CPU, which uses a wider format", key, format));
+    progress_.note(
+        fmt::format("note: {}={} would be no faster on this {}, which uses a wider format", key,
+                    format, runtime.device.is_cpu() ? "CPU" : "GPU"));
   }
 }
 
@@ -139,9 +140,9 @@ Training& Stage::plan(Start from, const Model& teacher) {
   if (const std::int64_t slices = training.batches.slicing(0).count();
       fleet_.idle_lanes(slices) > 0) {
     progress_.note(fmt::format(
-        "note: a batch has {} slice(s), which leaves {} thread(s) idle; a smaller train.slice or a "
+        "note: a batch has {} slice(s), which leaves {} {}(s) idle; a smaller train.slice or a "
         "larger train.batch would use them",
-        slices, fleet_.idle_lanes(slices)));
+        slices, fleet_.idle_lanes(slices), fleet_.device().is_cpu() ? "thread" : "worker"));
   }
   if (judged.size() == 0) return training;
   const std::optional<Model> compared = judged.labelled() ? std::nullopt : training.teacher;
@@ -214,24 +215,27 @@ double Stage::drop_of(const Graph& graph) {
 }
 
 void Stage::prepare_quantized_student(RunJournal& journal) {
-  Training& training = training_.value();
+  if (!training_ || !frozen_ || !original_) throw std::logic_error("QAT has not been planned");
+  Training& training = *training_;
+  const FrozenLayers& frozen = *frozen_;
+  const Graph& original = original_->graph;
   const auto share_of_steps = [&](const char* key) {
     return std::llround(settings().real(key) * static_cast<double>(training.schedule.steps));
   };
   training.student = {quantized_input(journal), input().runtime};
   training.trainable =
-      qat_trainables(training.student.graph, frozen_.value(),
+      qat_trainables(training.student.graph, frozen,
                      {training.optimizer.adamw, training.schedule.peak,
                       QuantOptions::of(settings()), share_of_steps("quant.freeze_ranges")});
   if (settings().text("quant.batch_norm") != "live") return;
   TensorSet normalized;
-  for (const Node& node : original_.value().graph.nodes) {
-    if (node.op == "BatchNormalization" && !frozen_.value().contains(node, node.inputs[1]))
+  for (const Node& node : original.nodes) {
+    if (node.op == "BatchNormalization" && !frozen.contains(node, node.inputs[1]))
       normalized.insert(node.outputs[0]);
   }
   constexpr std::int64_t kMeasuredImages = 128;
-  live_norm_.emplace(training.student, normalized, drawn_slices(work_, kMeasuredImages), fleet_,
-                     progress_);
+  live_norm_.emplace(training.student, normalized, QuantOptions::of(settings()).target,
+                     drawn_slices(work_, kMeasuredImages), fleet_, progress_);
   if (live_norm_->empty())
     progress_.note("note: the model has no batch normalization after a convolution to keep live");
   training.student.graph = live_norm_->graph();
@@ -245,8 +249,9 @@ Graph Stage::settled(const Graph& trained) const {
 
 Graph Stage::make(RunJournal& journal) {
   if (!training_) return quantized_input(journal);
+  const Training& training = *training_;
   if (frozen_) prepare_quantized_student(journal);
-  Graph trained = settled(train(*training_, *work_.task, fleet_, progress_, journal));
+  Graph trained = settled(train(training, *work_.task, fleet_, progress_, journal));
   if (!frozen_ || !settings().has("quant.max_drop")) return trained;
   const double most = settings().real("quant.max_drop");
   const double drop = drop_of(trained);

@@ -80,12 +80,24 @@ Preprocessing preprocessing_for(const Graph& graph, Settings& settings) {
   return how;
 }
 
-// These follow from the model alone. A count of cores or workers would change the result.
-void fill_batch_sizes(std::int64_t pixels, Settings& settings) {
-  const auto at_most = [&](std::int64_t side) { return pixels <= side * side; };
-  settings.fill("train.batch", at_most(64) ? "64" : "32");
-  if (at_most(64)) settings.fill("train.slice", "16");
-  settings.fill("train.slice", at_most(320) ? "8" : "2");
+// These follow from the model and the device. A count of cores or workers would change the result.
+void fill_batch_sizes(std::int64_t pixels, at::Device device, Settings& settings) {
+  struct Sizes {
+    std::int64_t side;  // for images up to this one
+    std::int64_t batch;
+    std::int64_t slice;
+    std::int64_t largest_gpu_slice;
+  };
+  static constexpr std::array<Sizes, 3> kSizes = {
+      {{64, 64, 16, 256}, {320, 32, 8, 32}, {0, 32, 2, 8}}};
+  const Sizes sizes = *std::find_if(kSizes.begin(), kSizes.end() - 1, [&](const Sizes& row) {
+    return pixels <= row.side * row.side;
+  });
+  settings.fill("train.batch", std::to_string(sizes.batch));
+  // A GPU is quicker on large slices, but a batch should still have work for four.
+  const std::int64_t on_gpu =
+      std::clamp((settings.integer("train.batch") + 3) / 4, sizes.slice, sizes.largest_gpu_slice);
+  settings.fill("train.slice", std::to_string(device.is_cpu() ? sizes.slice : on_gpu));
 }
 
 Model probed(Graph graph, Runtime runtime, const Tensors& example, Fleet& fleet) {
@@ -96,15 +108,18 @@ Model probed(Graph graph, Runtime runtime, const Tensors& example, Fleet& fleet)
 }  // namespace
 
 Runtime runtime_for(Settings& settings, Fleet& fleet) {
-  const kernels::Cpu cpu = kernels::this_cpu();
-  settings.fill("train.gradients", fleet.once([&] { return std::string(fastest_gradients(cpu)); }));
+  Runtime runtime{.device = fleet.device(),
+                  .integer = settings.text("quant.arithmetic") == "integer",
+                  .cpu = kernels::this_cpu()};
+  const std::string fastest = fleet.once([&] { return std::string(runtime.fastest_gradients()); });
+  settings.fill("train.gradients", fastest);
+  settings.fill("train.precision", runtime.device.is_cpu() ? "float32" : fastest);
   static const std::map<std::string, Gradients> formats = {{"float32", Gradients::float32},
                                                            {"bfloat16", Gradients::bfloat16},
                                                            {"int8", Gradients::int8}};
-  return {.device = fleet.device(),
-          .integer = settings.text("quant.arithmetic") == "integer",
-          .cpu = cpu,
-          .gradients = formats.at(settings.text("train.gradients"))};
+  if (runtime.device.is_cpu() || runtime.has_bfloat16())
+    runtime.gradients = formats.at(settings.text("train.gradients"));
+  return runtime;
 }
 
 Subject Subject::open(Graph graph, Settings& settings, Fleet& fleet, const ArraySamples* arrays) {
@@ -114,12 +129,12 @@ Subject Subject::open(Graph graph, Settings& settings, Fleet& fleet, const Array
   if (arrays == nullptr) {
     subject.how = preprocessing_for(graph, settings);
     subject.example = {blank_input(subject.how, 1)};
-    fill_batch_sizes(subject.how.height * subject.how.width, settings);
+    fill_batch_sizes(subject.how.height * subject.how.width, fleet.device(), settings);
   } else {
     subject.example = arrays->load({0});
     if (!arrays->are_alike()) settings.fill("train.slice", "1");
     fill_batch_sizes(std::ranges::max(subject.example, {}, &at::Tensor::numel).numel() / 3,
-                     settings);
+                     fleet.device(), settings);
   }
   subject.model = probed(std::move(graph), runtime_for(settings, fleet), subject.example, fleet);
   subject.class_count =

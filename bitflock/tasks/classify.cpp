@@ -1,6 +1,5 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/nll_loss.h>
 
 #include <nlohmann/json.hpp>
 
@@ -48,7 +47,10 @@ class Classify : public Task {
   }
 
   [[nodiscard]] at::Tensor label_loss(const Tensors& tensors, const Slice& slice) const override {
-    return at::nll_loss(rows_of(tensors[0]).log_softmax(1), slice.labels, {}, at::Reduction::Sum);
+    // LibTorch counts its nll_loss among those that are not deterministic on a GPU.
+    const at::Tensor scores = rows_of(tensors[0]).log_softmax(1);
+    const at::Tensor classes = at::arange(scores.size(1), slice.labels.options());
+    return -scores.masked_fill(classes != slice.labels.unsqueeze(1), 0).sum();
   }
 
   [[nodiscard]] at::Tensor teacher_loss(const Tensors& tensors,

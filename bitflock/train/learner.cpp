@@ -17,8 +17,9 @@ constexpr const char* kWeights = "weights";
 Request request_for(const Training& training, const Losses& task) {
   Request request{.wanted = task.loss_tensors(training.student.graph)};
   for (const Node& node : training.student.graph.nodes) {
-    if (node.op == kLiveBatchNorm)
-      request.wanted.insert(request.wanted.end(), {node.outputs[1], node.outputs[2]});
+    if (node.op != kLiveBatchNorm) continue;
+    request.wanted.insert(request.wanted.end(), {node.outputs[1], node.outputs[2]});
+    request.changing.insert(request.changing.end(), {node.inputs[3], node.inputs[4]});
   }
   for (const Trainable& trainable : training.trainable) request.trainable.push_back(trainable.name);
   return request;
@@ -33,10 +34,6 @@ Learner::Learner(const Training& training, const Losses& task, Fleet& fleet)
       request_(request_for(training, task)),
       executor_(training.student.graph, training.student.runtime, request_),
       optimizer_(training.optimizer, training.trainable, initializers(request_.trainable)) {
-  for (const Node& node : training.student.graph.nodes) {
-    if (node.op == kLiveBatchNorm)
-      statistics_.insert(statistics_.end(), {node.inputs[3], node.inputs[4]});
-  }
   if (training.teacher) {
     const Model& teacher = *training.teacher;
     teacher_.emplace(teacher, fleet.lanes(), task.loss_tensors(teacher.graph));
@@ -47,10 +44,10 @@ double Learner::step(const Batch<Slice>& batch, std::int64_t number) {
   const bool settled = number >= training_.norm_steps;
   for (const Node& node : training_.student.graph.nodes) {
     if (node.op == kLiveBatchNorm && node.has_input(5))
-      executor_.initializer(node.inputs[5]).fill_(settled ? 1 : 0);
+      executor_.fill(node.inputs[5], settled ? 1 : 0);
   }
   const Parameters parameters = executor_.prepare(fleet_.lanes());
-  const Tensors running = initializers(statistics_);
+  const Tensors running = initializers(request_.changing);
   const auto images = static_cast<double>(training_.batches.slicing(number).images);
   Tensors sums = sum_slices(batch, parameters, images);
 
@@ -74,7 +71,7 @@ double Learner::step(const Batch<Slice>& batch, std::int64_t number) {
 Tensors Learner::sum_slices(const Batch<Slice>& batch, const Parameters& parameters,
                             double batch_images) {
   Tensors examples = parameters.leaves();
-  std::ranges::copy(initializers(statistics_), std::back_inserter(examples));
+  std::ranges::copy(initializers(request_.changing), std::back_inserter(examples));
   examples.push_back(at::scalar_tensor(0));
   const FlatLayout layout(examples, parameters.leaves().size());
   const std::vector<std::size_t>& apart = layout.apart();
@@ -98,7 +95,7 @@ Tensors Learner::sum_slices(const Batch<Slice>& batch, const Parameters& paramet
 
 std::map<std::string, NamedTensors> Learner::state() const {
   std::map<std::string, NamedTensors> groups = optimizer_.state();
-  for (const Names* names : {&request_.trainable, &statistics_}) {
+  for (const Names* names : {&request_.trainable, &request_.changing}) {
     for (const std::string& name : *names) groups[kWeights][name] = executor_.initializer(name);
   }
   return groups;
@@ -130,7 +127,7 @@ Tensors Learner::learn_from(const Slice& slice, const Parameters& parameters,
   const Tensors taught = teacher_ ? (*teacher_)(slice.inputs) : Tensors{};
   const Tensors computed =
       executor_.run(parameters, feeds_for(training_.student.graph, slice.inputs), slice.key);
-  const auto first_statistic = computed.end() - std::ssize(statistics_);
+  const auto first_statistic = computed.end() - std::ssize(request_.changing);
   const Tensors tensors(computed.begin(), first_statistic);
   const double share = training_.teacher_share;
   at::Tensor loss = at::scalar_tensor(0, fleet_.device());
@@ -138,10 +135,10 @@ Tensors Learner::learn_from(const Slice& slice, const Parameters& parameters,
   if (share < 1) loss = loss + task_.label_loss(tensors, slice) * ((1 - share) / batch_images);
 
   Tensors results = gradients_of(loss, at::ones_like(loss), parameters.leaves());
-  for (std::size_t i = 0; i < statistics_.size(); ++i) {
+  for (std::size_t i = 0; i < request_.changing.size(); ++i) {
     // A model that runs in pieces gives a row for each.
     const at::Tensor rows = first_statistic[static_cast<std::ptrdiff_t>(i)].detach().reshape(
-        {-1, executor_.initializer(statistics_[i]).numel()});
+        {-1, executor_.initializer(request_.changing[i]).numel()});
     results.push_back(rows.mean(0) * (static_cast<double>(slice.size()) / batch_images));
   }
   results.push_back(loss.detach());

@@ -34,10 +34,10 @@ class Learner {
   const Training& training_;
   const Losses& task_;
   Fleet& fleet_;
-  Request request_;
+  Request request_;  // its changing tensors are the running statistics, and its last wanted ones
   Executor executor_;
   Optimizer optimizer_;
-  Names statistics_;  // running means and variances, in the order of their wanted tensors
+
   std::optional<FixedModel> teacher_;
 };
 

@@ -1,10 +1,13 @@
 #include "bitflock/train/optimizer.h"
 
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros_like.h>
 
 #include <cmath>
 #include <numbers>
 
+#include "bitflock/device/gpu.h"
+#include "bitflock/device/gpu_kernels.h"
 #include "bitflock/exec/step.h"
 #include "bitflock/kernels/parameters.h"
 
@@ -15,6 +18,23 @@ constexpr double kBeta2 = 0.999;
 constexpr double kEpsilon = 1e-8;
 
 float single(double value) { return static_cast<float>(value); }
+
+void update_on_cpu(const gpu::Update& tensors, kernels::AdamWStep adamw, kernels::SgdStep sgd) {
+  const std::span<const float> units = elements<float>(tensors.units);
+  const std::size_t row_size = tensors.weights.numel() / units.size();
+  for (std::size_t row = 0; row < units.size(); ++row) {
+    const auto part = [&](const at::Tensor& tensor) {
+      return elements<float>(tensor).subspan(row * row_size, row_size);
+    };
+    if (tensors.powers.defined()) {
+      kernels::adamw(part(tensors.weights), part(tensors.gradients), part(tensors.means),
+                     part(tensors.powers), adamw.in_units(units[row]));
+    } else {
+      kernels::sgd(part(tensors.weights), part(tensors.gradients), part(tensors.means),
+                   sgd.in_units(units[row]));
+    }
+  }
+}
 
 }  // namespace
 
@@ -41,7 +61,11 @@ Optimizer::Optimizer(OptimizerOptions options, std::vector<Trainable> trainable,
     : options_(options), trainable_(std::move(trainable)), weights_(std::move(weights)) {
   for (const at::Tensor& weight : weights_) {
     means_.push_back(at::zeros_like(weight));
-    if (options_.adamw) powers_.push_back(at::zeros_like(weight));
+    powers_.push_back(options_.adamw ? at::zeros_like(weight) : at::Tensor());
+    Trainable& own = trainable_[units_.size()];
+    units_.push_back(to_device(at::tensor(own.units), weight.device()));
+    own.floor = to_device(own.floor, weight.device());
+    own.ceiling = to_device(own.ceiling, weight.device());
   }
 }
 
@@ -68,23 +92,12 @@ void Optimizer::update(std::size_t index, const at::Tensor& gradient, std::int64
   const double decay = trainable.decays ? options_.weight_decay : 0;
   const double mean_correction = 1 / (1 - std::pow(options_.momentum, number + 1));
   const double power_correction = 1 / (1 - std::pow(kBeta2, number + 1));
-  const std::size_t row_size = weight.numel() / trainable.units.size();
-  for (std::size_t row = 0; row < trainable.units.size(); ++row) {
-    const auto part = [&](const at::Tensor& tensor) {
-      return elements<float>(tensor).subspan(row * row_size, row_size);
-    };
-    const double unit = trainable.units[row];
-    if (options_.adamw) {
-      kernels::adamw(part(weight), part(gradient), part(means_[index]), part(powers_[index]),
-                     {single(rate * unit * mean_correction), single(1 - rate * decay),
-                      single(options_.momentum), single(kBeta2), single(power_correction),
-                      single(kEpsilon / unit)});
-    } else {
-      kernels::sgd(
-          part(weight), part(gradient), part(means_[index]),
-          {single(rate * unit * unit), single(decay / (unit * unit)), single(options_.momentum)});
-    }
-  }
+  const kernels::AdamWStep adamw{single(rate * mean_correction), single(1 - rate * decay),
+                                 single(options_.momentum),      single(kBeta2),
+                                 single(power_correction),       single(kEpsilon)};
+  const kernels::SgdStep sgd{single(rate), single(decay), single(options_.momentum)};
+  const gpu::Update tensors{weight, gradient, means_[index], powers_[index], units_[index]};
+  (weight.is_cpu() ? update_on_cpu : gpu::update)(tensors, adamw, sgd);
   if (trainable.floor.defined()) weight.clamp_(trainable.floor, trainable.ceiling);
 }
 

@@ -50,7 +50,8 @@ class Optimizer {
   std::vector<Trainable> trainable_;
   Tensors weights_;
   Tensors means_;
-  Tensors powers_;
+  Tensors powers_;  // undefined for SGD
+  Tensors units_;
 };
 
 }  // namespace bitflock

@@ -108,7 +108,7 @@ def test_bad_input_gives_one_message(case, workers, model, data, tmp_path):
         (["qat", "train.steps=1", "train.epochs=1"], "give only one"),
         (["qat", "task=distill", "train.distill=0"], "needs labels"),
         (["qat", "train.head=new"], "only with 'bitflock train'"),
-        (["qat", "--device", "cuda"], "no CUDA support"),
+        (["qat", "--device", "cuda"], "--device cuda: CUDA_VISIBLE_DEVICES hides all GPUs"),
         (["qat", "--workers", "0"], "--workers"),
         (["train", "train.freeze=stm"], "'stm' matches no weight"),
         (["train", "train.freeze=*"], "leaves no weight to train"),

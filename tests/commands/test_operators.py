@@ -75,7 +75,7 @@ def joined(cases):
 
 
 @pytest.mark.parametrize("op", sorted(set(LISTED) - TESTED_BELOW))
-def test_node_cases(op, cases, tmp_path):
+def test_node_cases(op, cases, each_device, tmp_path):
     own = [case for case in cases if case.model.graph.node[0].op_type == op]
     assert own
     for opset in {case.model.opset_import[0].version for case in own}:
@@ -90,7 +90,7 @@ def test_node_cases(op, cases, tmp_path):
                 )
 
 
-def test_loops_branches_and_sequences_survive_quantization(data, images, tmp_path):
+def test_loops_branches_and_sequences_survive_quantization(data, images, each_device, tmp_path):
     net = Net()
     features = net.node("Relu", net.conv("x", 3, 4, "stem"))
     script = f"""body (int64 i, bool go, seq(float) items) => (bool more, seq(float) longer) {{

@@ -143,6 +143,15 @@ def test_results_do_not_depend_on_workers_or_threads(case, model, data, tmp_path
         assert results(case, model, data, tmp_path / f"{workers}x{threads}", *place) == alone, place
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_results_on_gpus_do_not_depend_on_workers(case, model, data, gpu, tmp_path):
+    alone = results(case, model, data, tmp_path / "alone", "--device=cuda")
+    # Of the test device there are four, so five workers share them and do without NCCL.
+    for workers in (2, 3, 5) if case in ("qat-wide-photos", "recipe") else (3,):
+        place = ["--device=cuda", f"--workers={workers}"]
+        assert results(case, model, data, tmp_path / str(workers), *place) == alone, place
+
+
 @pytest.mark.parametrize("case", ["train", "train-zoo-sgd", "calibrate-mse", "qat"])
 def test_another_seed_gives_other_bytes(case, model, data, tmp_path):
     first, second = (results(case, model, data, tmp_path / seed, f"seed={seed}") for seed in "01")
@@ -151,6 +160,15 @@ def test_another_seed_gives_other_bytes(case, model, data, tmp_path):
 
 @pytest.mark.parametrize("case", CASES)
 def test_results_do_not_depend_on_being_killed_and_resumed(case, model, data, tmp_path):
+    assert_resumes_alike(case, model, data, tmp_path)
+
+
+@pytest.mark.parametrize("case", ["qat-tensorrt-live", "recipe"])
+def test_results_on_gpus_do_not_depend_on_being_resumed(case, model, data, gpu, tmp_path):
+    assert_resumes_alike(case, model, data, tmp_path)
+
+
+def assert_resumes_alike(case, model, data, tmp_path):
     out = tmp_path / "broken"
     command = command_of(case, model, data, out)
     # Each command dies as it begins its second checkpoint, so the run resumes from every one.

@@ -55,7 +55,7 @@ TEST(Executor, RefusesAnAxisOfAScalar) {
 
 Graph with_baked_batch(std::int64_t batch, bool mixes_images) {
   TestGraph test;
-  test.graph.inputs[0].shape = {{{batch}, {2}, {3}}};
+  test.graph.inputs[0].shape = {{{batch}, {1}, {2}, {3}}};
   const std::string rows =
       test.node("Reshape", {"x", test.builder.constant("shape", int_tensor({batch, -1}))});
   return test.finish(mixes_images ? test.node("Sub", {rows, test.node("ReduceMean", {rows})})
@@ -64,7 +64,7 @@ Graph with_baked_batch(std::int64_t batch, bool mixes_images) {
 
 TEST(Batching, ABakedBatchIsLiftedOnlyWhereThatChangesNothing) {
   Lanes lanes(1);
-  const at::Tensor input = noise({5, 2, 3}, 1);
+  const at::Tensor input = noise({5, 1, 2, 3}, 1);
   for (const auto& [batch, mixes_images] :
        {std::pair{1, false}, std::pair{2, false}, std::pair{1, true}}) {
     const Graph graph = with_baked_batch(batch, mixes_images);

@@ -78,7 +78,7 @@ struct Ending {
 };
 
 Ending run_on(int workers, int threads, const std::function<void(Fleet&, int rank)>& program,
-bool apart = false) {
+              bool apart = false) {
   ThreadTransport::Board board(workers);
   if (apart) board.hosts.front() = "there";  // only then do parts travel early on any machine
   Ending ending{std::vector<int>(workers)};
@@ -117,7 +117,7 @@ at::Tensor serial_tree(std::int64_t begin, std::int64_t count) {
 TEST(Fleet, SumsAsASerialTreeBitForBit) {
   for (int workers = 1; workers <= 16; ++workers) {
     const Ending ending = run_on(workers, 1 + workers % 3, [&](Fleet& fleet, int) {
-      for (std::int64_t slices = 1; slices <= 40; ++slices) {
+      for (std::int64_t slices = 1; slices <= 64; ++slices) {
         EXPECT_TRUE(
             fleet.sum(one_batch(fleet, slices).next(), slice_result).equal(serial_tree(0, slices)))
             << slices << " slices on " << workers << " workers";
@@ -131,13 +131,16 @@ TEST(Fleet, SumsPartsAlikeAndLeavesTheSlicesResultsAsTheyAre) {
   std::vector<at::Tensor> results;
   for (int slice = 0; slice < 11; ++slice) results.push_back(slice_result(slice));
   for (int workers = 1; workers <= 13; workers += 2) {
-    const Ending ending = run_on(workers, 2, [&](Fleet& fleet, int) {
-      const auto compute = [&](std::int64_t slice, const Fleet::Emit& emit) {
-        for (const std::size_t part : {1, 0, 2}) emit(part, results[slice]);
-      };
-      for (const at::Tensor& total : fleet.sum_parts(one_batch(fleet, 11).next(), 3, compute))
-        EXPECT_TRUE(total.equal(serial_tree(0, 11)));
-    }, workers % 4 == 3);
+    const Ending ending = run_on(
+        workers, 2,
+        [&](Fleet& fleet, int) {
+          const auto compute = [&](std::int64_t slice, const Fleet::Emit& emit) {
+            for (const std::size_t part : {1, 0, 2}) emit(part, results[slice]);
+          };
+          for (const at::Tensor& total : fleet.sum_parts(one_batch(fleet, 11).next(), 3, compute))
+            EXPECT_TRUE(total.equal(serial_tree(0, 11)));
+        },
+        workers % 4 == 3);
     EXPECT_THAT(ending.statuses, Each(0));
   }
 }
@@ -244,8 +247,11 @@ TEST(Fleet, AFailureBetweenTwoPartsEndsAllWorkers) {
         if (part < 3) emit(part, slice_result(slice));
       }
     };
-const auto program = [&](Fleet& fleet, int) { fleet.sum_parts(one_batch(fleet, 6).next(), 3, compute); };
-    for (const bool apart : {false, true}) expect_ending(run_on(3, 2, program, apart), 2, "bad part (worker 1 on ");
+    const auto program = [&](Fleet& fleet, int) {
+      fleet.sum_parts(one_batch(fleet, 6).next(), 3, compute);
+    };
+    for (const bool apart : {false, true})
+      expect_ending(run_on(3, 2, program, apart), 2, "bad part (worker 1 on ");
   }
 }
 

@@ -1,9 +1,9 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 
 #include "bitflock/exec/conv_backward.h"
+#include "bitflock/exec/integer/gpu_steps.h"
 #include "bitflock/exec/integer/steps.h"
 #include "bitflock/exec/window.h"
 #include "bitflock/kernels/depthwise.h"
@@ -14,7 +14,7 @@ namespace {
 
 using kernels::ConvShape;
 
-enum Input : std::uint8_t { kImages, kWeights, kBias, kInputScale, kWeightScale, kOutputScale };
+using enum ConvInput::Place;
 
 struct PackedConv : Packed {
   at::Tensor bias;        // in steps of the sums
@@ -59,10 +59,14 @@ at::Tensor real_result(const ConvShape& shape, const Value& input, const PackedC
   return sums.add_(packed.bias.view({-1, 1, 1})).mul_(packed.multiplier.view({-1, 1, 1}));
 }
 
-// A bias that was rounded to whole steps gets them back exactly. Another stays as it is.
 at::Tensor steps_of(const at::Tensor& bias, const at::Tensor& step) {
-  const at::Tensor steps = bias / step;
-  return at::where((steps - steps.round()).abs() <= steps.abs() * 0x1p-21, steps.round(), steps);
+  at::Tensor steps = at::zeros(step.sizes());
+  if (!bias.defined()) return steps;
+  TORCH_CHECK(bias.sizes() == step.sizes(), "its bias does not fit its weights");
+  const at::Tensor dense = bias.detach().contiguous();
+  std::ranges::transform(elements<float>(dense), elements<float>(step),
+                         elements<float>(steps).begin(), kernels::bias_steps);
+  return steps;
 }
 
 class ConvStep : public Step {
@@ -76,11 +80,9 @@ class ConvStep : public Step {
     auto packed = std::make_unique<PackedConv>();
     const at::Tensor scales = inputs[kWeightScale].tensor.detach().expand({codes.size(0)});
     const at::Tensor step = inputs[kInputScale].tensor.detach() * scales;
-    const at::Tensor& bias = inputs[kBias].tensor;
-    packed->bias = bias.defined() ? steps_of(bias.detach(), step) : at::zeros(step.sizes());
+    packed->bias = steps_of(inputs[kBias].tensor, step);
     packed->multiplier =
         (encoding_ ? step / inputs[kOutputScale].tensor.detach() : step).contiguous();
-    TORCH_CHECK(packed->bias.sizes() == step.sizes(), "its bias does not fit its weights");
 
     const ConvShape shape = filter_shape(node(), codes.sizes());
     const auto weights = elements<const std::int8_t>(codes);
@@ -147,6 +149,7 @@ class ConvStep : public Step {
 
 std::unique_ptr<const Step> conv_step(Node node, const std::optional<Encoding>& encoding,
                                       const Runtime& runtime) {
+  if (!runtime.device.is_cpu()) return gpu::conv_step(std::move(node), encoding, runtime);
   return std::make_unique<ConvStep>(std::move(node), encoding, runtime);
 }
 

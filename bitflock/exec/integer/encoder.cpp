@@ -21,6 +21,13 @@ at::Tensor carrier(at::IntArrayRef sizes, at::ScalarType gradient_type) {
   return at::empty_strided(sizes, Ints(sizes.size(), 0), gradient_type);
 }
 
+kernels::CodeLimits Encoding::limits() const {
+  return {{static_cast<float>(spec.low - spec.zero_point),
+           static_cast<float>(spec.high - spec.zero_point), static_cast<float>(spec.zero_point)},
+          bounds.floor,
+          bounds.ceiling};
+}
+
 Encoder::Encoder(const Encoding& encoding, const at::Tensor& scale, at::IntArrayRef sizes,
                  Tensors inputs)
     : inputs_(std::move(inputs)),
@@ -29,14 +36,8 @@ Encoder::Encoder(const Encoding& encoding, const at::Tensor& scale, at::IntArray
       codes_(empty_channels_last(sizes, at::kByte)) {
   inputs_.push_back(scale);
   if (needs_gradient(inputs_)) traces_ = empty_channels_last(sizes, at::kChar);
-  const auto low = static_cast<float>(encoding.spec.low - encoding.spec.zero_point);
-  const auto high = static_cast<float>(encoding.spec.high - encoding.spec.zero_point);
-  range_ = {std::clamp(encoding.bounds.floor / scale_, low, high),
-            std::clamp(encoding.bounds.ceiling / scale_, low, high),
-            static_cast<float>(encoding.spec.zero_point)};
-  // A value that the activation clipped stays where it is when the scale changes.
-  slopes_ = {range_.low == low ? low : std::nearbyint(range_.low) - range_.low,
-             range_.high == high ? high : std::nearbyint(range_.high) - range_.high};
+  range_ = encoding.limits().range_at(scale_);
+  slopes_ = encoding.limits().slopes_at(scale_);
 }
 
 kernels::CodeOutput Encoder::output() const {

@@ -13,6 +13,8 @@ struct Encoding {
   QuantizerSpec spec;
   Bounds bounds;
   at::ScalarType gradient_type = at::kFloat;
+
+  [[nodiscard]] kernels::CodeLimits limits() const;
 };
 
 /// The gradient in front of an encoding.

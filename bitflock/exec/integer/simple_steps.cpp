@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "bitflock/exec/integer/gpu_steps.h"
 #include "bitflock/exec/integer/steps.h"
 #include "bitflock/exec/operators.h"
 #include "bitflock/exec/window.h"
@@ -35,6 +36,7 @@ std::unique_ptr<const Step> simple_step(Node node, Compute compute) {
 
 Value quantize(const at::Tensor& real, const at::Tensor& scale, const Encoding& encoding) {
   TORCH_CHECK(real.scalar_type() == at::kFloat, "only float32 tensors can be quantized");
+  if (!scale.is_cpu()) return gpu::quantize(real, scale, encoding);
   const Encoder encoder(encoding, scale, real.sizes(), {real});
   const at::Tensor dense = channels_last(real.detach());
   kernels::quantize(elements<float>(dense), encoder.scale(), encoder.range(), encoder.output());
@@ -47,17 +49,15 @@ Value add(Inputs inputs, const Encoding& encoding) {
   if (left.codes.sizes() != right.codes.sizes()) {
     return quantize(left.real() + right.real(), inputs[2].tensor, encoding);
   }
+  if (!left.codes.is_cpu()) return gpu::add(left, right, inputs[2].tensor, encoding);
   const Encoder encoder(encoding, inputs[2].tensor, left.codes.sizes(),
                         {left.tensor, right.tensor});
   const kernels::CodeRange range = encoder.range();
-  kernels::AddFactors factors{left.scale / encoder.scale(), right.scale / encoder.scale(), 0};
-  factors.constant = range.offset - std::fma(factors.left, static_cast<float>(left.zero_point),
-                                             factors.right * static_cast<float>(right.zero_point));
-  // Two zeros add up to a rounding error, which a Relu must still treat as zero.
-  constexpr float kRoundingError = 1e-4F;
-  kernels::add_codes(
-      elements<std::uint8_t>(left.codes), elements<std::uint8_t>(right.codes), factors,
-      {range.low + range.offset + kRoundingError, range.high + range.offset, 0}, encoder.output());
+  const kernels::AddFactors factors = kernels::add_factors(
+      left.scale / encoder.scale(), static_cast<float>(left.zero_point),
+      right.scale / encoder.scale(), static_cast<float>(right.zero_point), range.offset);
+  kernels::add_codes(elements<std::uint8_t>(left.codes), elements<std::uint8_t>(right.codes),
+                     factors, kernels::add_range(range), encoder.output());
   return encoder.finish(
       [](const Passed& passed, Wanted) { return Tensors{passed.gradient, passed.gradient}; });
 }
@@ -68,6 +68,7 @@ Value global_average(Inputs inputs, const Encoding& encoding) {
     const Node plain{"GlobalAveragePool", "", {}, {""}};
     return quantize(run_node({plain, Tensors{input.real()}}).front(), inputs[1].tensor, encoding);
   }
+  if (!input.codes.is_cpu()) return gpu::global_average(input, inputs[1].tensor, encoding);
   const Ints sizes = input.codes.sizes().vec();
   const std::int64_t pixels = sizes[2] * sizes[3];
   const Encoder encoder(encoding, inputs[1].tensor, {sizes[0], sizes[1], 1, 1}, {input.tensor});
@@ -82,6 +83,7 @@ Value global_average(Inputs inputs, const Encoding& encoding) {
 
 Value max_pool(const Node& node, Inputs inputs) {
   const Value& input = inputs[0];
+  if (!input.codes.is_cpu()) return gpu::max_pool(node, input);
   const kernels::ConvShape shape = pool_shape(node, input.codes.sizes());
   const Ints sizes = {shape.batch, shape.channels, shape.rows.output, shape.columns.output};
   const at::Tensor largest = empty_channels_last(sizes, at::kByte);
@@ -109,12 +111,9 @@ std::span<T> filter_of(const at::Tensor& weights, std::size_t index) {
   return elements<T>(weights).subspan(index * size, size);
 }
 
-Value quantize_weights(const Node& node, Inputs inputs) {
-  const QuantizerSpec spec = QuantizerSpec::of(node);
-  const kernels::CodeRange range{static_cast<float>(spec.low), static_cast<float>(spec.high), 0};
-  const at::Tensor filters = spec.axis == 0 ? inputs[0].tensor : inputs[0].tensor.t();
+Value quantize_filters(const at::Tensor& filters, const at::Tensor& scale,
+                       kernels::CodeRange range) {
   const at::Tensor weights = channels_last(filters.detach());
-  const at::Tensor scale = inputs[1].tensor.expand({weights.size(0)}).contiguous();
   const at::Tensor codes = empty_channels_last(weights.sizes(), at::kChar);
   const at::Tensor values = empty_channels_last(weights.sizes(), at::kFloat);
   const std::span<const float> steps = elements<float>(scale);
@@ -135,8 +134,16 @@ Value quantize_weights(const Node& node, Inputs inputs) {
     }
     return Tensors{passed, scale_gradient};
   };
-  const at::Tensor real = with_backward(values, {filters, scale}, backward);
-  return spec.axis == 0 ? Value{real, codes} : Value{real.t(), codes.t()};
+  return {with_backward(values, {filters, scale}, backward), codes};
+}
+
+Value quantize_weights(const Node& node, Inputs inputs) {
+  const QuantizerSpec spec = QuantizerSpec::of(node);
+  const at::Tensor filters = spec.axis == 0 ? inputs[0].tensor : inputs[0].tensor.t();
+  const Value rounded = (filters.is_cpu() ? quantize_filters : gpu::quantize_filters)(
+      filters, inputs[1].tensor.expand({filters.size(0)}).contiguous(),
+      {static_cast<float>(spec.low), static_cast<float>(spec.high), 0});
+  return spec.axis == 0 ? rounded : Value{rounded.tensor.t(), rounded.codes.t()};
 }
 
 }  // namespace

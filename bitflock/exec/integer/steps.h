@@ -20,8 +20,12 @@ std::unique_ptr<const Step> add_step(Node node, const Encoding& encoding);
 std::unique_ptr<const Step> max_pool_step(Node node);
 /// Inputs: codes, output scale.
 std::unique_ptr<const Step> global_average_step(Node node, const Encoding& encoding);
-/// Inputs: codes, quantized weights, quantized bias or none, and the scales of the input, the
-/// weights and the output. Without an encoding there is no output scale, and the result is real.
+struct ConvInput {
+  enum Place : std::uint8_t { kImages, kWeights, kBias, kInputScale, kWeightScale, kOutputScale };
+};
+
+/// The images and weights are quantized, and the bias may be left out. Without an encoding there is
+/// no output scale, and the result is real.
 std::unique_ptr<const Step> conv_step(Node node, const std::optional<Encoding>& encoding,
                                       const Runtime& runtime);
 /// A Gemm or MatMul with a real result, and the inputs of such a convolution. `filter_axis` is the

@@ -27,8 +27,8 @@ Tensors divide(Call call) {
 
 Tensors clip(Call call) {
   if (!call[0].is_floating_point()) {
-    const at::Tensor raised = call[1].defined() ? call[0].maximum(call[1]) : call[0];
-    return {call[2].defined() ? raised.minimum(call[2]) : raised};
+    const at::Tensor raised = call[1].defined() ? call[0].clamp_min(call[1].item()) : call[0];
+    return {call[2].defined() ? raised.clamp_max(call[2].item()) : raised};
   }
   // Unlike clamp, hardtanh passes no gradient at its bounds, and so agrees with Relu.
   const auto bound = [&](std::size_t index, float none) {
@@ -64,7 +64,8 @@ Tensors modulo(Call call) {
 
 Tensors power(Call call) {
   // Squares are common in normalizations, and far quicker with a plain number as the exponent.
-  const bool plain = call[1].dim() == 0 && !call[1].requires_grad() && call[0].is_floating_point();
+  const bool plain = call[1].dim() == 0 && call[1].is_cpu() && !call[1].requires_grad() &&
+                     call[0].is_floating_point();
   return {plain ? call[0].pow(call[1].item()) : call[0].pow(call[1]).to(call[0].scalar_type())};
 }
 

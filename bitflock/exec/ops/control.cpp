@@ -6,6 +6,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/stack.h>
 
+#include "bitflock/exec/operands.h"
 #include "bitflock/exec/operators.h"
 #include "bitflock/graph/builder.h"
 
@@ -77,7 +78,7 @@ Tensors loop(Call call) {
   }
   carried.erase(carried.begin());
   for (const Tensors& rows : scanned)
-    carried.push_back(rows.empty() ? at::empty({0}) : at::stack(rows));
+    carried.push_back(rows.empty() ? at::empty({0}) : at::stack(on_one_device(rows)));
   return carried;
 }
 
@@ -110,7 +111,7 @@ Tensors split_to_sequence(Call call) {
 
 Tensors concat_from_sequence(Call call) {
   const auto axis = call.node.attribute<std::int64_t>("axis");
-  const Tensors items = items_of(call[0]);
+  const Tensors items = on_one_device(items_of(call[0]));
   return {call.node.integer("new_axis", 0) != 0 ? at::stack(items, axis) : at::cat(items, axis)};
 }
 

@@ -17,7 +17,7 @@ std::int64_t axis_of(Call call) {
 }
 
 at::Tensor from_front(const at::Tensor& indices, const at::Tensor& values, std::int64_t axis) {
-  const at::Tensor given = indices.to(values.device(), at::kLong);
+  const at::Tensor given = indices.to(at::kLong);
   return at::where(given < 0, given + values.size(axis), given);
 }
 
@@ -61,9 +61,15 @@ Tensors gather_nd(Call call) {
 at::Tensor scattered(Call call, const at::Tensor& values, std::int64_t axis,
                      const at::Tensor& indices, const at::Tensor& updates) {
   static const std::map<std::string, const char*> merges = {
-      {"add", "sum"}, {"mul", "prod"}, {"max", "amax"}, {"min", "amin"}};
+      {"add", "sum"}, {"max", "amax"}, {"min", "amin"}};
   const auto merge = call.node.attribute<std::string>("reduction", "none");
   if (merge == "none") return values.scatter(axis, indices, updates);
+
+  // A GPU multiplies in whichever order its threads arrive.
+  if (merge == "mul")
+    return values.cpu()
+        .scatter_reduce(axis, indices.cpu(), updates.cpu(), "prod")
+        .to(values.device());
   TORCH_CHECK(merges.contains(merge), "its reduction '", merge, "' is unknown");
   return values.scatter_reduce(axis, indices, updates, merges.at(merge));
 }

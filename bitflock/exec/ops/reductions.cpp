@@ -1,6 +1,7 @@
 // Operators that merge the elements along some axes.
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/constant_pad_nd.h>
 
 #include <algorithm>
 #include <numeric>
@@ -47,11 +48,21 @@ Tensors reduce(Call call) {
   return {keep ? merged : merged.squeeze(axes)};
 }
 
+// A GPU's own order of additions varies, so there the reach doubles with each of a few passes.
+at::Tensor running_sums(const at::Tensor& values, std::int64_t axis) {
+  if (values.is_cpu() || !values.is_floating_point())
+    return values.cumsum(axis, values.scalar_type());
+  at::Tensor sums = values.movedim(axis, -1);
+  for (std::int64_t reach = 1; reach < sums.size(-1); reach *= 2)
+    sums = sums + at::constant_pad_nd(sums, {reach, -reach});
+  return sums.movedim(-1, axis);
+}
+
 Tensors cumulative_sum(Call call) {
   const auto axis = call[1].item<std::int64_t>();
   const bool reverse = call.node.integer("reverse", 0) != 0;
   const at::Tensor values = reverse ? call[0].flip(axis) : call[0];
-  at::Tensor sums = values.cumsum(axis, values.scalar_type());
+  at::Tensor sums = running_sums(values, axis);
   if (call.node.integer("exclusive", 0) != 0) sums = sums - values;
   return {reverse ? sums.flip(axis) : sums};
 }

@@ -1,7 +1,6 @@
-// Operators that read a tensor between its elements.
+// Resize, which reads a tensor between its elements.
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/grid_sampler.h>
 #include <ATen/ops/upsample_bilinear2d.h>
 #include <ATen/ops/upsample_nearest2d.h>
 #include <ATen/ops/zeros.h>
@@ -10,6 +9,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "bitflock/device/gpu.h"
 #include "bitflock/exec/operators.h"
 #include "bitflock/graph/builder.h"
 
@@ -139,6 +139,7 @@ at::Tensor enlarged_image(Call call, const std::vector<Stretch>& all, const std:
   }
   const std::string transformation = transformation_of(call.node);
   const bool corners = transformation == "align_corners";
+  if (!call[0].is_cpu()) return {};  // a GPU adds up the gradient in no fixed order
   if (mode != "linear" || !both([](Stretch stretch) { return stretch.to > stretch.from; }) ||
       (!corners && !transformation.ends_with("half_pixel"))) {
     return {};
@@ -155,31 +156,22 @@ Tensors resize(Call call) {
   for (std::int64_t axis = 0; axis < std::ssize(all); ++axis) {
     if (all[axis].is_none()) continue;
     if (mode == "nearest") {
-      result = result.index_select(axis, nearest_places(call.node, all[axis]).to(result.device()));
+      result = result.index_select(
+          axis, to_device(nearest_places(call.node, all[axis]), result.device()));
     } else {
       TORCH_CHECK(result.is_floating_point(), "only floats can be interpolated");
       result = result.movedim(axis, -1)
-                   .matmul(blending(call.node, all[axis], mode == "cubic").to(result.options()))
+                   .matmul(to_device(
+                       blending(call.node, all[axis], mode == "cubic").to(result.scalar_type()),
+                       result.device()))
                    .movedim(-1, axis);
     }
   }
   return {result};
 }
 
-Tensors grid_sample(Call call) {
-  const auto mode = call.node.attribute<std::string>("mode", "linear");
-  const auto padding = call.node.attribute<std::string>("padding_mode", "zeros");
-  const std::int64_t smooth = mode.ends_with("cubic") ? 2 : 0;
-  const std::int64_t repeated = padding == "border" ? 1 : 2;
-  return {at::grid_sampler(call[0], call[1], mode == "nearest" ? 1 : smooth,
-                           padding == "zeros" ? 0 : repeated,
-                           call.node.integer("align_corners", 0) != 0)};
-}
-
 }  // namespace
 
-std::vector<Operator> resampling_operators() {
-  return {{"GridSample", 2, grid_sample}, {"Resize", 1, resize}};
-}
+std::vector<Operator> resampling_operators() { return {{"Resize", 1, resize}}; }
 
 }  // namespace bitflock

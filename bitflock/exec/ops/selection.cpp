@@ -76,11 +76,12 @@ Tensors non_max_suppression(Call call) {
                   call[1].size(2) == call[0].size(1),
               "its boxes do not fit its scores");
   const at::Tensor corners = corners_of(call);
+  const at::Tensor scores = call[1].cpu();
   Ints picked;
   for (std::int64_t image = 0; image < call[1].size(0); ++image) {
     const auto* boxes = static_cast<const Corners*>(corners[image].const_data_ptr());
     for (std::int64_t kind = 0; kind < call[1].size(1); ++kind) {
-      for (const std::int64_t box : surviving_boxes(call, boxes, call[1][image][kind]))
+      for (const std::int64_t box : surviving_boxes(call, boxes, scores[image][kind]))
         picked.insert(picked.end(), {image, kind, box});
     }
   }

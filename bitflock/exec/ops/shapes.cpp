@@ -13,6 +13,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "bitflock/device/gpu.h"
 #include "bitflock/exec/autograd.h"
 #include "bitflock/exec/operators.h"
 #include "bitflock/graph/builder.h"
@@ -169,7 +170,7 @@ Tensors pad(Call call) {
     } else {
       result = cropped(result);
       const at::Tensor positions = repeated_positions(mode, result.size(axis), in_front, behind);
-      result = result.index_select(axis, positions.to(result.device()));
+      result = result.index_select(axis, to_device(positions, result.device()));
     }
   }
   return {result};
@@ -197,7 +198,8 @@ Tensors expand(Call call) {
 Tensors range(Call call) {
   const double steps = (call[1].item<double>() - call[0].item<double>()) / call[2].item<double>();
   const auto count = static_cast<std::int64_t>(std::max(0.0, std::ceil(steps)));
-  return {call[0] + at::arange(count, call[0].options()) * call[2]};
+  const at::Tensor start = call[0].cpu();
+  return {start + at::arange(count, start.options()) * call[2].cpu()};
 }
 
 Tensors triangle(Call call) {

@@ -1,0 +1,46 @@
+#pragma once
+
+// A GPU kernel is plain C++ that says what one thread does. Its threads share nothing and wait for
+// nothing, so the tests' device can run the same code in a loop.
+
+#include <variant>
+
+#include "bitflock/kernels/gpu/activations.h"
+#include "bitflock/kernels/gpu/weights.h"
+
+namespace bitflock::kernels::gpu {
+
+struct Kernel {
+  std::variant<Encode<FromValues>, Encode<FromSums>, Encode<FromAddition>, Decode, PassGradient,
+               FindExtent, CountIntoBins, RoundWeights, PassWeightGradient, FindLayerFactors,
+               LimitPairSums, UpdateWeights>
+      body;
+};
+
+template <class Body>
+concept OverPacks = requires(Body body) { body.grid; };
+
+template <class Body>
+BITFLOCK_ANYWHERE std::int64_t thread_count(const Body& body) {
+  if constexpr (OverPacks<Body>) {
+    return body.grid.threads;
+  } else {
+    return body.threads;
+  }
+}
+
+template <class Body>
+BITFLOCK_ANYWHERE void run_thread(const Body& body, std::int64_t thread) {
+  if constexpr (!OverPacks<Body>) {
+    body.run(thread);
+  } else if (body.grid.width == kWidePack) {
+    body.template run<kWidePack>(thread);
+  } else {
+    body.template run<1>(thread);
+  }
+}
+
+/// Queues it on the calling thread's GPU, in the default stream. Only the CUDA module has this.
+void launch_with_cuda(const Kernel& kernel);
+
+}  // namespace bitflock::kernels::gpu

@@ -1,0 +1,192 @@
+"""The choice of device, and GPU runs. Their same-bytes tests are in test_same_bytes.py."""
+
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from running import BUILD
+from support import (
+    PLAIN,
+    ROOT,
+    Net,
+    bitflock,
+    error_of,
+    evaluate,
+    inspect,
+    predict_array,
+    results_in,
+    run_in_onnxruntime,
+    run_stage,
+    weights_of,
+)
+
+MODULE = BUILD / "libbitflock_cuda.so"
+SHORT = ["train.steps=6", "train.batch=12", "train.slice=3"]
+FIXED = ["quant.equalize=true", "quant.correct_bias=true", "quant.rounding=compensated"]
+needs_toolkit = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs the CUDA toolkit")
+
+
+def events(log, kind):
+    return sorted(line for line in log.read_text().splitlines() if f" {kind}" in line)
+
+
+@needs_toolkit
+def test_the_module_is_built_for_ampere_and_hopper_without_float_atomics():
+    code = MODULE.read_bytes()
+    assert {b"sm_80", b"sm_90"} <= set(re.findall(rb"-arch (sm_\d+)", code))
+    assert set(re.findall(rb"\s(?:atom|red)\.[\w.]*\.(\w+)\s", code)) == {b"u64"}
+
+
+@needs_toolkit
+def test_the_module_loads_with_libtorchs_cuda_part_and_says_that_it_finds_no_gpu(monkeypatch):
+    monkeypatch.setenv("BITFLOCK_CUDA_MODULE", str(MODULE))
+    assert re.match(
+        r"--device cuda: CUDA \d+ finds no usable GPU: ", error_of("doctor", "--device=cuda")
+    )
+    assert "the run takes the CPU, since worker 0" in bitflock("doctor").stderr
+
+
+def test_the_program_is_built_alike_without_a_toolkit(tmp_path):
+    options = (BUILD / "options").read_text().split()
+    configure = [
+        "cmake",
+        "-S",
+        ROOT,
+        "-B",
+        tmp_path,
+        "-G",
+        "Ninja",
+        *options,
+        "-DBITFLOCK_CUDA=OFF",
+    ]
+    assert "without CUDA support" in subprocess.check_output(configure, text=True)
+
+    def commands(folder, target):
+        listed = subprocess.check_output(
+            ["ninja", "-C", folder, "-t", "commands", target], text=True
+        )
+        return set(listed.replace(str(folder), "BUILD").splitlines())
+
+    assert commands(tmp_path, "all") == commands(BUILD, "bitflock")
+    assert not re.search("nvcc|/cuda/|_cuda|nccl", commands(tmp_path, "all"))
+
+
+def test_a_cpu_run_does_not_load_the_module(test_device, model, data):
+    assert "on the CPU" in bitflock("eval", model, "--data", data, "--device=cpu").stderr
+    assert not test_device.exists()
+
+
+def test_a_gpu_is_taken_without_being_asked_for(test_device, model, data):
+    assert "on 1 GPU (test device)" in bitflock("eval", model, "--data", data).stderr
+
+
+def test_a_missing_module_is_named(monkeypatch):
+    monkeypatch.setenv("BITFLOCK_CUDA_MODULE", "/nowhere/module.so")
+    message = error_of("doctor", "--device=cuda", "--workers=2")
+    assert "cannot be loaded: /nowhere/module.so" in message
+
+
+@pytest.mark.parametrize(
+    ("visible", "taken", "exchange"),
+    [("7,2,5,0", "725", "over NCCL"), ("6,4", "646", "over MPI, since workers share a GPU")],
+)
+def test_workers_take_the_visible_gpus_in_turn(visible, taken, exchange, test_device, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert exchange in bitflock("doctor", "--workers=3").stdout
+    assert events(test_device, "opened") == sorted(
+        f"{gpu} opened by {i}" for i, gpu in enumerate(taken)
+    )
+    assert len(events(test_device, "connects")) == (3 if "NCCL" in exchange else 0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("error", ["NCCL failed: unhandled system error; Connection closed", "worker 1"]),
+        ("hang", ["waited for each other's data", "training step"]),
+    ],
+)
+def test_a_fault_in_nccl_aborts_it_and_the_run_resumes(
+    fault, words, test_device, model, data, tmp_path
+):
+    settings = [*SHORT, "checkpoint.steps=2", "fleet.stall=4"]
+    command = ["train", model, "--data", data, "--out", tmp_path / "run", *settings]
+    planted = {"STAND_IN_FAULT": f"{fault} 4"}
+    message = error_of(*command, "--workers=3", "--device=cuda", status=1, environment=planted)
+    assert all(word in message for word in [*words, "--device cuda"]), message
+    assert events(test_device, "aborts")
+    bitflock("resume", tmp_path / "run", "--workers=2")
+    run_stage("train", model, data, tmp_path / "whole", *settings)
+    assert results_in(tmp_path / "run") == results_in(tmp_path / "whole")
+
+
+@pytest.fixture(scope="module")
+def restless(tmp_path_factory):
+    """Its operators read bounds, scales and sizes, and make tables on the host."""
+    net = Net()
+    x = net.node("Clip", net.conv("x", 3, 8, "stem"), net.constant(0), net.constant(6))
+    x = net.node("Pad", x, net.constant([0, 0, 1, 1] * 2, dtype=np.int64), mode="reflect")
+    x = net.node("Resize", x, "", net.constant([1, 1, 2, 2]), mode="linear")
+    sizes = net.node("Cast", net.node("Shape", x), to=1)
+    halved = net.node("Cast", net.node("Mul", sizes, net.constant([1, 1, 0.5, 0.5])), to=7)
+    x = net.node("Pow", net.node("Resize", x, "", "", halved), net.constant(2))
+    x = net.node("Div", x, net.node("ReduceMax", sizes))
+    path = tmp_path_factory.mktemp("model") / "restless.onnx"
+    return net.save(path, net.classify(net.conv(x, 8, 8, "last"), 8))
+
+
+def count_waits(log, *run):
+    log.unlink(missing_ok=True)
+    run_stage(*run, "--force", "eval.images=0")
+    return len(events(log, "waits"))
+
+
+@pytest.mark.parametrize("which", ["model", "restless"])
+@pytest.mark.parametrize("words", ["train", "qat", "qat quant.batch_norm=live train.distill=0.5"])
+def test_a_step_waits_for_the_gpu_only_once(words, which, request, test_device, data, tmp_path):
+    command, *settings = words.split()
+    run = [command, request.getfixturevalue(which), data, tmp_path / "run", *SHORT, *settings]
+    few, more = (count_waits(test_device, *run, f"train.steps={steps}") for steps in (2, 5))
+    assert more - few == 3
+
+
+def test_calibration_does_not_wait_for_each_slice(test_device, restless, data, tmp_path):
+    run = ["calibrate", restless, data, tmp_path / "run", "quant.images=16", *FIXED]
+    assert len({count_waits(test_device, *run, f"train.slice={size}") for size in (2, 8)}) == 1
+
+
+@pytest.mark.parametrize("which", ["model", "branching", "restless"])
+def test_results_agree_with_the_cpus(which, request, gpu, data, images, tmp_path):
+    model = request.getfixturevalue(which)
+    exact = ["train.gradients=float32", "train.precision=float32", *SHORT, *PLAIN]
+    runs = {}
+    for device in ("cpu", "cuda"):
+        place = f"--device={device}"
+        run_stage("train", model, data, tmp_path / device, *exact, "train.optimizer=sgd", place)
+        summary = run_stage("qat", model, data, tmp_path / f"qat-{device}", *exact, *FIXED, place)
+        runs[device] = weights_of(tmp_path / device / "model.onnx"), summary["metrics"]["sqnr"]
+    for name, weights in runs["cpu"][0].items():
+        np.testing.assert_allclose(runs["cuda"][0][name], weights, atol=1e-4, err_msg=name)
+    assert runs["cuda"][1] == pytest.approx(runs["cpu"][1], abs=1.5)
+
+    shipped = tmp_path / "qat-cuda/model.onnx"
+    assert evaluate(shipped, data) == evaluate(shipped, data, "--device=cpu")
+    theirs = run_in_onnxruntime(shipped, images)
+    np.testing.assert_allclose(
+        predict_array(shipped, images, tmp_path), theirs, atol=0.01 * np.ptp(theirs)
+    )
+
+
+def test_inspect_and_predict_run_there_too(gpu, model, data, tmp_path):
+    rankings = [
+        inspect(model, "--data", data, f"--device={on}")["damage"] for on in ("cuda", "cpu")
+    ]
+    assert [row["node"] for row in rankings[0]] == [row["node"] for row in rankings[1]]
+    lines = [
+        bitflock("predict", model, data / "val", "--out", tmp_path, f"--device={on}").stdout
+        for on in ("cuda", "cpu")
+    ]
+    assert lines[0] == lines[1]
