@@ -22,6 +22,7 @@ from peers import peak_mebibytes
 from workloads import RESNET18
 
 IMAGES, BATCH = 500, 10
+UNCORRECTED = ["quant.rounding=nearest", "quant.equalize=false", "quant.correct_bias=false"]
 Feeds = list[dict[str, NDArray[np.float32]]]
 
 
@@ -78,15 +79,17 @@ def main() -> int:
         model = RESNET18.export(Path(folder) / "model.onnx", fold=True)
         data = RESNET18.write_images(Path(folder) / "data", IMAGES)
         words = ["calibrate", str(model), "--data", str(data), "--out", f"{folder}/run", "--force"]
+        words.append("eval.images=0")
 
         def theirs(peer: Callable[[Path, Feeds], None]) -> Cost:
             with ProcessPoolExecutor(1, spawn) as fresh:
                 return fresh.submit(time_peer, peer, model, data).result()
 
         contenders: dict[str, Callable[[], Cost]] = {
-            "bitflock, mse": lambda: measure([*words, "eval.images=0"]),
+            "bitflock, mse alone": lambda: measure([*words, *UNCORRECTED]),
             "ONNX Runtime, percentile": lambda: theirs(by_onnxruntime),
             "NNCF, its default, without histograms": lambda: theirs(by_nncf),
+            "bitflock's default, with corrections": lambda: measure(words),
         }
         rounds = [[run() for run in contenders.values()] for _ in range(repeats)]
     runs = list(zip(*rounds, strict=True))
@@ -95,7 +98,10 @@ def main() -> int:
     for name, times, peak in zip(contenders, seconds, peaks, strict=True):
         print(f"{name}: {spread(times)} s, {peak:.0f} MiB")
     ratio = statistics.median(seconds[1]) / statistics.median(seconds[0])
-    met = [check("speed over ONNX Runtime's", ratio, 5), check("our MiB", peaks[0], most=953)]
+    met = [
+        check("speed over ONNX Runtime's", ratio, 5),
+        check("our MiB", max(peaks[0], peaks[3]), most=953),
+    ]
     return 0 if all(met) else 1
 
 

@@ -1,6 +1,7 @@
 """Pretrained ImageNet models in int8: ours against the files of ONNX Runtime's own tool."""
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
@@ -86,8 +87,8 @@ def milliseconds(models: dict[str, Path], image: Array) -> dict[str, float]:
     """Of one image on one thread, as the median of interleaved runs."""
     sessions = {name: session_of(model, 1) for name, model in models.items()}
     times: dict[str, list[float]] = {name: [] for name in models}
-    for _ in range(100):
-        for name, session in sessions.items():
+    for order in [*itertools.permutations(sessions.items())] * 50:  # each leaves the caches colder
+        for name, session in order:
             began = time.perf_counter()
             session.run(None, {"x": image})
             times[name].append(1000 * (time.perf_counter() - began))

@@ -13,8 +13,8 @@ namespace bitflock {
 namespace {
 
 constexpr std::int64_t kJudgedImages = 32;
-// A model that is this close to its original has too little to gain to be worth the time.
-constexpr double kGoodDecibels = 28;
+// A model that is this close to its original has too little to gain from the slower corrections.
+constexpr double kGoodDecibels = 30;
 constexpr double kLeastGain = 0.1;
 
 // The signal-to-noise ratio of a twin of this model, on a few samples.
@@ -55,7 +55,7 @@ Calibration::Calibration(Model model, const Precisions& precisions, Workshop sho
 void Calibration::choose_corrections(const Precisions& precisions) {
   const Model original = model_;
   const double before = decibels(original, corrected(precisions), shop_);
-  if (before >= kGoodDecibels) return;
+
   QuantOptions& options = shop_.options;
   double best = before;
   Names kept;
@@ -72,14 +72,19 @@ void Calibration::choose_corrections(const Precisions& precisions) {
       std::tie(model_, options, histograms_, latest_) = saved;
     }
   };
+  attempt("compensated rounding", [&] {
+    if (options.rounding) return false;
+    options.rounding = "compensated";
+    return true;
+  });
   attempt("bias correction", [&] {
-    if (options.correct_bias) return false;
+    if (options.correct_bias || best >= kGoodDecibels) return false;
     model_.graph = with_own_biases(model_.graph);
     return options.correct_bias.emplace(true);
   });
   attempt("equalization", [&] {
     const std::optional<Graph> equalized =
-        options.equalize ? std::nullopt : equalize(model_, shop_);
+        options.equalize || best >= kGoodDecibels ? std::nullopt : equalize(model_, shop_);
     if (!equalized) return false;
     model_.graph = *equalized;
     histograms_.clear();
@@ -89,11 +94,7 @@ void Calibration::choose_corrections(const Precisions& precisions) {
     return !options.constrain_weights && options.target.power_of_two && !options.per_channel &&
            options.constrain_weights.emplace(true);
   });
-  attempt("compensated rounding", [&] {
-    if (options.rounding) return false;
-    options.rounding = "compensated";
-    return true;
-  });
+
   if (kept.empty()) return;
   shop_.progress.note(
       fmt::format("note: from {:.1f} to {:.1f} dB by {}", before, best, fmt::join(kept, ", ")));
@@ -104,7 +105,8 @@ Graph Calibration::plain(const Precisions& precisions) {
   const Placement placement = place_quantizers(model_.graph, options.target, precisions);
   std::vector<Names> unseen;
   for (const ScaleGroup& group : placement) {
-    if (!histograms_.contains(group.observed)) unseen.push_back(group.observed);
+    if (!group.for_layers && !histograms_.contains(group.observed))
+      unseen.push_back(group.observed);
   }
   if (!unseen.empty()) {
     const Observer observer(model_, unseen, shop_.fleet, shop_.progress);

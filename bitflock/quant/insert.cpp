@@ -27,7 +27,7 @@ class Inserter {
           scale.step.clamp_max(largest_scale(original_, links_, group.observed[0], scale.spec));
     const std::string name = builder_.constant(group.tensors.front() + "_s", scale.step);
     for (const std::string& tensor : group.tensors)
-      scales_[tensor] = {name, scale.spec, group.ends_model};
+      (group.for_layers ? layer_scales_ : scales_)[tensor] = {name, scale.spec, group.ends_model};
   }
 
   void run() {
@@ -63,12 +63,25 @@ class Inserter {
         builder_.node(kQuantizer, tensor + "_d", {tensor, scale.name}, scale.spec.attributes());
   }
 
+  [[nodiscard]] const ActivationScale& input_scale(const Node& layer) const {
+    return (layer_scales_.contains(layer.inputs[0]) ? layer_scales_ : scales_).at(layer.inputs[0]);
+  }
+
+  std::string narrowed(const std::string& tensor) {
+    const ActivationScale& scale = layer_scales_.at(tensor);
+    std::string& name = narrowed_[tensor];
+    if (name.empty())
+      name = builder_.node(kQuantizer, tensor + "_n", {quantized_.at(tensor), scale.name},
+                           scale.spec.attributes());
+    return name;
+  }
+
   // The weights' scale at which the layer's bias just fits.
   [[nodiscard]] at::Tensor least_scale(const Node& layer) const {
     const at::Tensor bias = original_.constant(layer, 2);
     if (!bias.defined() || bias.dim() != 1 || !scales_.contains(layer.inputs[0]))
       return at::scalar_tensor(0);
-    const ActivationScale& input = scales_.at(layer.inputs[0]);
+    const ActivationScale& input = input_scale(layer);
     const double most = input.spec.bits() > 8 ? 0x1p30 : options_.target.most_bias_steps;
     return bias.abs() / (graph_.initializers.at(input.name) * most);
   }
@@ -76,6 +89,7 @@ class Inserter {
   void quantize_layer(const Node& layer, Node& rewired) {
     const Precision precision = precisions_.nodes.at(layer.outputs[0]);
     if (precision.is_float()) return;
+    if (layer_scales_.contains(layer.inputs[0])) rewired.inputs[0] = narrowed(layer.inputs[0]);
     const std::string& name = layer.inputs[1];
     const std::int64_t axis = output_axis(layer, original_.constant(layer, 1));
     // Layers that share weights share their quantizer, so that training keeps the tie.
@@ -94,7 +108,7 @@ class Inserter {
     rewired.inputs[1] = quantized;
 
     const at::Tensor bias = original_.constant(layer, 2);
-    const ActivationScale& input = scales_.at(layer.inputs[0]);
+    const ActivationScale& input = input_scale(layer);
     const std::int64_t filters = original_.constant(layer, 1).size(axis) *
                                  (has_own_filters(layer) ? 1 : layer.integer("group", 1));
     if (!bias.defined() || bias.sizes() != Ints{filters} || input.spec.bits() > 8) return;
@@ -111,7 +125,9 @@ class Inserter {
   const Precisions& precisions_;
   const QuantOptions& options_;
   std::map<std::string, ActivationScale> scales_;
+  std::map<std::string, ActivationScale> layer_scales_;
   std::map<std::string, std::string> quantized_;
+  std::map<std::string, std::string> narrowed_;
   std::map<std::tuple<std::string, std::int64_t, int>, std::pair<std::string, std::string>>
       weights_;
 };

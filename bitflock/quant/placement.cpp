@@ -39,7 +39,7 @@ class Placer {
     for (const Node& node : graph_.nodes | std::views::reverse) {
       if (is_among(node, target_.sharing_operators) && !stays_float(node)) share_across(node);
     }
-    return groups();
+    return with_wide_shortcuts(groups());
   }
 
  private:
@@ -192,6 +192,25 @@ class Placer {
     }
     for (ScaleGroup& group : placement)
       group.bits = group.bits > 0 ? group.bits : precisions_.between;
+    return placement;
+  }
+
+  // A residual stream of few bits would pile up the errors of all its blocks.
+  [[nodiscard]] Placement with_wide_shortcuts(const Placement& narrow) const {
+    const auto is_shortcut = [&](const std::string& tensor) {
+      return std::ranges::any_of(links_.readers(tensor), [&](const Node* reader) {
+        return reader->op == "Add" && activations_in(reader->inputs).size() == 2 &&
+               precision_of(*reader) == nullptr;
+      });
+    };
+    Placement placement;
+    for (ScaleGroup group : narrow) {
+      if (group.bits < 8 && std::ranges::any_of(group.tensors, is_shortcut)) {
+        placement.emplace_back(group).bits = precisions_.between;
+        group.for_layers = true;
+      }
+      placement.push_back(std::move(group));
+    }
     return placement;
   }
 

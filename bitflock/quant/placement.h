@@ -16,6 +16,7 @@ struct ScaleGroup {
   Names observed;  // those whose values the others only repeat
   int bits = 8;
   bool ends_model = false;  // no layer follows
+  bool for_layers = false;  // they round again what another group has given more bits
 };
 
 /// In the order of computation.

@@ -279,6 +279,32 @@ def test_a_recipe_takes_the_layers_as_a_list(model, data, tmp_path):
 def test_a_later_stage_follows_what_an_earlier_one_quantized(setting, model, data, tmp_path):
     recipe = tmp_path / "recipe.yaml"
     recipe.write_text(f"stages:\n  - calibrate:\n      quant: {{{setting}}}\n  - qat\n")
-    bitflock("run", recipe, "--model", model, "--data", data, "--out", tmp_path / "two", *PLAIN, "train.steps=10")
+    bitflock(
+        "run",
+        recipe,
+        "--model",
+        model,
+        "--data",
+        data,
+        "--out",
+        tmp_path / "two",
+        *PLAIN,
+        "train.steps=10",
+    )
     one = quantize("qat", model, data, tmp_path, "quant." + setting.replace(": ", "="))
     assert (tmp_path / "two/model.onnx").read_bytes() == one.read_bytes()
+
+
+def test_a_shortcut_keeps_8_bits_where_the_layers_read_fewer(data, images, tmp_path):
+    net = Net()
+    x = net.node("Relu", net.conv("x", 3, 8, "stem"))
+    # The branch adds next to nothing, so all that reaches the end has gone through the shortcut.
+    x = net.node("Relu", net.node("Add", x, net.conv(x, 8, 8, "branch", gain=1e-6)))
+    model = net.save(tmp_path / "float.onnx", net.conv(x, 8, 4, "head"), ("N", 4, 16, 16))
+    written = quantize("qat", model, data, tmp_path, "quant.activation_bits=2", "train.lr=0")
+    report = inspect(written)
+    assert [layer["activation_bits"] for layer in report["layers"]] == [8, 2, 8]
+    assert report["violations"] == []
+    shipped = run_in_onnxruntime(written, images)
+    assert decibels(shipped, run_in_onnxruntime(model, images)) > 25
+    assert decibels(predict_array(written, images, tmp_path), shipped + 1e-9) > 50
