@@ -33,7 +33,7 @@ test: all
 	cmake --build build --parallel $(JOBS) --target unit_tests gpu_tests file_faults test_device
 	build/unit_tests --gtest_brief=1
 	build/gpu_tests --gtest_brief=1
-	$(VENV)/python -m pytest
+	$(VENV)/python -m pytest --numprocesses=2 --dist=loadfile
 
 lint: configure
 	$(VENV)/clang-format --dry-run --Werror $(CXX_FILES)

@@ -37,7 +37,11 @@ class Timing:
     rounds: int
 
 
-TIMINGS = {"cuda": Timing(128, 8, 30, 3), "cpu": Timing(4, 1, 3, 1)}
+def timing_on(device: str) -> Timing:
+    if device == "cpu":
+        return Timing(batch=4, warm_steps=1, steps=2, rounds=1)
+    fitting = torch.cuda.mem_get_info()[1] // 280_000_000  # images, in torch.ao
+    return Timing(min(128, fitting // 16 * 16), warm_steps=8, steps=30, rounds=3)
 
 
 def run(program: str, *words: object) -> str:
@@ -132,7 +136,7 @@ def benchmark(device: str, folder: Path) -> str:
     (folder / "resnet50.onnx").write_bytes(
         lzma.decompress((HERE / "resnet50.onnx.xz").read_bytes())
     )
-    timing = TIMINGS[device]
+    timing = timing_on(device)
     peer, ours = partial(peer_speed, device, timing), partial(our_speed, device, timing, folder)
     contenders: dict[str, Callable[[], float]] = {
         "PyTorch float": partial(peer, False, False),
@@ -158,7 +162,7 @@ def benchmark(device: str, folder: Path) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=list(TIMINGS), default="cuda")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     device = parser.parse_args().device
     warnings.simplefilter("ignore")  # torch.ao announces its deprecation at every call
     if device == "cpu":

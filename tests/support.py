@@ -108,7 +108,8 @@ def quantize(command, model, data, folder, *settings):
 
 
 def decibels(actual, exact):
-    return 10 * np.log10(np.sum(exact**2) / np.sum((actual - exact) ** 2))
+    with np.errstate(divide="ignore"):
+        return 10 * np.log10(np.sum(exact**2) / np.sum((actual - exact) ** 2))
 
 
 def outputs_in_onnxruntime(model, arrays):

@@ -139,8 +139,7 @@ void Executor::execute(const Placed& placed, const Packed* packed, Key key,
   }
 }
 
-Value Executor::run_branch(const Branch& branch) const {
-  std::vector<Value> values(slots_.size());
+Value Executor::run_branch(const Branch& branch, std::vector<Value>& values) const {
   values[branch.result] = initializers_[branch.result];
   for (const Placed* placed : branch.steps) {
     for (const std::size_t input : placed->inputs) {
@@ -153,14 +152,25 @@ Value Executor::run_branch(const Branch& branch) const {
       if (made.defined() && made.is_cpu()) values[output] = constant(made);
     }
   }
-  return values[branch.result];
+  Value result = std::exchange(values[branch.result], {});
+  for (const Placed* placed : branch.steps) {
+    for (const Slots* used : {&placed->inputs, &placed->outputs}) {
+      for (const std::size_t index : *used) values[index] = {};
+    }
+  }
+  return result;
 }
 
 Parameters Executor::prepare(Lanes& lanes) const {
   Parameters parameters;
   parameters.values_.resize(slots_.size());
   lanes.for_each(std::ssize(branches_), [&](std::int64_t index) {
-    parameters.values_[branches_[index].result] = run_branch(branches_[index]);
+    // Making all slots anew for each branch would keep a GPU waiting for milliseconds.
+    thread_local std::vector<Value> spare;
+    std::vector<Value> values = std::exchange(spare, {});
+    values.resize(slots_.size());
+    parameters.values_[branches_[index].result] = run_branch(branches_[index], values);
+    spare = std::move(values);
   });
 
   for (std::size_t index = 0; index < branches_.size(); ++index) {

@@ -87,7 +87,8 @@ class Executor {
   [[nodiscard]] Value constant(const at::Tensor& tensor) const;
   static void execute(const Placed& placed, const Packed* packed, Key key,
                       std::vector<Value>& values);
-  [[nodiscard]] Value run_branch(const Branch& branch) const;
+  /// `values` has every slot, and they are empty before and after.
+  [[nodiscard]] Value run_branch(const Branch& branch, std::vector<Value>& values) const;
   [[nodiscard]] Tensors run_whole(const Parameters& parameters, const Feeds& feeds, Key key) const;
   [[nodiscard]] Tensors run_in_pieces(const Parameters& parameters, const Feeds& feeds,
                                       Key key) const;

@@ -71,7 +71,7 @@ def test_the_program_is_built_alike_without_a_toolkit(tmp_path):
         return set(listed.replace(str(folder), "BUILD").splitlines())
 
     assert commands(tmp_path, "all") == commands(BUILD, "bitflock")
-    assert not re.search("nvcc|/cuda/|_cuda|nccl", commands(tmp_path, "all"))
+    assert not re.search("nvcc|/cuda/|_cuda|nccl", "".join(commands(tmp_path, "all")))
 
 
 def test_a_cpu_run_does_not_load_the_module(test_device, model, data):

@@ -307,4 +307,4 @@ def test_a_shortcut_keeps_8_bits_where_the_layers_read_fewer(data, images, tmp_p
     assert report["violations"] == []
     shipped = run_in_onnxruntime(written, images)
     assert decibels(shipped, run_in_onnxruntime(model, images)) > 25
-    assert decibels(predict_array(written, images, tmp_path), shipped + 1e-9) > 50
+    assert decibels(predict_array(written, images, tmp_path), shipped) > 50

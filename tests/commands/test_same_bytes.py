@@ -184,11 +184,12 @@ def assert_resumes_alike(case, model, data, tmp_path):
 
 
 def test_the_cache_saves_reads_and_changes_nothing(model, data, tmp_path):
-    uncached = results("qat-wide-photos", model, data, tmp_path / "a", "data.cache=0")
+    plain = ["quant.rounding=nearest", "quant.equalize=false", "quant.correct_bias=false"]
+    uncached = results("qat-wide-photos", model, data, tmp_path / "a", "data.cache=0", *plain)
     # An image is read to recognise the data, to check it, twice to calibrate, and then to train.
     sixth_read = file_fault("*/red/005.jpg", "fail", errno.EIO, nth=6)
     for size, status in ((0, 1), (1, 0)):
-        command = command_of("qat-wide-photos", model, data, tmp_path / "b")
+        command = [*command_of("qat-wide-photos", model, data, tmp_path / "b"), *plain]
         with Running(*command, f"data.cache={size}", "--force", fault=sixth_read) as run:
             assert run.finish() == status, run.messages()
     assert results_in(tmp_path / "b")["model.onnx"] == uncached["model.onnx"]

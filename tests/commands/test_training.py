@@ -182,7 +182,7 @@ def test_qat_leaves_frozen_layers_as_calibrated(model, data, tmp_path):
 
 
 def test_keeping_the_best_survives_a_run_that_gets_worse(model, data, tmp_path):
-    worsening = ["task=distill", "train.steps=32", "train.lr=0.03", "train.warmup=1"]
+    worsening = ["task=distill", "train.steps=32", "train.lr=0.001", "train.weight_decay=30"]
     last, best = (
         run_stage("qat", model, data, tmp_path / keep, *worsening, f"train.keep={keep}")
         for keep in ("last", "best")
