@@ -73,7 +73,7 @@ std::span<const SettingSpec> setting_specs() {
     {.key = "train.gradients", .type = text, .derived = "int8 with AVX-512 VNNI, but bfloat16 with AMX or on a GPU that has it; else float32",
      .help = "The number format of the integer path's backward pass; int8 rounds at random.",
      .choices = {"bfloat16", "float32", "int8"}},
-    {.key = "train.precision", .type = text, .derived = "bfloat16 on a GPU that has it, else float32",
+    {.key = "train.precision", .type = text, .derived = "float32, but bfloat16 for float training on a GPU that has it",
      .help = "The number format of convolutions in float training and in the teacher.",
      .choices = {"float32", "bfloat16"}},
 

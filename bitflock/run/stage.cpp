@@ -127,6 +127,10 @@ void Stage::plan_quantized_training() {
 }
 
 Training& Stage::plan(Start from, const Model& teacher) {
+  // Only a GPU has none yet. A teacher in bfloat16 can be further off than its int8 student.
+  work_.job.settings.fill("train.precision", from == Start::quantized
+                                                 ? "float32"
+                                                 : input().runtime.fastest_gradients());
   Samples judged;
   if (settings().text("train.keep") == "best") {
     std::tie(judged, work_.data.training) = hold_out(Samples(work_.data.training));

@@ -83,6 +83,14 @@ def test_a_gpu_is_taken_without_being_asked_for(test_device, model, data):
     assert "on 1 GPU (test device)" in bitflock("eval", model, "--data", data).stderr
 
 
+def test_only_float_training_defaults_to_bfloat16(test_device, model, data, tmp_path):
+    for command, precision in (("train", "bfloat16"), ("qat", "float32")):
+        run_stage(command, model, data, tmp_path / command, *SHORT)
+        assert re.search(
+            rf"precision: .?{precision}", (tmp_path / command / "recipe.yaml").read_text()
+        )
+
+
 def test_a_missing_module_is_named(monkeypatch):
     monkeypatch.setenv("BITFLOCK_CUDA_MODULE", "/nowhere/module.so")
     message = error_of("doctor", "--device=cuda", "--workers=2")

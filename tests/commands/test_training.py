@@ -172,7 +172,7 @@ def test_freezing_a_layer_keeps_its_statistics_too(model, data, tmp_path):
 
 def test_qat_leaves_frozen_layers_as_calibrated(model, data, tmp_path):
     run_stage("calibrate", model, data, tmp_path / "before")
-    settings = ["train.freeze=stem", "train.steps=5", "train.lr=0.001"]
+    settings = ["train.freeze=stem", "train.steps=5", "train.lr=0.01"]
     run_stage("qat", model, data, tmp_path / "after", *settings)
     before, after = (weights_of(tmp_path / run / "model.onnx") for run in ("before", "after"))
     moved = {name for name in after if not np.array_equal(after[name], before[name])}

@@ -37,6 +37,7 @@ TEST(GpuSteps, TrainInBfloat16WithinOneCodeAndAlikeEachTime) {
     const Result again = run_with_gradients(layer, runtime);
     const Result exact = run_with_gradients(layer, {});
     EXPECT_LT((narrow.output - exact.output).abs().max().item<float>(), 1.5 * kOutputScale);
+    EXPECT_TRUE(given.weights[1] > 1 || narrow.output.equal(exact.output)) << "depthwise";
     for (std::size_t i = 0; i < exact.gradients.size(); ++i) {
       EXPECT_TRUE(narrow.gradients[i].equal(again.gradients[i])) << i;
       // A value beside the end of its range may now be clipped, and then loses its whole gradient.

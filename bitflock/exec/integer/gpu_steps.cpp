@@ -58,7 +58,9 @@ class ConvStep : public Step {
     auto packed = std::make_unique<PackedConv>();
     packed->factors = layer_factors(bias, inputs[kInputScale].tensor, scales,
                                     encoding_ ? inputs[kOutputScale].tensor : at::Tensor());
-    packed->codes = channels_last(weights.codes.to(type_));
+    // A depthwise layer's bias can cancel most of its sums, and it is bound by memory anyway.
+    const bool exact = weights.codes.size(1) == 1;
+    packed->codes = channels_last(weights.codes.to(exact ? at::kFloat : type_));
     if (for_training) packed->weights = channels_last(weights.tensor.detach().to(type_));
     return packed;
   }
@@ -70,9 +72,9 @@ class ConvStep : public Step {
     const kernels::ConvShape shape = conv_shape(node(), input.codes.sizes(), packed.codes.sizes());
     const TorchWindow window(shape);
     const at::Tensor steps = channels_last(window.padded(input.codes, 0));
-    const at::Tensor sums =
-        channels_last(at::convolution(steps, packed.codes, {}, window.stride, window.padding,
-                                      window.dilation, false, {0, 0}, shape.groups));
+    const at::Tensor sums = channels_last(
+        at::convolution(steps.to(packed.codes.scalar_type()), packed.codes, {}, window.stride,
+                        window.padding, window.dilation, false, {0, 0}, shape.groups));
     const Tensors sources = {input.tensor, inputs[kWeights].tensor, inputs[kBias].tensor};
     const auto backward = [window, steps, groups = shape.groups, weights = packed.weights,
                            scale = input.gpu_scale](const Passed& passed, Wanted wanted) {
