@@ -23,7 +23,9 @@ find_package(Threads REQUIRED)
 find_package(Protobuf REQUIRED)
 find_package(JPEG REQUIRED)
 find_package(PNG REQUIRED)
+find_package(TIFF REQUIRED)
 find_package(ZLIB REQUIRED)
+find_package(pugixml REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(yaml-cpp REQUIRED)
@@ -54,8 +56,8 @@ target_link_libraries(
   bitflock_library
   PUBLIC bitflock_core libtorch nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS}
          MPI::MPI_CXX
-         "${ONNX_PROTO_LIBRARY}" protobuf::libprotobuf JPEG::JPEG PNG::PNG ZLIB::ZLIB
-         "${ZIP_LIBRARY}" yaml-cpp)
+         "${ONNX_PROTO_LIBRARY}" protobuf::libprotobuf JPEG::JPEG PNG::PNG TIFF::TIFF ZLIB::ZLIB
+         "${ZIP_LIBRARY}" pugixml::pugixml yaml-cpp)
 target_precompile_headers(
   bitflock_library PRIVATE <ATen/core/Tensor.h> <ATen/TensorOperators.h> <fmt/format.h>
   <fmt/ranges.h> <filesystem> <future> <map> <set> <span> <variant>)

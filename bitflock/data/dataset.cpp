@@ -86,13 +86,13 @@ Dataset open_arrays(Listing listing, const ClassNames& model_classes, bool use_l
 }  // namespace
 
 Dataset open_dataset(const Listing& listing, const ClassNames& model_classes, bool use_labels,
-                     const Graph& model) {
+                     const Graph& model, ReadingOptions reading) {
   if (listing.arrays) return open_arrays(listing, model_classes, use_labels, model);
   const ClassNames classes = use_labels ? choose_classes(listing, model_classes) : ClassNames{};
   Dataset dataset;
   for (const auto& [name, split] : listing.splits) {
     const auto source =
-        split.idx_file.empty() ? image_files(split.files) : idx_images(split.idx_file);
+        split.idx_file.empty() ? image_files(split.files, reading) : idx_images(split.idx_file);
     const auto labels =
         classes.empty() ? std::vector<std::int64_t>{} : class_numbers(split, classes);
     if (!labels.empty() && std::ssize(labels) != source->size()) {

@@ -18,6 +18,6 @@ struct Dataset {
 /// `model_classes`, if it has them all; else alphabetical, as in torchvision. Arrays must
 /// fit the `model`'s inputs.
 Dataset open_dataset(const Listing& listing, const std::vector<std::string>& model_classes,
-                     bool use_labels, const Graph& model = {});
+                     bool use_labels, const Graph& model = {}, ReadingOptions reading = {});
 
 }  // namespace bitflock

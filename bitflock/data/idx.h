@@ -3,7 +3,7 @@
 // The IDX files of MNIST and its relatives, plain or gzipped.
 
 #include "bitflock/base/files.h"
-#include "bitflock/data/samples.h"
+#include "bitflock/data/image_source.h"
 
 namespace bitflock {
 

@@ -56,6 +56,37 @@ Image Image::blank(std::int64_t height, std::int64_t width, std::int64_t channel
   return {height, width, channels, std::vector<std::uint8_t>(height * width * channels)};
 }
 
+void Image::paste(const Image& other, std::int64_t top, std::int64_t left) {
+  const std::int64_t begin = std::max<std::int64_t>(left, 0);
+  const std::int64_t count = std::min(left + other.width, width) - begin;
+  if (count <= 0) return;
+  for (std::int64_t row = std::max<std::int64_t>(top, 0);
+       row < std::min(top + other.height, height); ++row)
+    std::copy_n(other.at(row - top, begin - left), count * channels, at(row, begin));
+}
+
+void refuse_image(const std::string& name, std::string_view reason) {
+  throw InputError("cannot decode image '{}': {}; replace or remove it", name, reason);
+}
+
+Image to_rgb(Image image) {
+  if (image.channels == 3) return image;
+  Image rgb = Image::blank(image.height, image.width, 3);
+  for (std::size_t i = 0; i < rgb.pixels.size(); ++i) rgb.pixels[i] = image.pixels[i / 3];
+  return rgb;
+}
+
+Image cropped(const Image& image, Box kept) {
+  Image part = Image::blank(kept.height, kept.width, image.channels);
+  part.paste(image, -kept.top, -kept.left);
+  return part;
+}
+
+Image resize(Image image, Size size) {
+  if (image.size() == size) return image;
+  return resize(image, size.height, size.width, size.whole());
+}
+
 Image to_gray(Image image) {
   if (image.channels == 1) return image;
   Image gray = Image::blank(image.height, image.width, 1);

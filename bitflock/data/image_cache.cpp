@@ -8,10 +8,17 @@ namespace {
 
 class ImageCache : public ImageSource {
  public:
-  ImageCache(std::shared_ptr<const ImageSource> source, Size least, std::int64_t bytes)
-      : source_(std::move(source)), least_(least), room_(bytes) {}
+  ImageCache(std::shared_ptr<const ImageSource> source, std::function<Image(std::int64_t)> load,
+             std::int64_t bytes)
+      : source_(std::move(source)), load_(std::move(load)), room_(bytes) {}
 
   [[nodiscard]] std::int64_t size() const override { return source_->size(); }
+  [[nodiscard]] ImageHeader header(std::int64_t index) const override {
+    return source_->header(index);
+  }
+  [[nodiscard]] Image load_window(std::int64_t index, Box window) const override {
+    return source_->load_window(index, window);
+  }
 
   [[nodiscard]] Image load(std::int64_t index) const override {
     std::unique_lock lock(mutex_);
@@ -20,7 +27,7 @@ class ImageCache : public ImageSource {
     lock.unlock();
     if (kept != nullptr) return *kept;  // entries never move or change
 
-    Image image = source_->load_reduced(index, least_);
+    Image image = load_(index);
     constexpr std::int64_t kEntryBytes = 128;
     const std::int64_t bytes = std::ssize(image.pixels) + kEntryBytes;
     lock.lock();
@@ -30,7 +37,7 @@ class ImageCache : public ImageSource {
 
  private:
   std::shared_ptr<const ImageSource> source_;
-  Size least_;
+  std::function<Image(std::int64_t)> load_;
   mutable std::mutex mutex_;
   mutable std::int64_t room_;
   mutable std::unordered_map<std::int64_t, Image> kept_;
@@ -38,9 +45,10 @@ class ImageCache : public ImageSource {
 
 }  // namespace
 
-std::shared_ptr<const ImageSource> reduced_and_cached(std::shared_ptr<const ImageSource> source,
-                                                      Size least, std::int64_t bytes) {
-  return std::make_shared<ImageCache>(std::move(source), least, bytes);
+std::shared_ptr<const ImageSource> cached(std::shared_ptr<const ImageSource> source,
+                                          std::function<Image(std::int64_t)> load,
+                                          std::int64_t bytes) {
+  return std::make_shared<ImageCache>(std::move(source), std::move(load), bytes);
 }
 
 }  // namespace bitflock

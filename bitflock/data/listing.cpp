@@ -7,6 +7,7 @@
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
 #include "bitflock/data/array_file.h"
+#include "bitflock/data/boxes/box_listing.h"
 #include "bitflock/data/idx.h"
 #include "bitflock/data/image.h"
 
@@ -14,40 +15,14 @@ namespace bitflock {
 
 namespace {
 
-// Full paths, sorted. Hidden entries and macOS's archive litter are left out.
-struct Entries {
-  std::vector<std::string> folders;
-  std::vector<std::string> images;
-  std::vector<std::string> others;
-};
-
 std::string name_of(const std::string& path) { return fs::path(path).filename(); }
-
-// Says by its name whether a file holds samples.
-using IsSample = bool (*)(std::string_view);
-
-Entries entries_of(const fs::path& folder, IsSample is_sample) {
-  const UsingFile use("listing", folder);
-  Entries entries;
-  std::error_code error;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
-    const std::string name = entry.path().filename();
-    if (name.starts_with('.') || name == "__MACOSX") continue;
-    std::error_code broken_link;
-    auto& files = is_sample(name) ? entries.images : entries.others;
-    (entry.is_directory(broken_link) ? entries.folders : files).push_back(entry.path());
-  }
-  if (error) throw InputError("cannot read data folder '{}': {}", folder.string(), error.message());
-  for (auto* kind : {&entries.folders, &entries.images, &entries.others}) std::ranges::sort(*kind);
-  return entries;
-}
 
 void add_samples(const fs::path& folder, IsSample is_sample, std::set<fs::path>& above,
                  std::vector<std::string>& images) {
-  const Entries entries = entries_of(folder, is_sample);
+  const FolderEntries entries = entries_of(folder, is_sample);
   const auto [place, is_new] = above.insert(fs::canonical(folder));
   if (!is_new) return;  // a link back to a folder that contains it
-  images.insert(images.end(), entries.images.begin(), entries.images.end());
+  images.insert(images.end(), entries.samples.begin(), entries.samples.end());
   for (const std::string& inner : entries.folders) add_samples(inner, is_sample, above, images);
   above.erase(place);
 }
@@ -57,14 +32,6 @@ std::vector<std::string> list_samples(const fs::path& folder, IsSample is_sample
   std::set<fs::path> above;
   add_samples(folder, is_sample, above, files);
   return files;
-}
-
-std::string_view split_named(const std::string& name) {
-  const std::string word = lower_case(name);
-  if (word == "train" || word == "training") return "train";
-  if (word == "val" || word == "valid" || word == "validation") return "val";
-  if (word == "test" || word == "testing" || word == "t10k") return "test";
-  return "";
 }
 
 // People put their runs beside the classes, and a run must not change the data that it resumes on.
@@ -77,7 +44,7 @@ bool holds_runs(const fs::path& folder) {
 
 SplitListing list_split(const fs::path& folder, IsSample is_sample,
                         std::vector<std::string>& notes) {
-  const Entries entries = entries_of(folder, is_sample);
+  const FolderEntries entries = entries_of(folder, is_sample);
   SplitListing split;
   std::vector<std::string> files;
   for (const std::string& class_folder : entries.folders) {
@@ -90,12 +57,12 @@ SplitListing list_split(const fs::path& folder, IsSample is_sample,
     split.folders.push_back(name_of(class_folder));
   }
   split.files = FileList(files);
-  if (entries.images.empty()) return split;
+  if (entries.samples.empty()) return split;
   const bool has_classes = !split.labels.empty() && split.labels.front() != split.labels.back();
-  if (!has_classes || entries.images.size() >= split.files.size())
+  if (!has_classes || entries.samples.size() >= split.files.size())
     return {.files = FileList(list_samples(folder, is_sample))};
   notes.push_back(fmt::format("{} image(s) in '{}' lie in no class folder and are left out",
-                              entries.images.size(), folder.string()));
+                              entries.samples.size(), folder.string()));
   return split;
 }
 
@@ -125,14 +92,14 @@ void add_idx_splits(const std::vector<std::string>& files, Listing& listing) {
 Listing list_folder(const fs::path& root, bool arrays) {
   const IsSample is_sample = arrays ? has_array_extension : has_image_extension;
   Listing listing{.arrays = arrays};
-  const Entries entries = entries_of(root, is_sample);
+  const FolderEntries entries = entries_of(root, is_sample);
   for (const std::string& folder : entries.folders) {
     const std::string name(split_named(name_of(folder)));
     if (name.empty() || listing.splits.contains(name)) continue;
     SplitListing split = list_split(folder, is_sample, listing.notes);
     if (!split.files.empty()) listing.splits[name] = std::move(split);
   }
-  for (const std::string& file : entries.images) {
+  for (const std::string& file : entries.samples) {
     const std::string name(arrays ? split_named(fs::path(file).stem()) : "");
     if (!name.empty()) listing.splits.try_emplace(name, SplitListing{.files = FileList({file})});
   }
@@ -144,6 +111,30 @@ Listing list_folder(const fs::path& root, bool arrays) {
 }
 
 }  // namespace
+
+FolderEntries entries_of(const fs::path& folder, IsSample is_sample) {
+  const UsingFile use("listing", folder);
+  FolderEntries entries;
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with('.') || name == "__MACOSX") continue;
+    std::error_code broken_link;
+    auto& files = is_sample(name) ? entries.samples : entries.others;
+    (entry.is_directory(broken_link) ? entries.folders : files).push_back(entry.path());
+  }
+  if (error) throw InputError("cannot read data folder '{}': {}", folder.string(), error.message());
+  for (auto* kind : {&entries.folders, &entries.samples, &entries.others}) std::ranges::sort(*kind);
+  return entries;
+}
+
+std::string_view split_named(const std::string& name) {
+  const std::string word = lower_case(name);
+  if (word == "train" || word == "training") return "train";
+  if (word == "val" || word == "valid" || word == "validation") return "val";
+  if (word == "test" || word == "testing" || word == "t10k") return "test";
+  return "";
+}
 
 std::vector<std::string> list_images(const fs::path& folder) {
   return list_samples(folder, has_image_extension);
@@ -163,18 +154,28 @@ std::vector<std::string> read_class_names(const fs::path& path) {
   return names;
 }
 
-Listing list_data(const fs::path& root) {
+Listing list_data(const fs::path& root, bool boxes) {
   std::error_code unreadable;
   if (has_array_extension(root.native()) && fs::is_regular_file(root, unreadable))
     return {.splits = {{"all", {.files = FileList({root.native()})}}}, .arrays = true};
+  std::string box_error;
+  try {
+    Listing found = boxes ? list_boxes(root) : Listing{};
+    if (!found.splits.empty()) return found;
+  } catch (const InputError& error) {
+    if (!fs::is_directory(root, unreadable)) throw;
+    box_error = error.what();
+  }
   Listing listing = list_folder(root, false);
   if (listing.splits.empty()) listing = list_folder(root, true);
   if (listing.splits.empty()) {
     throw InputError(
-        "data folder '{}' holds no images; it needs JPEG or PNG files, IDX files, or .npy or .npz "
+        "data folder '{}' holds no images; it needs JPEG, PNG or TIFF files, IDX files, or .npy or "
+        ".npz "
         "arrays",
         root.string());
   }
+  listing.box_error = box_error;
   // A split's own folder may be given, with the class list beside it.
   const fs::path full = fs::canonical(root);
   const bool is_split = !split_named(full.filename()).empty();

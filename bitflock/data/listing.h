@@ -15,12 +15,18 @@ namespace bitflock {
 /// Every run folder has this file, which tells it from a class folder.
 inline constexpr const char* kRunLockFile = ".bitflock-lock";
 
+/// What `predict` writes into its folder, which is then no part of a detection dataset.
+inline constexpr const char* kPredictionsFile = "predictions.json";
+
+struct BoxLabels;
+
 struct SplitListing {
   FileList files;  // sorted; or else
   std::string idx_file;
   std::vector<std::string>
       folders;  // the class folders; none for IDX labels, which are classes already
-  std::vector<std::int64_t> labels;  // each image's index in `folders`; empty without labels
+  std::vector<std::int64_t> labels;        // each image's index in `folders`; empty without labels
+  std::shared_ptr<const BoxLabels> boxes;  // in a detection dataset
 };
 
 struct Listing {
@@ -28,11 +34,27 @@ struct Listing {
   std::map<std::string, SplitListing> splits;
   std::vector<std::string> classes;  // from classes.txt
   std::vector<std::string> notes;    // for the user
-  bool arrays = false;               // whether the files are .npy and .npz files, not images
+  std::vector<std::string> warnings;
+  std::string box_error;  // why labels of boxes were not read, which matters only to a detector
+  bool arrays = false;    // whether the files are .npy and .npz files, not images
 };
 
 /// A folder of images, else one of arrays, or one file of arrays. Throws if it is none of those.
-Listing list_data(const fs::path& root);
+/// With `boxes`, a detection dataset is looked for first.
+Listing list_data(const fs::path& root, bool boxes = false);
+
+/// Full paths, sorted. Hidden entries and macOS's archive litter are left out.
+struct FolderEntries {
+  std::vector<std::string> folders;
+  std::vector<std::string> samples;
+  std::vector<std::string> others;
+};
+/// Says by its name whether a file holds samples.
+using IsSample = bool (*)(std::string_view);
+FolderEntries entries_of(const fs::path& folder, IsSample is_sample);
+
+/// "train", "val" or "test" for the words that mean those, else empty.
+std::string_view split_named(const std::string& name);
 
 /// All images in and below a folder, sorted.
 std::vector<std::string> list_images(const fs::path& folder);

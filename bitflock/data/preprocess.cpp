@@ -9,7 +9,6 @@
 namespace bitflock {
 namespace {
 
-constexpr std::uint8_t kLetterboxGray = 114;
 constexpr std::int64_t kShiftDivisor = 8;  // 4 pixels at 32, as CIFAR models are trained
 
 // An image, and where its corner lies in the input.
@@ -33,43 +32,22 @@ std::vector<double> per_channel(const Settings& settings, std::string_view key,
 
 std::int64_t nearest(double value) { return static_cast<std::int64_t>(std::nearbyint(value)); }
 
-// Sizes and offsets are rounded as by torchvision's Resize and CenterCrop.
 Image resize_and_crop(const Image& image, const Preprocessing& how, Random* random) {
-  auto [height, width] = how.resized();
-  if (image.width * height >= image.height * width) {
-    width = image.width * height / image.height;
-  } else {
-    height = image.height * width / image.width;
+  const Box place = how.place_of(image.size());
+  Box kept = {-place.top, -place.left, how.height, how.width};
+  if (random != nullptr) {
+    kept.top = random->below(place.height - how.height + 1);
+    kept.left = random->below(place.width - how.width + 1);
   }
-  const auto offset = [&](std::int64_t slack) {
-    return random != nullptr ? random->below(slack + 1) : nearest(static_cast<double>(slack) / 2);
-  };
-  return resize(image, height, width,
-                {offset(height - how.height), offset(width - how.width), how.height, how.width});
-}
-
-Placed letterbox(const Image& image, const Preprocessing& how) {
-  const double scale = std::min(static_cast<double>(how.height) / static_cast<double>(image.height),
-                                static_cast<double>(how.width) / static_cast<double>(image.width));
-  const std::int64_t height =
-      std::max<std::int64_t>(1, nearest(static_cast<double>(image.height) * scale));
-  const std::int64_t width =
-      std::max<std::int64_t>(1, nearest(static_cast<double>(image.width) * scale));
-  return {resize(image, height, width, {0, 0, height, width}), (how.height - height) / 2,
-          (how.width - width) / 2, kLetterboxGray};
+  return resize(image, place.height, place.width, kept);
 }
 
 Placed fit(Image image, const Preprocessing& how, Random* random) {
-  Placed placed;
-  if (image.height == how.height && image.width == how.width) {
-    placed = {std::move(image)};
-  } else if (how.resize == "crop") {
-    return {resize_and_crop(image, how, random)};
-  } else if (how.resize == "stretch") {
-    placed = {resize(image, how.height, how.width, {0, 0, how.height, how.width})};
-  } else {
-    placed = letterbox(image, how);
-  }
+  const bool fits = image.size() == how.size();
+  if (!fits && how.resize == "crop") return {resize_and_crop(image, how, random)};
+  const Box place = how.place_of(image.size());
+  Placed placed{resize(std::move(image), {place.height, place.width}), place.top, place.left};
+  if (!fits && how.resize == "letterbox") placed.fill = kLetterboxGray;
   if (random != nullptr) {
     // With nothing to spare around it, a random crop moves the image over its padding.
     const auto shift = [&](std::int64_t most) { return random->below(2 * most + 1) - most; };
@@ -132,9 +110,42 @@ Size Preprocessing::resized() const {
   return {nearest(static_cast<double>(height) / kept), nearest(static_cast<double>(width) / kept)};
 }
 
+Box Preprocessing::place_of(Size image) const {
+  if (image == size() || resize == "stretch") return size().whole();
+  if (resize == "crop") {
+    // Sizes and offsets are rounded as by torchvision's Resize and CenterCrop.
+    Size full = resized();
+    if (image.width * full.height >= image.height * full.width) {
+      full.width = image.width * full.height / image.height;
+    } else {
+      full.height = image.height * full.width / image.width;
+    }
+    return {-nearest(static_cast<double>(full.height - height) / 2),
+            -nearest(static_cast<double>(full.width - width) / 2), full.height, full.width};
+  }
+  const double scale = std::min(static_cast<double>(height) / static_cast<double>(image.height),
+                                static_cast<double>(width) / static_cast<double>(image.width));
+  const auto scaled = [&](std::int64_t side) {
+    return std::max<std::int64_t>(1, nearest(static_cast<double>(side) * scale));
+  };
+  const Size inner = {scaled(image.height), scaled(image.width)};
+  return {(height - inner.height) / 2, (width - inner.width) / 2, inner.height, inner.width};
+}
+
 Augmentation Augmentation::of(const Settings& settings) {
-  const auto chosen = settings.list<std::string>("data.augment");
-  return {std::ranges::count(chosen, "crop") > 0, std::ranges::count(chosen, "flip") > 0};
+  const auto has = [chosen = settings.list<std::string>("data.augment")](const char* name) {
+    return std::ranges::count(chosen, name) > 0;
+  };
+  return {has("crop"),
+          has("flip"),
+          has("vflip"),
+          has("turn"),
+          has("color"),
+          has("mosaic"),
+          has("affine"),
+          settings.real("data.scale"),
+          settings.real("data.rotation"),
+          settings.real("data.shear")};
 }
 
 void preprocess(Image image, const Preprocessing& how, Augmentation augmentation, Key key,

@@ -11,6 +11,8 @@
 
 namespace bitflock {
 
+inline constexpr std::uint8_t kLetterboxGray = 114;
+
 /// How an image becomes a model's input.
 struct Preprocessing {
   std::int64_t height;
@@ -27,13 +29,26 @@ struct Preprocessing {
   [[nodiscard]] std::int64_t channel_count() const { return channels == "gray" ? 1 : 3; }
   /// What a resized image covers, before any crop.
   [[nodiscard]] Size resized() const;
+  [[nodiscard]] Size size() const { return {height, width}; }
+  /// Where an image of this size lies in the input. One that is cropped reaches beyond it.
+  [[nodiscard]] Box place_of(Size image) const;
 };
 
 struct Augmentation {
   bool crop = false;
   bool flip = false;
+  bool vflip = false;
+  bool turn = false;
+  bool color = false;
+  bool mosaic = false;
+  bool affine = false;
+  double scale = 0;  // these three belong to `affine`
+  double rotation = 0;
+  double shear = 0;
 
   static Augmentation of(const Settings& settings);
+  /// Whether `preprocess` does all of it. The rest takes a collage.
+  [[nodiscard]] bool is_simple() const { return !(vflip || turn || color || mosaic || affine); }
 };
 
 /// Writes [height, width, channels] values. `key` draws the augmentation.

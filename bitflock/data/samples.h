@@ -1,109 +1,74 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <cstdint>
 #include <memory>
-#include <string>
 #include <utility>
 #include <vector>
 
 #include "bitflock/data/array_samples.h"
-#include "bitflock/data/file_list.h"
+#include "bitflock/data/image_source.h"
 #include "bitflock/data/preprocess.h"
+#include "bitflock/data/tiles.h"
 
 namespace bitflock {
 
-/// Images that are read when they are needed. Threads may load at once.
-class ImageSource {
- public:
-  virtual ~ImageSource() = default;
-  [[nodiscard]] virtual std::int64_t size() const = 0;
-  [[nodiscard]] virtual Image load(std::int64_t index) const = 0;
-  /// May give a smaller image, down to `least`, where that is quicker.
-  [[nodiscard]] virtual Image load_reduced(std::int64_t index, Size /*least*/) const {
-    return load(index);
-  }
+/// For each image of a source.
+struct Annotations {
+  std::vector<ImageHeader> headers;
+  std::vector<Objects> objects;
 };
 
-std::shared_ptr<const ImageSource> image_files(FileList paths);
-
-/// Images or arrays in a fixed order, with or without labels.
+/// Images, tiles of them or arrays in a fixed order, with or without labels.
 class Samples {
  public:
   Samples() = default;
   /// All of the source. `labels` is empty, or holds one class for each image.
   Samples(std::shared_ptr<const ImageSource> source, std::vector<std::int64_t> labels);
   Samples(std::shared_ptr<const ArraySamples> arrays, std::vector<std::int64_t> labels);
+  static Samples annotated(std::shared_ptr<const ImageSource> source, Annotations annotations);
 
   [[nodiscard]] std::int64_t size() const { return std::ssize(indices_); }
-  [[nodiscard]] bool labelled() const { return !labels_.empty(); }
-  [[nodiscard]] Image image(std::int64_t index) const { return source_->load(indices_[index]); }
+  [[nodiscard]] bool has_classes() const { return !labels_.empty(); }
+  [[nodiscard]] bool has_objects() const { return annotations_ && size() > 0; }
+  [[nodiscard]] bool labelled() const { return has_classes() || has_objects(); }
   /// Null for images.
   [[nodiscard]] const ArraySamples* arrays() const { return arrays_.get(); }
   [[nodiscard]] std::int64_t place_in_source(std::int64_t index) const { return indices_[index]; }
   [[nodiscard]] std::int64_t label(std::int64_t index) const { return labels_[index]; }
 
+  // These go by the whole image, also for a tile.
+  [[nodiscard]] Image image(std::int64_t index) const { return source_->load(indices_[index]); }
+  [[nodiscard]] Image window(std::int64_t index, Box box) const {
+    return source_->load_window(indices_[index], box);
+  }
+  [[nodiscard]] ImageHeader header(std::int64_t index) const;
+  [[nodiscard]] const Objects& objects(std::int64_t index) const;
+  /// Null unless the samples have been cut.
+  [[nodiscard]] const View* view(std::int64_t index) const {
+    return views_.empty() ? nullptr : &views_[index];
+  }
+
   /// `count` samples drawn by the key (all, if there are fewer), and the rest. Both keep their
   /// order.
   [[nodiscard]] std::pair<Samples, Samples> draw(std::int64_t count, Key key) const;
-  /// The same samples, quicker to load for training: see `reduced_and_cached`.
+  /// A sample for each view of each image. What has been cut stays as it is.
+  [[nodiscard]] Samples cut(const Tiling& tiling) const;
+  /// The same samples, quicker to load for training: no larger than need be, and `cached`.
   [[nodiscard]] Samples quickened(const Preprocessing& how, std::int64_t cache_bytes) const;
 
  private:
+  [[nodiscard]] Samples none() const;
+  void add(const Samples& from, std::int64_t index, const View* view);
+
   std::shared_ptr<const ImageSource> source_;
   std::shared_ptr<const ArraySamples> arrays_;
+  std::shared_ptr<const Annotations> annotations_;
   std::vector<std::int64_t> indices_;
   std::vector<std::int64_t> labels_;
+  std::vector<View> views_;
 };
 
 /// A tenth of the samples, and the rest. No seed takes part, so every command holds out the same.
 std::pair<Samples, Samples> hold_out(const Samples& samples);
-
-/// What one lane computes on at a time.
-struct Slice {
-  std::vector<at::Tensor> inputs;   // the images, or an array for each input; a row for each sample
-  at::Tensor labels;                // undefined if there are none
-  Key key{0};                       // of the random numbers that computing on it needs
-  std::vector<at::Tensor> targets;  // what a part of a model is to give for these inputs
-
-  [[nodiscard]] std::int64_t size() const { return inputs.front().size(0); }
-  [[nodiscard]] Slice to(at::Device device) const;
-};
-
-/// How `images` in a row are cut into slices. A remainder of one image joins the slice before it,
-/// since batch normalization needs more than one.
-struct Slicing {
-  std::int64_t images;
-  std::int64_t slice_size;
-
-  [[nodiscard]] std::int64_t count() const;
-  [[nodiscard]] std::int64_t begin(std::int64_t slice) const { return slice * slice_size; }
-  [[nodiscard]] std::int64_t end(std::int64_t slice) const {
-    return slice + 1 == count() ? images : begin(slice + 1);
-  }
-};
-
-/// One sample of a slice, with the key of its augmentation.
-struct Pick {
-  std::int64_t index;
-  Key key;
-};
-
-Slice load_slice(const Samples& samples, const std::vector<Pick>& picks, const Preprocessing& how,
-                 Augmentation augmentation);
-
-/// Samples as a model is shown them outside training: in order and without augmentation.
-struct PlainSlices {
-  Samples samples;
-  Preprocessing how;
-  std::int64_t slice_size;
-
-  [[nodiscard]] std::int64_t count() const { return Slicing{samples.size(), slice_size}.count(); }
-  [[nodiscard]] Slice load(std::int64_t slice) const;
-};
-
-/// An input of `count` images, as the model takes it, with all values zero.
-at::Tensor blank_input(const Preprocessing& how, std::int64_t count);
 
 }  // namespace bitflock

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "bitflock/base/text.h"
+#include "bitflock/graph/layers.h"
 #include "bitflock/graph/onnx_file.h"
 
 namespace bitflock {
@@ -100,6 +101,24 @@ Names network_outputs(const Graph& graph) {
     }
   }
   return found.empty() ? graph.output_names() : found;
+}
+
+TensorSet before_layers(const Graph& graph) {
+  TensorSet before;
+  const Flow flow(graph);
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    const bool is_layer = multiplies(*node) && node->has_input(1) &&
+                          !flow.varies(node->inputs[1]) && !flow.in_tail(*node) &&
+                          !takes_expectation(graph, *node);
+    if (!is_layer && std::ranges::none_of(node->outputs, [&](const std::string& name) {
+          return before.contains(name);
+        }))
+      continue;
+    for (const std::string& input : node->inputs) {
+      if (flow.is_activation(input)) before.insert(input);
+    }
+  }
+  return before;
 }
 
 const Port& main_input(const Graph& graph) {

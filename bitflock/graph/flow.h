@@ -45,6 +45,9 @@ class Flow {
 /// The activations that end the network: the outputs, or what the tail or a cast makes them from.
 Names network_outputs(const Graph& graph);
 
+/// The tensors from which some weighted layer is still to come. Weights may lie behind quantizers.
+TensorSet before_layers(const Graph& graph);
+
 /// The input that takes images: the first with three axes or more, else the first of all.
 const Port& main_input(const Graph& graph);
 /// A model without one takes its samples singly.

@@ -1,11 +1,20 @@
 #include "bitflock/graph/layers.h"
 
+#include <ATen/ops/arange.h>
 #include "bitflock/graph/flow.h"
 
 namespace bitflock {
 
+bool takes_expectation(const Graph& graph, const Node& node) {
+  if (node.op != "Conv" || node.has_input(2)) return false;
+  const at::Tensor weights = graph.constant(node, 1);
+  return weights.defined() && weights.dim() == 4 && weights.numel() > 1 &&
+         weights.numel() == weights.size(1) &&
+         weights.flatten().equal(at::arange(weights.numel(), weights.options()));
+}
+
 bool is_weighted_layer(const Graph& graph, const Node& node) {
-  if (!multiplies(node)) return false;
+  if (!multiplies(node) || takes_expectation(graph, node)) return false;
   const at::Tensor weights = graph.constant(node, 1);
   return weights.defined() && weights.scalar_type() == at::kFloat && weights.numel() > 0 &&
          (node.op.starts_with("Conv") ? weights.dim() > 2 : weights.dim() == 2);

@@ -6,7 +6,11 @@
 
 namespace bitflock {
 
-/// A Conv, ConvTranspose, Gemm or MatMul whose weights are a float initializer.
+/// A Conv by 0, 1, 2, ..., with which a detector takes the mean of a distribution over distances.
+/// It is arithmetic, not a layer.
+bool takes_expectation(const Graph& graph, const Node& node);
+
+/// Any other Conv, ConvTranspose, Gemm or MatMul whose weights are a float initializer.
 bool is_weighted_layer(const Graph& graph, const Node& node);
 
 /// The axis of a layer's weights that runs over its outputs.

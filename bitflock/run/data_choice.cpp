@@ -13,21 +13,25 @@ void add_validation_folder(Listing& listing, const Listing& other) {
   }
   if (listing.classes.empty()) listing.classes = other.classes;
   listing.notes.insert(listing.notes.end(), other.notes.begin(), other.notes.end());
+  listing.warnings.insert(listing.warnings.end(), other.warnings.begin(), other.warnings.end());
+  if (listing.box_error.empty()) listing.box_error = other.box_error;
 }
 
 }  // namespace
 
-Listing list_job_data(const Job& job, Inputs& inputs, Progress& progress) {
-  Listing listing = inputs.listing("data folder", job.data);
+Listing list_job_data(const Job& job, bool boxes, Inputs& inputs, Progress& progress) {
+  Listing listing = inputs.listing("data folder", job.data, boxes);
   if (job.settings.has("data.val"))
-    add_validation_folder(listing, inputs.listing("data.val", job.settings.text("data.val")));
+    add_validation_folder(listing,
+                          inputs.listing("data.val", job.settings.text("data.val"), boxes));
   for (const std::string& note : listing.notes) progress.note("note: " + note);
+  for (const std::string& warning : listing.warnings) progress.note("warning: " + warning);
   return listing;
 }
 
 Dataset dataset_for(Subject& subject, const Listing& listing, const Job& job, Progress& progress) {
   Dataset dataset = open_dataset(listing, subject.classes, job.settings.text("task") == "classify",
-                                 subject.model.graph);
+                                 subject.model.graph, ReadingOptions::of(job.settings));
   if (dataset.classes.empty()) return dataset;
   // Labels that are numbers need not reach the last class.
   const auto has_folders = [](const auto& split) { return !split.second.folders.empty(); };
@@ -84,9 +88,9 @@ DataChoice choose_samples(const Dataset& dataset, Job& job, bool trains, Progres
   }
 
   if (choice.training.labelled() && choice.scoring.size() > 0 && !choice.scoring.labelled()) {
-    progress.note(fmt::format(
-        "note: the {} images lie in no class folders; eval.split=holdout would measure accuracy",
-        split));
+    progress.note(
+        fmt::format("note: the {} images {}; eval.split=holdout would measure accuracy", split,
+                    choice.training.has_objects() ? "have no labels" : "lie in no class folders"));
   }
   settings.fill("eval.images", std::to_string(choice.scoring.size()));
   choice.scoring =

@@ -9,8 +9,8 @@
 
 namespace bitflock {
 
-/// The job's data folder, and `data.val`.
-Listing list_job_data(const Job& job, Inputs& inputs, Progress& progress);
+/// The job's data folder, and `data.val`. `boxes` is as in `list_data`.
+Listing list_job_data(const Job& job, bool boxes, Inputs& inputs, Progress& progress);
 
 /// The dataset, with labels if the task reads them. They must fit the model, which learns their
 /// names.

@@ -20,11 +20,11 @@ const ModelFile& Inputs::model(std::string_view role, const std::string& path) {
   return file;
 }
 
-const Listing& Inputs::listing(std::string_view role, const std::string& path) {
+const Listing& Inputs::listing(std::string_view role, const std::string& path, bool boxes) {
   const std::string name = name_of(role, path);
   if (listings_.contains(name)) return listings_.at(name);
   set_activity("listing the data");
-  const Listing& listing = listings_[name] = list_data(path);
+  const Listing& listing = listings_[name] = list_data(path, boxes);
   const Facts facts = witness_ ? fingerprint(listing, path) : Facts();
   fleet_.require_same("the data", [&] { return witness_ ? facts : fingerprint(listing, path); });
   if (witness_) witness_(name, facts);

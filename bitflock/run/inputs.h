@@ -22,8 +22,8 @@ class Inputs {
   [[nodiscard]] Fleet& fleet() const { return fleet_; }
   /// Its working graph.
   const ModelFile& model(std::string_view role, const std::string& path);
-  /// Each worker lists its own copy, which may lie at another path.
-  const Listing& listing(std::string_view role, const std::string& path);
+  /// Each worker lists its own copy, which may lie at another path. `boxes` is as in `list_data`.
+  const Listing& listing(std::string_view role, const std::string& path, bool boxes);
 
  private:
   Fleet& fleet_;

@@ -3,10 +3,15 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include <fmt/ranges.h>
+#include <yaml-cpp/yaml.h>
 #include "bitflock/base/activity.h"
 #include "bitflock/base/digest.h"
+#include "bitflock/base/text.h"
+#include "bitflock/graph/flow.h"
 #include "bitflock/graph/onnx_file.h"
 #include "bitflock/passes/passes.h"
+#include "bitflock/zoo/darknet.h"
 #include "bitflock/zoo/zoo.h"
 
 namespace bitflock {
@@ -16,9 +21,21 @@ constexpr const char* kFormat = "1";
 constexpr const char* kFormatKey = "bitflock.format";
 constexpr const char* kClassesKey = "bitflock.classes";
 constexpr const char* kTarget = "quant.target";
-constexpr std::array kStoredSettings = {
-    "task",      "data.mean",   "data.std",        "data.channels",
-    "data.size", "data.resize", "data.crop_ratio", kTarget};
+constexpr std::array kStoredSettings = {"task",
+                                        "data.mean",
+                                        "data.std",
+                                        "data.channels",
+                                        "data.size",
+                                        "data.resize",
+                                        "data.crop_ratio",
+                                        "data.white",
+                                        kTarget,
+                                        "detect.head",
+                                        "detect.anchors",
+                                        "detect.grid_scale",
+                                        "detect.class_ids",
+                                        "detect.tile",
+                                        "detect.tile_above"};
 
 std::string metadata_key(const char* setting) { return fmt::format("bitflock.{}", setting); }
 
@@ -34,6 +51,22 @@ Facts facts_of(const std::string& bytes) {
   return facts;
 }
 
+std::string onnx_bytes_of(const std::string& path) {
+  return is_darknet_file(path) ? serialize_onnx(read_darknet(path)) : read_onnx_bytes(path);
+}
+
+// Ultralytics writes Python's spelling of a dict or a list, which is YAML too. It is only a hint.
+template <class Value>
+std::optional<Value> foreign_metadata(const Graph& graph, const char* key) {
+  const auto found = graph.metadata.find(key);
+  if (found == graph.metadata.end()) return std::nullopt;
+  try {
+    return YAML::Load(found->second).as<Value>();
+  } catch (const YAML::Exception&) {
+    return std::nullopt;
+  }
+}
+
 }  // namespace
 
 ModelFile read_model(const std::string& path, Fleet& fleet) {
@@ -41,8 +74,8 @@ ModelFile read_model(const std::string& path, Fleet& fleet) {
     throw InputError("{} has no weights yet; run 'bitflock train' on it first", path);
   set_activity("reading the model");
   std::optional<std::string> own;
-  if (exists_here(path)) own = read_onnx_bytes(path);
-  const std::string bytes = fleet.once([&] { return own ? *own : read_onnx_bytes(path); });
+  if (exists_here(path)) own = onnx_bytes_of(path);
+  const std::string bytes = fleet.once([&] { return own ? *own : onnx_bytes_of(path); });
   fleet.require_same("the model", [&] { return facts_of(own.value_or(bytes)); });
   return {parse_onnx(bytes, path), std::ssize(bytes), facts_of(bytes)};
 }
@@ -56,6 +89,18 @@ ModelFile load_model(const std::string& path, Fleet& fleet) {
   }
   file.graph = import_graph(std::move(file.graph), path);
   return file;
+}
+
+void require_trained(const Graph& graph, const Job& job) {
+  const auto found = graph.metadata.find(kTrainedLayersKey);
+  if (found == graph.metadata.end() || job.command == "train") return;
+  throw InputError(
+      "model '{}' has {}; put its whole .weights file beside it, or run 'bitflock train' on it "
+      "first",
+      job.model,
+      found->second == "0"
+          ? "no weights"
+          : fmt::format("weights for only its first {} convolutions", found->second));
 }
 
 bool is_quantized(const Graph& graph) {
@@ -73,11 +118,22 @@ void fill_from_metadata(Settings& settings, const Graph& graph) {
     }
   }
   settings.fill(kTarget, "onnxruntime");
+  const Ints size = foreign_metadata<Ints>(graph, "imgsz").value_or(Ints{});
+  const auto& shape = main_input(graph).shape;
+  if (size.size() == 2 && shape && shape->size() == 4 && (*shape)[2].size < 0)
+    settings.fill("data.size", fmt::format("[{},{}]", size[0], size[1]));
 }
 
 Names classes_in_metadata(const Graph& graph) {
   const auto found = graph.metadata.find(kClassesKey);
-  if (found == graph.metadata.end()) return {};
+  if (found == graph.metadata.end()) {
+    Names names = foreign_metadata<Names>(graph, "names").value_or(Names{});
+    using Numbered = std::map<std::int64_t, std::string>;
+    for (const auto& [number, name] :
+         foreign_metadata<Numbered>(graph, "names").value_or(Numbered{}))
+      names.push_back(as_utf8(name));
+    return names;
+  }
   try {
     return nlohmann::json::parse(found->second).get<Names>();
   } catch (const nlohmann::json::exception&) {
@@ -86,7 +142,16 @@ Names classes_in_metadata(const Graph& graph) {
 }
 
 void write_classes(Graph& graph, const Names& classes) {
-  if (!classes.empty()) graph.metadata[kClassesKey] = nlohmann::json(classes).dump();
+  if (classes.empty()) return;
+  graph.metadata[kClassesKey] = nlohmann::json(classes).dump();
+  // Ultralytics' own tools go by this one.
+  const auto theirs = graph.metadata.find("names");
+  if (theirs == graph.metadata.end() || classes_in_metadata({.metadata = {*theirs}}) == classes)
+    return;
+  Names entries;
+  for (const std::string& name : classes)
+    entries.push_back(fmt::format("{}: {}", entries.size(), nlohmann::json(name).dump()));
+  theirs->second = fmt::format("{{{}}}", fmt::join(entries, ", "));
 }
 
 void write_target(Graph& graph, const Settings& settings) {
@@ -95,6 +160,7 @@ void write_target(Graph& graph, const Settings& settings) {
 
 void write_metadata(Graph& graph, const Settings& settings, const Names& classes) {
   graph.metadata[kFormatKey] = std::string(kFormat);
+  graph.metadata.erase(kTrainedLayersKey);
   for (const char* setting : kStoredSettings) {
     if (!settings.has(setting) || setting == kTarget) continue;
     // Distilling says how this run trained, not what the model is for.

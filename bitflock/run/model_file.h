@@ -7,6 +7,7 @@
 #include "bitflock/base/settings.h"
 #include "bitflock/fleet/fleet.h"
 #include "bitflock/graph/graph.h"
+#include "bitflock/run/job.h"
 
 namespace bitflock {
 
@@ -20,6 +21,9 @@ struct ModelFile {
 ModelFile read_model(const std::string& path, Fleet& fleet);
 /// Its working graph.
 ModelFile load_model(const std::string& path, Fleet& fleet);
+
+/// Refuses a Darknet model that lacks weights, unless the job is to train it.
+void require_trained(const Graph& graph, const Job& job);
 
 bool is_quantized(const Graph& graph);
 

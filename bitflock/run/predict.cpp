@@ -10,7 +10,9 @@
 #include "bitflock/graph/flow.h"
 #include "bitflock/passes/passes.h"
 #include "bitflock/run/commands.h"
+#include "bitflock/run/detector.h"
 #include "bitflock/run/model_file.h"
+#include "bitflock/run/predict_boxes.h"
 #include "bitflock/run/report.h"
 #include "bitflock/run/subject.h"
 #include "bitflock/train/sweep.h"
@@ -138,11 +140,17 @@ std::string predict_images(const Job& job, const Names& inputs, Graph graph, Arr
                            Fleet& fleet, Progress& progress) {
   Settings settings = job.settings;
   const Subject subject = Subject::open(std::move(graph), settings, fleet);
+  const Names files = find_images(inputs, fleet);
+  if (subject.head) {
+    note_guesses(subject, job.settings, settings, progress);
+    settings.fill("detect.confidence", "0.25");
+    fill_class_ids(subject, settings);
+    return predict_boxes(subject, settings, files, job.out, fleet, progress);
+  }
   const std::unique_ptr<Task> task =
       settings.text("task") == "distill" ? nullptr : subject.task(settings);
   const FixedModel model(subject.model, fleet.lanes(),
                          task ? Names{} : subject.model.graph.output_names());
-  const Names files = find_images(inputs, fleet);
   fleet.once([&] { make_output_folder(job.out); });
 
   Json predictions = Json::array();
@@ -156,8 +164,8 @@ std::string predict_images(const Job& job, const Names& inputs, Graph graph, Arr
         "{}: {} ({:.1f}%)\n", *file, image["name"].get<std::string>(),
         image["probability"].is_number() ? 100 * image["probability"].get<double>() : NAN);
   };
-  const PlainSlices slices{Samples(image_files(FileList(files)), {}), subject.how,
-                           settings.integer("train.slice")};
+  const PlainSlices slices{Samples(image_files(FileList(files), ReadingOptions::of(settings)), {}),
+                           subject.how, settings.integer("train.slice")};
   sweep_samples(slices, fleet, progress, "predicting", [&](const Batch<Slice>& batch) {
     const auto results = fleet.gather(batch, [&](const Slice& slice) {
       return Json::to_msgpack(predict_slice(slice, model, subject.model.graph, task.get()));
@@ -173,7 +181,7 @@ std::string predict_images(const Job& job, const Names& inputs, Graph graph, Arr
   });
   return fleet.once([&] {
     if (predictions.empty()) return lines;
-    const fs::path path = fs::path(job.out) / "predictions.json";
+    const fs::path path = fs::path(job.out) / kPredictionsFile;
     write_file(path, json_text({{"format", 1}, {"predictions", predictions}}));
     return fmt::format("{}wrote {}\n", lines, path.string());
   });
@@ -183,6 +191,7 @@ std::string predict_images(const Job& job, const Names& inputs, Graph graph, Arr
 
 std::string run_predict(const Job& job, Fleet& fleet, Progress& progress) {
   const Graph graph = fold_batch_norm(load_model(job.model, fleet).graph);
+  require_trained(graph, job);
   Names arrays;
   Names images;
   for (const std::string& input : job.inputs)

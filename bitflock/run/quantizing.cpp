@@ -16,8 +16,9 @@ Model folded_model(const Workspace& work) {
 
 PlainSlices drawn_slices(const Workspace& work, std::int64_t count) {
   const Samples& samples = work.data.training.size() > 0 ? work.data.training : work.data.scoring;
-  return work.slices(
-      samples.draw(count, Key(work.job.settings.integer("seed")).with(Purpose::subset)).first);
+  return work.slices(work.subject.views_of(samples, work.job.settings)
+                         .draw(count, Key(work.job.settings.integer("seed")).with(Purpose::subset))
+                         .first);
 }
 
 void check_precisions(const Workspace& work) {

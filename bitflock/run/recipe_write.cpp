@@ -76,7 +76,7 @@ std::string Recipe::text() const {
     });
     // Shared, train.head would reach only the first stage that trains.
     (is_shared && (spec.key != "train.head" || stages.size() == 1 ||
-                   stages.front().settings.text(spec.key) == "keep")
+                   stages.front().settings.find(spec.key) != Settings::Value("new"))
          ? shared
          : differing)
         .push_back(&spec);

@@ -6,7 +6,11 @@
 namespace bitflock {
 namespace {
 
+constexpr const char* kClasses = "classes";
+
 bool is_count(const std::string& name) { return name == "images"; }
+
+bool is_of_class(const std::string& name) { return name.find(kOfClass) != std::string::npos; }
 
 std::string label_of(const std::string& name) {
   if (is_count(name)) return name;
@@ -25,7 +29,8 @@ std::string before_and_after_table(const Outcome& outcome) {
   };
   std::string table = row("", "before", "after");
   for (const auto& [name, value] : outcome.metrics) {
-    table += row(label_of(name), cell(outcome.baseline, name), cell(outcome.metrics, name));
+    if (!is_of_class(name))
+      table += row(label_of(name), cell(outcome.baseline, name), cell(outcome.metrics, name));
   }
   return table + row("size (bytes)", outcome.baseline_size_bytes, outcome.size_bytes);
 }
@@ -43,8 +48,16 @@ Json figures_of(const Outcome& outcome) {
 
 Metrics metrics_in(const Json& json) {
   Metrics metrics;
-  for (const auto& item : json.items())
-    metrics.emplace_back(item.key(), item.value().is_number() ? item.value().get<double>() : NAN);
+  const auto add = [&](const Json& figures, const std::string& suffix) {
+    for (const auto& item : figures.items()) {
+      if (item.key() != kClasses)
+        metrics.emplace_back(item.key() + suffix,
+                             item.value().is_number() ? item.value().get<double>() : NAN);
+    }
+  };
+  add(json, "");
+  const Json classes = json.value(kClasses, Json::object());
+  for (const auto& item : classes.items()) add(item.value(), kOfClass + item.key());
   return metrics;
 }
 
@@ -52,8 +65,14 @@ Metrics metrics_in(const Json& json) {
 
 Json to_json(const Metrics& metrics) {
   Json json = Json::object();
-  for (const auto& [name, value] : metrics)
-    json[name] = is_count(name) ? Json(static_cast<std::int64_t>(value)) : Json(value);
+  Json classes = Json::object();
+  for (const auto& [name, value] : metrics) {
+    const std::size_t mark = name.find(kOfClass);
+    Json& place =
+        is_of_class(name) ? classes[name.substr(mark + 1)][name.substr(0, mark)] : json[name];
+    place = is_count(name) ? Json(static_cast<std::int64_t>(value)) : Json(value);
+  }
+  if (!classes.empty()) json[kClasses] = classes;
   return json;
 }
 
@@ -63,8 +82,20 @@ std::string json_text(const Json& json) {
 
 std::string metrics_table(const Metrics& metrics) {
   std::string table;
-  for (const auto& [name, value] : metrics)
-    table += fmt::format("{:<14}{:>12}\n", label_of(name), cell(metrics, name));
+  for (const auto& [name, value] : metrics) {
+    if (!is_of_class(name))
+      table += fmt::format("{:<14}{:>12}\n", label_of(name), cell(metrics, name));
+  }
+  const Json classes = to_json(metrics).value(kClasses, Json::object());
+  if (classes.empty()) return table;
+  table += fmt::format("\n{:<26}", "class");
+  for (const auto& figure : classes.front().items())
+    table += fmt::format("{:>12}", label_of(figure.key()));
+  for (const auto& item : classes.items()) {
+    table += fmt::format("\n{:<26}", item.key());
+    for (const Json& figure : item.value()) table += fmt::format("{:>12.2f}", figure.get<double>());
+  }
+  table += "\n";
   return table;
 }
 

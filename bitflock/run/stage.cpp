@@ -7,6 +7,7 @@
 #include "bitflock/run/quantizing.h"
 #include "bitflock/train/evaluate.h"
 #include "bitflock/train/sweep.h"
+#include "bitflock/zoo/darknet.h"
 #include "bitflock/zoo/zoo.h"
 
 namespace bitflock {
@@ -86,11 +87,15 @@ void Stage::plan_calibration() {
     throw InputError(
         "quant.max_drop needs a metric in points, which task distill lacks; 'bitflock inspect "
         "--data' ranks the layers for quant.layers");
+  if (work_.subject.head && !work_.data.scoring.labelled())
+    throw InputError("quant.max_drop needs labelled boxes to score a detector on");
   work_.require_images_to_score();
 }
 
 void Stage::plan_float_training() {
-  const bool from_zoo = !follows_another_ && work_.job.model.starts_with(kZooPrefix);
+  const auto trained = input().graph.metadata.find(kTrainedLayersKey);
+  const bool from_zoo = (!follows_another_ && work_.job.model.starts_with(kZooPrefix)) ||
+                        (trained != input().graph.metadata.end() && trained->second == "0");
   Training& training =
       plan(from_zoo ? Start::scratch : Start::pretrained, work_.teacher.value_or(input()));
   if (training.teacher && !work_.teacher && (from_zoo || !work_.new_weights.empty())) {
@@ -104,7 +109,7 @@ void Stage::plan_float_training() {
   training.student = {live, for_training(input().runtime)};
   training.trainable = trainable_weights(live, frozen);
   for (Trainable& trainable : training.trainable) {
-    if (std::ranges::count(work_.new_weights, trainable.name) > 0)
+    if (std::ranges::count(work_.new_weights, trainable.name) > 0 && !work_.subject.head)
       trainable.rate_factor = kNewHeadRate;
   }
 }
@@ -137,7 +142,8 @@ Training& Stage::plan(Start from, const Model& teacher) {
     if (judged.size() == 0) throw InputError("train.keep=best needs at least two training images");
   }
   Training& training = training_.emplace(
-      plan_training(from, work_.job.settings, work_.data.training, work_.subject.how));
+      plan_training(from, work_.job.settings,
+                    work_.subject.views_of(work_.data.training, settings()), work_.subject.how));
   if (training.teacher_share > 0)
     training.teacher = {fold_batch_norm(teacher.graph), for_training(teacher.runtime)};
   note_missing_formats(from);
@@ -180,7 +186,8 @@ void Stage::check_images(Progress& progress) {
   };
   // A large training set would delay the start too much, and shows its faults within one epoch.
   constexpr std::int64_t kQuicklyChecked = 1000;
-  if (!follows_another_ && work_.data.training.size() <= kQuicklyChecked)
+  if (!follows_another_ && work_.data.training.size() <= kQuicklyChecked &&
+      work_.slices(work_.data.training).samples.size() <= kQuicklyChecked)
     check(work_.data.training, "checking training images");
   check(work_.data.scoring, "checking images to score");
 }

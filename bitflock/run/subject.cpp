@@ -3,9 +3,12 @@
 #include <fmt/ranges.h>
 
 #include "bitflock/base/activity.h"
+#include "bitflock/data/boxes/labels.h"
 #include "bitflock/graph/flow.h"
 #include "bitflock/run/model_file.h"
+#include "bitflock/tasks/detect/recognition.h"
 #include "bitflock/tasks/tasks.h"
+#include "bitflock/zoo/darknet.h"
 
 namespace bitflock {
 namespace {
@@ -80,6 +83,49 @@ Preprocessing preprocessing_for(const Graph& graph, Settings& settings) {
   return how;
 }
 
+// A Darknet model takes any size until one is chosen.
+void fix_input_size(Graph& graph, const Settings& settings) {
+  const auto step = graph.metadata.extract(kSizeStepKey);
+  if (!step || !graph.inputs[0].shape || graph.inputs[0].shape->size() != 4) return;
+  const Ints size = settings.list<std::int64_t>("data.size");
+  const std::int64_t multiple =
+      std::max<std::int64_t>(1, whole_number_in(step.mapped()).value_or(1));
+  if (size.front() % multiple != 0 || size.back() % multiple != 0)
+    throw InputError("data.size={} does not fit the model, whose sides are multiples of {}",
+                     settings.spelled("data.size"), multiple);
+  std::vector<Dimension>& shape = *graph.inputs[0].shape;
+  shape[2] = {size.front()};
+  shape[3] = {size.back()};
+}
+
+// Outputs of a fixed size say so, which they may not do yet, or no longer rightly.
+void declare_outputs(Graph& graph, const Tensors& outputs) {
+  const auto& input = main_input(graph).shape;
+  const bool is_fixed = input && input->size() == 4 && (*input)[2].size > 0;
+  const Names names = network_outputs(graph);
+  for (Port& port : graph.outputs) {
+    const std::size_t index = std::ranges::find(names, port.name) - names.begin();
+    if (index == names.size() || !port.shape || std::ssize(*port.shape) != outputs[index].dim())
+      continue;
+    for (std::int64_t axis = 1; axis < outputs[index].dim(); ++axis) {
+      Dimension& declared = (*port.shape)[axis];
+      if (declared.size > 0 || (is_fixed && declared.name.empty()))
+        declared = {outputs[index].size(axis)};
+    }
+  }
+}
+
+// What YOLO models are trained with; YOLOX takes OpenCV's pixels as they are.
+void fill_for_detector(const Graph& graph, Settings& settings) {
+  const bool is_yolox = settings.text("detect.head") == "yolox";
+  if (is_yolox && image_port(graph).channels != 1) settings.fill("data.channels", "bgr");
+  settings.fill("data.mean", "0");
+  settings.fill("data.std", is_yolox || main_input(graph).type == at::kByte
+                                ? fmt::format("{}", 1.0 / 255)
+                                : "1");
+  settings.fill("data.resize", "letterbox");
+}
+
 // These follow from the model and the device. A count of cores or workers would change the result.
 void fill_batch_sizes(std::int64_t pixels, at::Device device, Settings& settings) {
   struct Sizes {
@@ -90,9 +136,10 @@ void fill_batch_sizes(std::int64_t pixels, at::Device device, Settings& settings
   };
   static constexpr std::array<Sizes, 3> kSizes = {
       {{64, 64, 16, 256}, {320, 32, 8, 32}, {0, 32, 2, 8}}};
-  const Sizes sizes = *std::find_if(kSizes.begin(), kSizes.end() - 1, [&](const Sizes& row) {
-    return pixels <= row.side * row.side;
-  });
+  Sizes sizes = *std::find_if(kSizes.begin(), kSizes.end() - 1,
+                              [&](const Sizes& row) { return pixels <= row.side * row.side; });
+  if (settings.text("task") == "detect")
+    sizes = {0, 16, std::min<std::int64_t>(sizes.slice, 4), sizes.largest_gpu_slice};
   settings.fill("train.batch", std::to_string(sizes.batch));
   // A GPU is quicker on large slices, but a batch should still have work for four.
   const std::int64_t on_gpu =
@@ -124,24 +171,51 @@ Runtime runtime_for(Settings& settings, Fleet& fleet) {
 
 Subject Subject::open(Graph graph, Settings& settings, Fleet& fleet, const ArraySamples* arrays) {
   set_activity("trying the model");
+  if (settings.has("detect.tile"))
+    settings.fill("detect.tile_above", std::to_string(settings.integer("detect.tile") * 3 / 2));
   fill_from_metadata(settings, graph);
+  fix_input_size(graph, settings);
   Subject subject;
+  // The defaults of preprocessing depend on what the model turns out to be.
+  if (Settings provisional = settings; arrays == nullptr)
+    subject.how = preprocessing_for(graph, provisional);
+  subject.example = arrays == nullptr ? Tensors{blank_input(subject.how, 1)} : arrays->load({0});
+  subject.model = probed(std::move(graph), runtime_for(settings, fleet), subject.example, fleet);
+  const Tensors outputs = FixedModel(subject.model, fleet.lanes())(subject.example);
+  subject.classes = classes_in_metadata(subject.model.graph);
+  subject.class_count = bitflock::class_count(outputs);
+  const bool must_detect = settings.find("task") == Settings::Value("detect");
+  if (arrays == nullptr && (must_detect || settings.has("detect.head") || !subject.class_count)) {
+    subject.head = recognise_head(
+        {subject.model.graph, outputs, subject.how.size(), std::ssize(subject.classes)}, settings);
+  }
+  if (subject.head) {
+    subject.class_count.reset();
+    declare_outputs(subject.model.graph, outputs);
+    fill_for_detector(subject.model.graph, settings);
+    settings.fill("task", "detect");
+  }
+  if (std::ssize(subject.classes) != (subject.head ? subject.head->classes : subject.class_count))
+    subject.classes.clear();
+  settings.fill("task", subject.class_count ? "classify" : "distill");
+  if (settings.text("task") != "detect") subject.head.reset();
+  if (must_detect && !subject.head) {
+    throw InputError(
+        "task detect needs images, and a YOLO head that can be decoded; name it with detect.head, "
+        "or use task=distill");
+  }
   if (arrays == nullptr) {
-    subject.how = preprocessing_for(graph, settings);
-    subject.example = {blank_input(subject.how, 1)};
+    subject.how = preprocessing_for(subject.model.graph, settings);
     fill_batch_sizes(subject.how.height * subject.how.width, fleet.device(), settings);
   } else {
-    subject.example = arrays->load({0});
     if (!arrays->are_alike()) settings.fill("train.slice", "1");
     fill_batch_sizes(std::ranges::max(subject.example, {}, &at::Tensor::numel).numel() / 3,
                      fleet.device(), settings);
   }
-  subject.model = probed(std::move(graph), runtime_for(settings, fleet), subject.example, fleet);
-  subject.class_count =
-      bitflock::class_count(FixedModel(subject.model, fleet.lanes())(subject.example));
-  subject.classes = classes_in_metadata(subject.model.graph);
-  if (std::ssize(subject.classes) != subject.class_count) subject.classes.clear();
-  settings.fill("task", subject.class_count ? "classify" : "distill");
+  if (subject.head) {
+    settings.fill("detect.tile", std::to_string(subject.how.size().longest()));
+    settings.fill("detect.tile_above", "0");
+  }
   if (settings.text("task") == "classify" && !subject.class_count) {
     const Port& output = subject.model.graph.outputs.front();
     throw InputError(
@@ -169,7 +243,12 @@ Model Subject::counterpart(Graph graph, const std::string& name, Fleet& fleet) c
   }
 }
 
+Samples Subject::views_of(const Samples& samples, const Settings& settings) const {
+  return head ? samples.cut(Tiling::of(settings, how.size())) : samples;
+}
+
 std::unique_ptr<Task> Subject::task(const Settings& settings) const {
+  if (head) return detect_task(*head, classes, Thresholds::of(settings));
   return settings.text("task") == "classify" ? classify_task(classes) : distill_task();
 }
 

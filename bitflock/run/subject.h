@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "bitflock/fleet/fleet.h"
+#include "bitflock/tasks/detect/head.h"
 #include "bitflock/train/task.h"
 
 namespace bitflock {
@@ -14,6 +15,7 @@ struct Subject {
   Preprocessing how{};                      // of images
   Tensors example;                          // one sample, as a slice holds it
   std::optional<std::int64_t> class_count;  // if it is a classifier
+  std::optional<Head> head;                 // if the task is detect
   Names classes;                            // empty if their names are unknown
 
   /// Fills the settings that derive from the model, and tries it on an image, or on the first
@@ -23,6 +25,9 @@ struct Subject {
 
   /// Another graph, such as a teacher, that must take and give the same as this one.
   [[nodiscard]] Model counterpart(Graph graph, const std::string& name, Fleet& fleet) const;
+
+  /// A detector's samples cut into its tiles; others as they are.
+  [[nodiscard]] Samples views_of(const Samples& samples, const Settings& settings) const;
 
   [[nodiscard]] std::unique_ptr<Task> task(const Settings& settings) const;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 namespace bitflock {
 namespace {
@@ -26,7 +27,7 @@ std::int64_t fill_length(Start start, Settings& settings, std::int64_t steps_per
                   std::to_string(std::clamp<std::int64_t>(3 * steps_per_epoch, 150, 2000)));
   }
   if (settings.has("train.steps")) return settings.integer("train.steps");
-  settings.fill("train.epochs", "10");
+  settings.fill("train.epochs", settings.text("task") == "detect" ? "100" : "10");
   return settings.integer("train.epochs") * steps_per_epoch;
 }
 
@@ -37,13 +38,26 @@ double fill_teacher_share(Start start, Settings& settings, const Samples& sample
   const double share = settings.real("train.distill");
   if (share < 1 && !samples.labelled()) {
     throw InputError(
-        "training with train.distill={} needs labels, and {}; use one folder for each class, or "
-        "train.distill=1",
-        share,
+        "training with train.distill={} needs labels, and {}; use {}, or train.distill=1", share,
         settings.text("task") == "distill" ? "task distill reads none"
-                                           : "the training images have none");
+                                           : "the training images have none",
+        settings.text("task") == "detect" ? "boxes in YOLO, COCO, Pascal VOC or xView form"
+                                          : "one folder for each class");
   }
   return share;
+}
+
+void fill_for_task(Start start, Settings& settings, const Samples& samples) {
+  const bool detects = settings.text("task") == "detect";
+  if (detects && start == Start::pretrained && settings.text("train.optimizer") == "adamw")
+    settings.fill("train.lr", "0.002");
+  settings.fill("data.augment", detects ? "[mosaic,affine,flip,color]" : "[crop,flip]");
+  settings.fill("train.layerwise", detects ? "1" : "0");
+  settings.fill("train.average", detects && start != Start::quantized ? "0.999" : "0");
+  if (Augmentation::of(settings).mosaic && settings.text("task") == "classify")
+    throw InputError("data.augment has mosaic, which would mix the classes of task classify");
+  if (settings.text("train.sampling") == "balanced" && !samples.has_objects())
+    throw InputError("train.sampling=balanced needs a detector and labelled boxes");
 }
 
 }  // namespace
@@ -56,6 +70,7 @@ void fill_rate_for_bits(Settings& settings, int bits) {
 
 Training plan_training(Start start, Settings& settings, const Samples& samples,
                        const Preprocessing& how) {
+  fill_for_task(start, settings, samples);
   const Defaults& defaults = (settings.text("train.optimizer") == "adamw" ? kAdamW : kSgd)
                                  .at(static_cast<std::size_t>(start));
   settings.fill("train.lr", defaults.rate);
@@ -72,7 +87,15 @@ Training plan_training(Start start, Settings& settings, const Samples& samples,
   const bool repeats_images = steps > batches.steps_per_epoch();
   batches.samples =
       samples.quickened(how, repeats_images ? settings.integer("data.cache") << 20U : 0);
+  if (settings.text("train.sampling") == "balanced")
+    batches.balance = std::make_shared<ClassBalance>(samples);
+  // The last steps show images as the model will meet them.
+  constexpr double kMosaicShare = 0.85;
+  batches.mosaic_steps = std::llround(std::ceil(kMosaicShare * static_cast<double>(steps)));
   return {.teacher_share = teacher_share,
+          .layerwise = settings.real("train.layerwise"),
+          // An average of quantized weights would break their target's rules.
+          .average = start == Start::quantized ? 0 : settings.real("train.average"),
           .batches = batches,
           .optimizer = OptimizerOptions::of(settings),
           .schedule = Schedule::of(settings, steps),

@@ -1,6 +1,8 @@
 #include "bitflock/run/workspace.h"
 
 #include "bitflock/graph/onnx_file.h"
+#include "bitflock/run/box_classes.h"
+#include "bitflock/run/detector.h"
 #include "bitflock/tasks/tasks.h"
 #include "bitflock/train/evaluate.h"
 #include "bitflock/zoo/zoo.h"
@@ -59,6 +61,34 @@ ModelFile build_for_data(Job& job, const Listing& listing, Fleet& fleet) {
   return {graph, std::ssize(serialize_onnx(graph))};
 }
 
+ModelFile build_detector_for_data(Job& job, const Listing& listing) {
+  if (!listing.box_error.empty()) throw InputError("{}", listing.box_error);
+  const BoxClasses* classes = classes_of(listing);
+  if (classes == nullptr || classes->names.empty())
+    throw InputError(
+        "training a detector needs labelled boxes, but '{}' has none in YOLO, COCO, Pascal VOC or "
+        "xView form",
+        job.data);
+  job.settings.fill("data.size", "416");
+  job.settings.fill("data.channels", "rgb");
+  const auto size = job.settings.list<std::int64_t>("data.size");
+  const Graph graph =
+      build_zoo_model(job.model.substr(kZooPrefix.size()),
+                      {job.settings.text("data.channels") == "gray" ? 1 : 3, size.front(),
+                       size.back(), std::ssize(classes->names), initial_key(job)});
+  return {graph, std::ssize(serialize_onnx(graph))};
+}
+
+// As far as shows before it runs. A classifier's folders are then not searched for boxes.
+bool is_classifier(const Graph& graph, const Settings& settings) {
+  if (settings.find("task") == Settings::Value("classify")) return true;
+  if (graph.outputs.size() != 1 || !graph.outputs[0].shape || graph.outputs[0].shape->empty())
+    return false;
+  const std::vector<Dimension>& shape = *graph.outputs[0].shape;
+  return std::count_if(shape.begin() + 1, shape.end(),
+                       [](const Dimension& axis) { return axis.size != 1; }) <= 1;
+}
+
 std::string preprocessing_text(const Settings& settings) {
   return fmt::format("{} {}, mean {}, std {}", settings.spelled("data.size"),
                      settings.text("data.channels"), settings.spelled("data.mean"),
@@ -71,7 +101,8 @@ Workspace Workspace::open(Job job, bool trains, Inputs& inputs, Progress& progre
                           const std::optional<ModelFile>& earlier) {
   Fleet& fleet = inputs.fleet();
   const bool from_zoo = !earlier && job.command == "train" && job.model.starts_with(kZooPrefix);
-  const bool new_head = job.settings.text("train.head") == "new" && !from_zoo;
+  const Settings given = job.settings;
+  const bool new_head = given.find("train.head") == Settings::Value("new") && !from_zoo;
   if (new_head && job.command != "train") {
     throw InputError(
         "train.head=new works only with 'bitflock train'; run that first, and {} on its model",
@@ -79,11 +110,15 @@ Workspace Workspace::open(Job job, bool trains, Inputs& inputs, Progress& progre
   }
   ModelFile file = earlier.value_or(ModelFile{});
   if (!earlier && !from_zoo) file = inputs.model("model", job.model);
-  const Listing listing = list_job_data(job, inputs, progress);
-  if (from_zoo) file = build_for_data(job, listing, fleet);
+  require_trained(file.graph, job);
+  const bool boxes = from_zoo ? zoo_model_detects(job.model.substr(kZooPrefix.size()))
+                              : !is_classifier(file.graph, given);
+  const Listing listing = list_job_data(job, boxes, inputs, progress);
+  if (from_zoo)
+    file = boxes ? build_detector_for_data(job, listing) : build_for_data(job, listing, fleet);
 
   Workspace work{.size_bytes = file.size_bytes};
-  if (new_head) {
+  if (new_head && classes_of(listing) == nullptr && listing.box_error.empty()) {
     const Names classes = labelled_dataset(listing, job, file.graph).classes;
     work.new_weights = replace_head(file.graph, std::ssize(classes), initial_key(job));
     write_classes(file.graph, classes);
@@ -98,17 +133,26 @@ Workspace Workspace::open(Job job, bool trains, Inputs& inputs, Progress& progre
   }
   work.subject =
       Subject::open(std::move(file.graph), job.settings, fleet, arrays ? &*arrays : nullptr);
-  work.data =
-      choose_samples(dataset_for(work.subject, listing, job, progress), job, trains, progress);
-  work.task = work.subject.task(job.settings);
-  if (job.settings.has("train.teacher")) {
-    const std::string path = job.settings.text("train.teacher");
+  work.job = std::move(job);
+  Settings& settings = work.job.settings;
+  if (work.subject.head) {
+    open_detection(work, listing, given, trains, fleet, progress);
+  } else {
+    if (new_head && work.new_weights.empty())
+      throw InputError(
+          "train.head=new needs a classifier, or a detector whose head can be decoded");
+    settings.fill("train.head", "keep");
+    work.data = choose_samples(dataset_for(work.subject, listing, work.job, progress), work.job,
+                               trains, progress);
+  }
+  work.task = work.subject.task(settings);
+  if (settings.has("train.teacher")) {
+    const std::string path = settings.text("train.teacher");
     work.teacher = work.subject.counterpart(inputs.model("train.teacher", path).graph, path, fleet);
   }
-  progress.note(fmt::format(
-      "input: {}; {}", listing.arrays ? "arrays, as they are" : preprocessing_text(job.settings),
-      fleet.describe()));
-  work.job = std::move(job);
+  progress.note(fmt::format("input: {}; {}",
+                            listing.arrays ? "arrays, as they are" : preprocessing_text(settings),
+                            fleet.describe()));
   return work;
 }
 

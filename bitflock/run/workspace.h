@@ -28,8 +28,9 @@ struct Workspace {
                               Fleet& fleet, Progress& progress) const;
   void require_images_to_score() const;
 
-  [[nodiscard]] PlainSlices slices(Samples samples) const {
-    return {std::move(samples), subject.how, job.settings.integer("train.slice")};
+  [[nodiscard]] PlainSlices slices(const Samples& samples) const {
+    return {subject.views_of(samples, job.settings), subject.how,
+            job.settings.integer("train.slice")};
   }
 };
 

@@ -1,8 +1,8 @@
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/scalar_tensor.h>
 
 #include "bitflock/graph/flow.h"
 #include "bitflock/tasks/tasks.h"
+#include "bitflock/train/features.h"
 
 namespace bitflock {
 namespace {
@@ -21,14 +21,7 @@ class Distill : public Task {
   // Each output's error relative to its power, so that small outputs count as much as large ones.
   [[nodiscard]] at::Tensor teacher_loss(const Tensors& tensors,
                                         const Tensors& teachers) const override {
-    constexpr double kSilent = 1e-12;
-    at::Tensor loss = at::scalar_tensor(0, tensors[0].device());
-    for (std::size_t i = 0; i < tensors.size(); ++i) {
-      if (!tensors[i].is_floating_point()) continue;
-      const at::Tensor noise = (tensors[i] - teachers[i]).square().mean();
-      loss = loss + noise / (teachers[i].square().mean() + kSilent) * tensors[i].size(0);
-    }
-    return loss;
+    return relative_error(tensors, teachers) * static_cast<double>(tensors.size());
   }
 
   [[nodiscard]] Tally tally(const Tensors& /*outputs*/, const Tensors& /*reference*/,
@@ -36,10 +29,6 @@ class Distill : public Task {
     return {};
   }
   [[nodiscard]] Metrics metrics(const Tally& /*total*/) const override { return {}; }
-  [[nodiscard]] std::vector<std::string> describe(const Graph& /*graph*/,
-                                                  const Tensors& /*outputs*/) const override {
-    return {};
-  }
 };
 
 }  // namespace

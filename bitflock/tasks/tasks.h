@@ -4,12 +4,16 @@
 #include <optional>
 
 #include "bitflock/base/random.h"
+#include "bitflock/tasks/detect/suppression.h"
 #include "bitflock/train/task.h"
 
 namespace bitflock {
 
 /// One score for each class. `classes` may be empty if their names are unknown.
 std::unique_ptr<Task> classify_task(Names classes);
+
+/// Boxes and their classes. `classes` may be empty.
+std::unique_ptr<Task> detect_task(Head head, Names classes, Thresholds thresholds);
 
 /// Any model, without labels: all that counts is staying close to the float model's outputs.
 std::unique_ptr<Task> distill_task();

@@ -10,34 +10,47 @@
 namespace bitflock {
 namespace {
 
-// Each model's tally is the task's, followed by these.
-enum Common : std::uint8_t { kImages, kSignal, kNoise, kCommonCount };
-
-void append_tally(Tally& all, const Task& task, const Tensors& outputs, const Tensors& reference,
-                  const Slice& slice) {
-  const Tally own = task.tally(outputs, reference, slice);
+// One model's results on some images.
+struct Account {
+  double images = 0;
   double signal = 0;
   double noise = 0;
-  for (std::size_t i = 0; i < reference.size(); ++i) {
-    const at::Tensor exact = reference[i].to(at::kDouble);
-    signal += exact.square().sum().item<double>();
-    noise += (outputs[i].to(at::kDouble) - exact).square().sum().item<double>();
-  }
-  all.insert(all.end(), own.begin(), own.end());
-  all.insert(all.end(), {static_cast<double>(slice.size()), signal, noise});
-}
+  Tally own;
 
-Metrics metrics_of(std::span<const double> tally, const Task& task, bool compared) {
-  const auto common = tally.last(kCommonCount);
-  Metrics metrics = task.metrics({tally.begin(), tally.end() - kCommonCount});
-  if (compared) {
-    constexpr double kFloor = 1e-30;  // keeps the ratio finite for equal or all-zero outputs
-    metrics.emplace_back("sqnr",
-                         10 * std::log10((common[kSignal] + kFloor) / (common[kNoise] + kFloor)));
+  static void append(Tally& all, const Task& task, const Tensors& outputs, const Tensors& reference,
+                     const Slice& slice) {
+    const Tally own = task.tally(outputs, reference, slice);
+    double signal = 0;
+    double noise = 0;
+    for (std::size_t i = 0; i < reference.size(); ++i) {
+      const at::Tensor exact = reference[i].to(at::kDouble);
+      signal += exact.square().sum().item<double>();
+      noise += (outputs[i].to(at::kDouble) - exact).square().sum().item<double>();
+    }
+    all.insert(all.end(), {static_cast<double>(slice.images()), signal, noise,
+                           static_cast<double>(own.size())});
+    all.insert(all.end(), own.begin(), own.end());
   }
-  metrics.emplace_back("images", common[kImages]);
-  return metrics;
-}
+
+  /// Takes what one `append` wrote from the front of `all`.
+  void take(std::span<const double>& all, const Task& task) {
+    images += all[0];
+    signal += all[1];
+    noise += all[2];
+    const auto length = static_cast<std::size_t>(all[3]);
+    task.add(own, all.subspan(4, length));
+    all = all.subspan(4 + length);
+  }
+
+  [[nodiscard]] Metrics metrics(const Task& task, bool compared) const {
+    Metrics metrics = task.metrics(own);
+    constexpr double kFloor = 1e-30;  // keeps the ratio finite for equal or all-zero outputs
+    if (compared)
+      metrics.emplace_back("sqnr", 10 * std::log10((signal + kFloor) / (noise + kFloor)));
+    metrics.emplace_back("images", images);
+    return metrics;
+  }
+};
 
 }  // namespace
 
@@ -55,25 +68,22 @@ Scores evaluate(const std::vector<Model>& models, const std::optional<Model>& re
     Tally tally;
     const Tensors exact = original ? (*original)(slice.inputs) : Tensors{};
     for (const FixedModel& model : scored)
-      append_tally(tally, task, model(slice.inputs), exact, slice);
-    if (original) append_tally(tally, task, exact, {}, slice);
+      Account::append(tally, task, model(slice.inputs), exact, slice);
+    if (original) Account::append(tally, task, exact, {}, slice);
     return tally;
   };
-  Tally total;
+  std::vector<Account> accounts(models.size() + (original ? 1 : 0));
   sweep_samples(slices, fleet, progress, "scoring", [&](const Batch<Slice>& batch) {
     for (const Tally& tally : fleet.gather(batch, tally_slice)) {
-      total.resize(tally.size());
-      for (std::size_t i = 0; i < tally.size(); ++i) total[i] += tally[i];
+      std::span<const double> rest = tally;
+      for (Account& account : accounts) account.take(rest, task);
     }
   });
 
   Scores scores;
-  const std::size_t each = total.size() / (models.size() + (original ? 1 : 0));
-  for (std::size_t i = 0; i < models.size(); ++i) {
-    scores.models.push_back(
-        metrics_of(std::span(total).subspan(i * each, each), task, original.has_value()));
-  }
-  if (original) scores.reference = metrics_of(std::span(total).last(each), task, false);
+  for (std::size_t i = 0; i < models.size(); ++i)
+    scores.models.push_back(accounts[i].metrics(task, original.has_value()));
+  if (original) scores.reference = accounts.back().metrics(task, false);
   return scores;
 }
 

@@ -13,9 +13,20 @@ namespace {
 
 constexpr double kStatisticsMomentum = 0.1;
 constexpr const char* kWeights = "weights";
+constexpr const char* kAverage = "average";
 
-Request request_for(const Training& training, const Losses& task) {
-  Request request{.wanted = task.loss_tensors(training.student.graph)};
+Features features_for(const Training& training) {
+  if (!training.teacher || training.layerwise == 0) return {};
+  return Features::shared_by(training.student.graph, training.teacher->graph);
+}
+
+Names joined(Names first, const Names& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+Request request_for(const Training& training, const Losses& task, const Features& features) {
+  Request request{.wanted = joined(task.loss_tensors(training.student.graph), features.of_student)};
   for (const Node& node : training.student.graph.nodes) {
     if (node.op != kLiveBatchNorm) continue;
     request.wanted.insert(request.wanted.end(), {node.outputs[1], node.outputs[2]});
@@ -31,13 +42,18 @@ Learner::Learner(const Training& training, const Losses& task, Fleet& fleet)
     : training_(training),
       task_(task),
       fleet_(fleet),
-      request_(request_for(training, task)),
+      features_(features_for(training)),
+      request_(request_for(training, task, features_)),
       executor_(training.student.graph, training.student.runtime, request_),
       optimizer_(training.optimizer, training.trainable, initializers(request_.trainable)) {
   if (training.teacher) {
     const Model& teacher = *training.teacher;
-    teacher_.emplace(teacher, fleet.lanes(), task.loss_tensors(teacher.graph));
+    teacher_.emplace(teacher, fleet.lanes(),
+                     joined(task.loss_tensors(teacher.graph), features_.of_teacher));
   }
+  if (training.average == 0) return;
+  for (const std::string& name : joined(request_.trainable, request_.changing))
+    average_[name] = executor_.initializer(name).detach().clone();
 }
 
 double Learner::step(const Batch<Slice>& batch, std::int64_t number) {
@@ -65,6 +81,11 @@ double Learner::step(const Batch<Slice>& batch, std::int64_t number) {
   fleet_.lanes().for_each(std::ssize(training_.trainable), [&](std::int64_t index) {
     if (const auto& constrain = training_.trainable[index].constrain) constrain(executor_);
   });
+  // Early on it forgets quickly. That goes by the step, so a resumed run averages alike.
+  const double decay =
+      std::min(training_.average, static_cast<double>(number) / static_cast<double>(number + 10));
+  for (const auto& [name, mean] : average_)
+    mean.lerp_(executor_.initializer(name).detach(), 1 - decay);
   return loss;
 }
 
@@ -98,11 +119,12 @@ std::map<std::string, NamedTensors> Learner::state() const {
   for (const Names* names : {&request_.trainable, &request_.changing}) {
     for (const std::string& name : *names) groups[kWeights][name] = executor_.initializer(name);
   }
+  if (!average_.empty()) groups[kAverage] = average_;
   return groups;
 }
 
 NamedTensors Learner::weights() const {
-  NamedTensors copies = state().at(kWeights);
+  NamedTensors copies = state().at(average_.empty() ? kWeights : kAverage);
   for (auto& [name, value] : copies) value = value.cpu().clone(at::MemoryFormat::Contiguous);
   return copies;
 }
@@ -124,13 +146,19 @@ Tensors Learner::initializers(const Names& names) const {
 
 Tensors Learner::learn_from(const Slice& slice, const Parameters& parameters,
                             double batch_images) const {
-  const Tensors taught = teacher_ ? (*teacher_)(slice.inputs) : Tensors{};
+  Tensors taught = teacher_ ? (*teacher_)(slice.inputs) : Tensors{};
   const Tensors computed =
       executor_.run(parameters, feeds_for(training_.student.graph, slice.inputs), slice.key);
   const auto first_statistic = computed.end() - std::ssize(request_.changing);
-  const Tensors tensors(computed.begin(), first_statistic);
+  const auto first_feature = first_statistic - std::ssize(features_.of_student);
+  const Tensors tensors(computed.begin(), first_feature);
   const double share = training_.teacher_share;
   at::Tensor loss = at::scalar_tensor(0, fleet_.device());
+  if (const std::size_t count = features_.of_teacher.size(); count > 0) {
+    loss = relative_error({first_feature, first_statistic}, std::span(taught).last(count)) *
+           (training_.layerwise * share / batch_images);
+    taught.resize(taught.size() - count);
+  }
   if (teacher_) loss = loss + task_.teacher_loss(tensors, taught) * (share / batch_images);
   if (share < 1) loss = loss + task_.label_loss(tensors, slice) * ((1 - share) / batch_images);
 

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "bitflock/graph/onnx_file.h"
+#include "bitflock/train/features.h"
 #include "bitflock/train/loop.h"
 
 namespace bitflock {
@@ -16,7 +17,7 @@ class Learner {
   /// Steps count from 0. Returns the batch's loss.
   double step(const Batch<Slice>& batch, std::int64_t number);
 
-  /// A copy of what has trained so far, running statistics included.
+  /// A copy of what has trained so far, or of its average, running statistics included.
   [[nodiscard]] NamedTensors weights() const;
   /// Every tensor that a step changes, in groups. Writing into them restores a state.
   [[nodiscard]] std::map<std::string, NamedTensors> state() const;
@@ -34,10 +35,12 @@ class Learner {
   const Training& training_;
   const Losses& task_;
   Fleet& fleet_;
+  Features features_;
   Request request_;  // its changing tensors are the running statistics, and its last wanted ones
   Executor executor_;
   Optimizer optimizer_;
 
+  NamedTensors average_;  // empty if none is kept
   std::optional<FixedModel> teacher_;
 };
 

@@ -28,6 +28,8 @@ struct Training {
   std::vector<Trainable> trainable;
   std::optional<Model> teacher;  // exactly if teacher_share is not 0
   double teacher_share = 0;
+  double layerwise = 0;  // the weight of the `Features` in the teacher's loss
+  double average = 0;    // the decay of a moving average of the weights, which is then the result
   TrainingBatches batches;
   OptimizerOptions optimizer;
   Schedule schedule;

@@ -4,7 +4,7 @@
 
 #include "bitflock/base/activity.h"
 #include "bitflock/base/progress.h"
-#include "bitflock/data/samples.h"
+#include "bitflock/data/slices.h"
 #include "bitflock/fleet/fleet.h"
 
 namespace bitflock {

@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "bitflock/data/samples.h"
+#include "bitflock/data/slices.h"
 #include "bitflock/train/model.h"
 
 namespace bitflock {
@@ -12,8 +12,10 @@ namespace bitflock {
 /// Named figures, in the order in which they are shown.
 using Metrics = std::vector<std::pair<std::string, double>>;
 
-/// Sums over images, from which metrics are computed. Those of two slices add up element by
-/// element.
+/// The name of a figure for one class is that of the figure, this, and the class's.
+inline constexpr char kOfClass = '/';
+
+/// What a task needs to know of some images to compute its metrics.
 using Tally = std::vector<double>;
 
 /// Losses are summed over a slice's images; the loop divides by the batch.
@@ -34,13 +36,20 @@ class Task : public Losses {
   /// From the graph's outputs. `reference` holds those of the float model, or nothing.
   [[nodiscard]] virtual Tally tally(const Tensors& outputs, const Tensors& reference,
                                     const Slice& slice) const = 0;
+  /// Takes in the next slice's. `total` starts empty. As a rule they add up element by element.
+  virtual void add(Tally& total, std::span<const double> next) const {
+    total.resize(next.size());
+    for (std::size_t i = 0; i < next.size(); ++i) total[i] += next[i];
+  }
   /// The most important comes first, and higher is better.
   [[nodiscard]] virtual Metrics metrics(const Tally& total) const = 0;
 
   /// For each image, a JSON object that says what the model saw in it. Empty if the task cannot
   /// read the outputs.
-  [[nodiscard]] virtual std::vector<std::string> describe(const Graph& graph,
-                                                          const Tensors& outputs) const = 0;
+  [[nodiscard]] virtual std::vector<std::string> describe(const Graph& /*graph*/,
+                                                          const Tensors& /*outputs*/) const {
+    return {};
+  }
 };
 
 }  // namespace bitflock

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "bitflock/graph/flow.h"
+#include "bitflock/graph/layers.h"
 
 namespace bitflock {
 namespace {
@@ -71,7 +72,7 @@ std::vector<LayerWeight> layer_weights(const Graph& graph) {
   std::vector<LayerWeight> weights;
   const Flow flow(graph);
   for (const Node& node : graph.nodes) {
-    if (flow.in_tail(node)) continue;
+    if (flow.in_tail(node) || takes_expectation(graph, node)) continue;
     for (const std::size_t input : weight_inputs(node, links)) {
       if (!node.has_input(input)) continue;
       const Node* quantizer = links.producer(node.inputs[input]);

@@ -16,7 +16,7 @@
 
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
-#include "bitflock/data/image.h"
+#include "bitflock/data/header.h"
 
 // NOLINTBEGIN(modernize-avoid-setjmp-longjmp)
 namespace bitflock {
@@ -149,17 +149,67 @@ Image decode_png(std::string_view bytes) {
   return image;
 }
 
+struct JpegWriter {
+  JpegWriter() {
+    info.err = jpeg_std_error(&errors);
+    info.client_data = this;
+    errors.error_exit = [](j_common_ptr common) {
+      std::longjmp(static_cast<JpegWriter*>(common->client_data)->on_failure, 1);
+    };
+  }
+  JpegWriter(const JpegWriter&) = delete;
+  JpegWriter& operator=(const JpegWriter&) = delete;
+  ~JpegWriter() {
+    jpeg_destroy_compress(&info);
+    std::free(bytes);  // NOLINT(*-no-malloc)
+  }
+
+  bool write(const Image& image) {
+    constexpr int kQuality = 90;
+    if (setjmp(on_failure) != 0) return false;
+    jpeg_create_compress(&info);
+    jpeg_mem_dest(&info, &bytes, &size);
+    info.image_height = static_cast<JDIMENSION>(image.height);
+    info.image_width = static_cast<JDIMENSION>(image.width);
+    info.input_components = static_cast<int>(image.channels);
+    info.in_color_space = image.channels == 1 ? JCS_GRAYSCALE : JCS_RGB;
+    jpeg_set_defaults(&info);
+    jpeg_set_quality(&info, kQuality, TRUE);
+    jpeg_start_compress(&info, TRUE);
+    while (info.next_scanline < info.image_height) {
+      auto* row = const_cast<JSAMPROW>(image.at(info.next_scanline, 0));  // only read
+      jpeg_write_scanlines(&info, &row, 1);
+    }
+    jpeg_finish_compress(&info);
+    return true;
+  }
+
+  jpeg_compress_struct info{};
+  jpeg_error_mgr errors{};
+  std::jmp_buf on_failure{};
+  unsigned char* bytes = nullptr;
+  unsigned long size = 0;  // NOLINT(google-runtime-int)
+};
+
 }  // namespace
 
 Image decode_image(std::string_view bytes, const std::string& name, Size least) {
   try {
-    if (bytes.starts_with("\xff\xd8")) return decode_jpeg(bytes, least);
-    if (bytes.starts_with("\x89PNG")) return decode_png(bytes);
-    throw InputError("{}",
-                     bytes.empty() ? "the file is empty" : "it is neither a JPEG nor a PNG file");
+    const ImageHeader header = read_header([&](std::uint64_t offset, std::uint64_t count) {
+      return std::string(bytes.substr(std::min(offset, bytes.size()), count));
+    });
+    return header.orientation.upright(
+        header.is_jpeg ? decode_jpeg(bytes, header.orientation.upright(least)) : decode_png(bytes));
   } catch (const InputError& error) {
-    throw InputError("cannot decode image '{}': {}; replace or remove it", name, error.what());
+    refuse_image(name, error.what());
   }
+}
+
+std::string encode_jpeg(const Image& image) {
+  JpegWriter writer;
+  if (!writer.write(image))
+    throw RunError("cannot encode a picture of {} x {} pixels", image.width, image.height);
+  return {reinterpret_cast<const char*>(writer.bytes), writer.size};
 }
 
 bool has_image_extension(std::string_view file_name) {

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "bitflock/data/boxes/labels.h"
+#include "bitflock/data/listing.h"
+#include "bitflock/data/samples.h"
+
+namespace bitflock {
+
+/// Of one split. All boxes lie within their upright images.
+struct BoxLabels {
+  Annotations annotations;
+  BoxClasses classes;
+};
+
+/// The detection dataset in a folder, or around a data.yaml or a JSON file. It has no splits if
+/// there are no labels of boxes. Throws if those are malformed.
+Listing list_boxes(const fs::path& root);
+
+}  // namespace bitflock

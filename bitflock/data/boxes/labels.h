@@ -1,0 +1,54 @@
+#pragma once
+
+// What the readers of label files give, before that is matched with images.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "bitflock/base/files.h"
+#include "bitflock/data/objects.h"
+
+namespace bitflock {
+
+struct BoxClasses {
+  std::vector<std::string> names;  // numbers, where the data names none
+  std::vector<std::int64_t> ids;   // as COCO and xView files number them; empty in other formats
+  bool named = true;
+  /// If only the highest label says how many there are: its file and line.
+  std::string highest_origin;
+};
+
+struct ImageLabels {
+  fs::path file;                   // that holds them
+  std::vector<std::string> names;  // by which the image may be known, the likeliest first
+  std::optional<Size> declared;    // what the boxes are measured in; 1 x 1 for fractions
+  Objects objects;
+};
+
+struct LabelSet {
+  std::vector<ImageLabels> images;
+  BoxClasses classes;
+  bool file_for_each = false;  // else a file holds many images, and its name may tell their split
+  bool lists_background = false;  // else an image that it does not mention has no objects
+};
+
+using Paths = std::vector<fs::path>;
+
+/// An error in a label file, at a line counted from 1.
+[[noreturn]] void refuse_label(const fs::path& file, std::int64_t line, std::string_view problem);
+/// The finite number that is all of the text.
+std::optional<double> number_in(std::string_view text);
+/// The same if it is whole, however it is spelled.
+std::optional<std::int64_t> whole_number_in(std::string_view text);
+
+// Each reader passes over files that are of another kind. `listed` are the classes that a
+// data.yaml or a list of names gives, if any.
+
+LabelSet read_coco(const Paths& files);
+LabelSet read_voc(const Paths& files, const std::vector<std::string>& listed);
+LabelSet read_xview(const Paths& files);
+/// With `keypoints`, what follows a box is left out. Else more numbers make a polygon.
+LabelSet read_yolo(const Paths& files, const BoxClasses& listed, bool keypoints);
+
+}  // namespace bitflock

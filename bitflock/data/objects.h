@@ -1,0 +1,85 @@
+#pragma once
+
+// Objects in images, labelled or detected.
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "bitflock/data/image.h"
+
+namespace bitflock {
+
+/// In pixels, from the image's top left corner.
+struct Rect {
+  double left = 0;
+  double top = 0;
+  double right = 0;
+  double bottom = 0;
+
+  static Rect around(double x, double y, double width, double height) {
+    return {x - width / 2, y - height / 2, x + width / 2, y + height / 2};
+  }
+  static Rect of(const Box& box) {
+    return {static_cast<double>(box.left), static_cast<double>(box.top),
+            static_cast<double>(box.left + box.width), static_cast<double>(box.top + box.height)};
+  }
+  static Rect of(Size size) { return of(size.whole()); }
+
+  [[nodiscard]] double x() const { return (left + right) / 2; }
+  [[nodiscard]] double y() const { return (top + bottom) / 2; }
+  [[nodiscard]] double width() const { return right - left; }
+  [[nodiscard]] double height() const { return bottom - top; }
+  [[nodiscard]] bool empty() const { return !(right > left && bottom > top); }
+  [[nodiscard]] double area() const { return empty() ? 0 : width() * height(); }
+  [[nodiscard]] bool holds_centre_of(const Rect& other) const {
+    return other.x() >= left && other.x() < right && other.y() >= top && other.y() < bottom;
+  }
+  [[nodiscard]] Rect within(const Rect& other) const {
+    return {std::max(left, other.left), std::max(top, other.top), std::min(right, other.right),
+            std::min(bottom, other.bottom)};
+  }
+  [[nodiscard]] Rect joined(const Rect& other) const {
+    return {std::min(left, other.left), std::min(top, other.top), std::max(right, other.right),
+            std::max(bottom, other.bottom)};
+  }
+  [[nodiscard]] Rect grown(double margin) const {
+    return {left - margin, top - margin, right + margin, bottom + margin};
+  }
+};
+
+/// Intersection over union.
+inline double overlap(const Rect& a, const Rect& b) {
+  const double shared = a.within(b).area();
+  return shared > 0 ? shared / (a.area() + b.area() - shared) : 0;
+}
+
+struct Object {
+  Rect box;
+  std::int64_t label = 0;
+  double score = 1;
+  bool crowd = false;  // a region of many objects, in which detections count neither way
+};
+using Objects = std::vector<Object>;
+
+/// Where a part of an image lies in a model's input.
+struct Framing {
+  Rect in_image;
+  Rect in_input;
+
+  [[nodiscard]] Rect to_input(const Rect& box) const { return mapped(box, in_image, in_input); }
+  [[nodiscard]] Rect to_image(const Rect& box) const { return mapped(box, in_input, in_image); }
+
+ private:
+  static Rect mapped(const Rect& box, const Rect& from, const Rect& to) {
+    const auto x = [&](double at) {
+      return to.left + (at - from.left) * to.width() / from.width();
+    };
+    const auto y = [&](double at) {
+      return to.top + (at - from.top) * to.height() / from.height();
+    };
+    return {x(box.left), y(box.top), x(box.right), y(box.bottom)};
+  }
+};
+
+}  // namespace bitflock

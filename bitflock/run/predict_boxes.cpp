@@ -1,0 +1,228 @@
+#include "bitflock/run/predict_boxes.h"
+
+#include <ranges>
+#include <set>
+
+#include "bitflock/base/text.h"
+#include "bitflock/data/boxes/labels.h"
+#include "bitflock/data/drawing.h"
+#include "bitflock/data/listing.h"
+#include "bitflock/run/report.h"
+#include "bitflock/tasks/detect/suppression.h"
+#include "bitflock/train/sweep.h"
+
+namespace bitflock {
+namespace {
+
+constexpr std::int64_t kLargestPicture = 4096;
+
+struct Prediction {
+  std::string file;
+  std::string name;  // for what is written of it; no two have the same
+  Size size;
+  Objects objects;
+};
+
+std::vector<Prediction> predictions_for(const Names& files) {
+  std::vector<Prediction> predictions;
+  std::set<std::string> taken;
+  for (const std::string& file : files) {
+    const std::string stem = fs::path(file).stem();
+    std::string name = stem;
+    for (int number = 2; !taken.insert(name).second; ++number)
+      name = fmt::format("{}_{}", stem, number);
+    predictions.push_back({file, name});
+  }
+  return predictions;
+}
+
+// A large image is read and shrunk a band at a time.
+Image shrunk(const Samples& samples, std::int64_t index, Size size) {
+  constexpr std::int64_t kBandPixels = 1 << 24;
+  if (size.longest() <= kLargestPicture) return to_rgb(samples.image(index));
+  const std::int64_t factor = (size.longest() + kLargestPicture - 1) / kLargestPicture;
+  const auto fewer = [&](std::int64_t pixels) { return (pixels + factor - 1) / factor; };
+  const std::int64_t band = factor * std::max<std::int64_t>(1, kBandPixels / size.width / factor);
+  Image picture = Image::blank(fewer(size.height), fewer(size.width), 3);
+  for (std::int64_t top = 0; top < size.height; top += band) {
+    const Box window = {top, 0, std::min(band, size.height - top), size.width};
+    picture.paste(
+        to_rgb(resize(samples.window(index, window), {fewer(window.height), picture.width})),
+        top / factor, 0);
+  }
+  return picture;
+}
+
+class Writer {
+ public:
+  Writer(const Subject& subject, const Settings& settings, fs::path out)
+      : classes_(subject.classes),
+        ids_(settings.list<std::int64_t>("detect.class_ids")),
+        wanted_(settings.list<std::string>("detect.write")),
+        out_(std::move(out)) {}
+
+  [[nodiscard]] bool wants(const char* kind) const { return std::ranges::count(wanted_, kind) > 0; }
+
+  void prepare(const Names& files) const {
+    std::error_code missing;
+    for (const std::string& file : files) {
+      if (wants("pictures") &&
+          fs::equivalent(fs::absolute(file).parent_path(), out_ / "pictures", missing))
+        throw InputError("the pictures would replace the input '{}'; give another --out", file);
+    }
+    make_output_folder(out_);
+    for (const char* kind : {"pictures", "yolo", "xview"}) {
+      if (wants(kind)) make_output_folder(out_ / kind);
+    }
+  }
+
+  [[nodiscard]] std::string picture(Image image, const Prediction& prediction) const {
+    const Framing framing{Rect::of(prediction.size), Rect::of(image.size())};
+    for (const Object& object : prediction.objects | std::views::reverse) {
+      draw_box(image, framing.to_input(object.box), colour_of_class(object.label),
+               fmt::format("{} {:.0f}", name_of(object), 100 * object.score));
+    }
+    return encode_jpeg(image);
+  }
+
+  void write_picture(const Prediction& prediction, const std::string& bytes) const {
+    write_file(out_ / "pictures" / (prediction.name + ".jpg"), bytes);
+  }
+
+  [[nodiscard]] std::string write_lists(const std::vector<Prediction>& predictions) const {
+    std::string lines;
+    Json all = Json::array();
+    Json coco = Json::array();
+    for (const Prediction& prediction : predictions) {
+      lines += fmt::format("{}: {} object(s)\n", prediction.file, prediction.objects.size());
+      all.push_back(own_entry(prediction));
+      if (wants("coco")) add_coco_entries(prediction, coco);
+      write_texts(prediction);
+    }
+    write_file(out_ / kPredictionsFile,
+               json_text({{"format", 1}, {"predictions", std::move(all)}}));
+    if (wants("coco"))
+      write_file(out_ / "coco.json",
+                 coco.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n");
+    lines += fmt::format("wrote {}\n", (out_ / kPredictionsFile).string());
+    for (const std::string& kind : wanted_)
+      lines +=
+          fmt::format("wrote {}\n", (out_ / (kind == "coco" ? "coco.json" : kind + "/")).string());
+    return lines;
+  }
+
+ private:
+  [[nodiscard]] std::string name_of(const Object& object) const {
+    return classes_.empty() ? std::to_string(object.label) : classes_[object.label];
+  }
+
+  [[nodiscard]] Json own_entry(const Prediction& prediction) const {
+    Json objects = Json::array();
+    for (const Object& object : prediction.objects) {
+      const Rect& box = object.box;
+      objects.push_back({{"class", object.label},
+                         {"name", name_of(object)},
+                         {"score", object.score},
+                         {"box", {box.left, box.top, box.right, box.bottom}}});
+    }
+    return {{"image", as_utf8(prediction.file)},
+            {"width", prediction.size.width},
+            {"height", prediction.size.height},
+            {"objects", objects}};
+  }
+
+  // COCO's images are named after their ids.
+  void add_coco_entries(const Prediction& prediction, Json& entries) const {
+    const bool is_number = prediction.name.find_first_not_of("0123456789") == std::string::npos;
+    const std::optional<std::int64_t> number =
+        is_number ? whole_number_in(prediction.name) : std::nullopt;
+    for (const auto& [box, label, score, crowd] : prediction.objects) {
+      entries.push_back({{"image_id", number ? Json(*number) : Json(as_utf8(prediction.name))},
+                         {"file_name", as_utf8(fs::path(prediction.file).filename().string())},
+                         {"category_id", ids_[label]},
+                         {"bbox", {box.left, box.top, box.width(), box.height()}},
+                         {"score", score}});
+    }
+  }
+
+  void write_texts(const Prediction& prediction) const {
+    std::string yolo;
+    std::string xview;
+    for (const auto& [box, label, score, crowd] : prediction.objects) {
+      const Rect share = Framing{Rect::of(prediction.size), {0, 0, 1, 1}}.to_input(box);
+      yolo += fmt::format("{} {:.6f} {:.6f} {:.6f} {:.6f} {:.6f}\n", label, share.x(), share.y(),
+                          share.width(), share.height(), score);
+      xview += fmt::format("{:.0f} {:.0f} {:.0f} {:.0f} {} {:.6f}\n", box.left, box.top, box.right,
+                           box.bottom, ids_[label], score);
+    }
+    if (wants("yolo")) write_file(out_ / "yolo" / (prediction.name + ".txt"), yolo);
+    if (wants("xview"))
+      write_file(out_ / "xview" /
+                     (prediction.name + fs::path(prediction.file).extension().string() + ".txt"),
+                 xview);
+  }
+
+  Names classes_;
+  Ints ids_;
+  Names wanted_;
+  fs::path out_;
+};
+
+void write_pictures(const Samples& images, const std::vector<Prediction>& predictions,
+                    const Writer& writer, Fleet& fleet, Progress& progress) {
+  set_activity("drawing");
+  progress.begin("drawing", images.size(), 0);
+  auto batches = fleet.sweep(images.size(), [](std::int64_t index) { return index; });
+  for (std::int64_t done = 0; !batches.done();) {
+    if (fleet.stop_signal() != 0) throw Stopped(fleet.stop_signal());
+    const Names pictures = fleet.gather(batches.next(), [&](std::int64_t index) {
+      return writer.picture(shrunk(images, index, predictions[index].size), predictions[index]);
+    });
+    fleet.once([&] {
+      for (std::size_t i = 0; i < pictures.size(); ++i)
+        writer.write_picture(predictions[done + i], pictures[i]);
+    });
+    done += std::ssize(pictures);
+    progress.advance(done, "");
+  }
+}
+
+}  // namespace
+
+std::string predict_boxes(const Subject& subject, const Settings& settings, const Names& files,
+                          const fs::path& out, Fleet& fleet, Progress& progress) {
+  if (!subject.head) throw std::logic_error("the subject is no detector");
+  const Head& head = *subject.head;
+  const Writer writer(subject, settings, out);
+  const Thresholds thresholds = Thresholds::of(settings);
+  const FixedModel model(subject.model, fleet.lanes());
+  const Samples images(image_files(FileList(files), ReadingOptions::of(settings)), {});
+  const PlainSlices slices{subject.views_of(images, settings), subject.how,
+                           settings.integer("train.slice")};
+  fleet.once([&] { writer.prepare(files); });
+
+  std::vector<Prediction> predictions = predictions_for(files);
+  auto next = predictions.begin();
+  std::vector<Sighting> of_image;
+  const auto look = [&](const Slice& slice) {
+    std::vector<double> numbers;
+    for (const Sighting& sighting :
+         sightings_in(head, model(slice.inputs), slice.scenes, thresholds))
+      append_sighting(numbers, sighting);
+    return numbers;
+  };
+  sweep_samples(slices, fleet, progress, "predicting", [&](const Batch<Slice>& batch) {
+    for (const std::vector<double>& numbers : fleet.gather(batch, look)) {
+      for (std::span<const double> rest = numbers; !rest.empty();) {
+        const View view = of_image.emplace_back(take_sighting(rest)).view;
+        if (!view.is_last()) continue;
+        next->size = view.image;
+        (next++)->objects = merge_sightings(std::exchange(of_image, {}), thresholds);
+      }
+    }
+  });
+  if (writer.wants("pictures")) write_pictures(images, predictions, writer, fleet, progress);
+  return fleet.once([&] { return writer.write_lists(predictions); });
+}
+
+}  // namespace bitflock

@@ -1,0 +1,75 @@
+#include "bitflock/tasks/detect/head.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/tensor.h>
+
+namespace bitflock {
+namespace {
+
+// Pairs of x and y: a centre is origin + offset * reach, and a size is a multiple of the anchor's.
+enum Prior : std::uint8_t { kOrigin = 0, kReach = 2, kAnchor = 4, kPriorValues = 6 };
+
+}  // namespace
+
+at::Tensor Head::rows(const Tensors& outputs) const {
+  if (layout == Layout::rows) return outputs[0].to(at::kFloat);
+  if (layout == Layout::columns) return outputs[0].to(at::kFloat).transpose(1, 2);
+  Tensors parts;
+  for (const Level& level : levels) {
+    at::Tensor part = outputs[level.output].to(at::kFloat);
+    if (layout == Layout::channels_first)
+      part = part.unflatten(1, {-1, values()}).permute({0, 1, 3, 4, 2});
+    if (layout == Layout::channels_last)
+      part = part.unflatten(3, {-1, values()}).permute({0, 3, 1, 2, 4});
+    parts.push_back(part.flatten(1, 3));
+  }
+  return at::cat(parts, 1);
+}
+
+at::Tensor Head::priors() const {
+  if (decoded) return {};
+  std::vector<double> table;
+  for (const Level& level : levels) {
+    const double across = static_cast<double>(input.width) / static_cast<double>(level.grid.width);
+    const double down = static_cast<double>(input.height) / static_cast<double>(level.grid.height);
+    const double reach = has_anchors() ? level.grid_scale : 1;
+    for (const Anchor& anchor : level.anchors) {
+      for (std::int64_t y = 0; y < level.grid.height; ++y) {
+        for (std::int64_t x = 0; x < level.grid.width; ++x) {
+          table.insert(table.end(), {(static_cast<double>(x) - (reach - 1) / 2) * across,
+                                     (static_cast<double>(y) - (reach - 1) / 2) * down,
+                                     reach * across, reach * down, anchor.width, anchor.height});
+        }
+      }
+    }
+  }
+  return at::tensor(table, at::kDouble).to(at::kFloat).view({-1, kPriorValues});
+}
+
+at::Tensor Head::boxes(const at::Tensor& rows, const at::Tensor& priors) const {
+  constexpr double kLargestExponent = 10;
+  if (decoded) return rows.narrow(-1, 0, 4);
+  const at::Tensor offset = rows.narrow(-1, 0, 2);
+  const at::Tensor size = rows.narrow(-1, 2, 2);
+  const at::Tensor multiple = family == Family::yolov5 ? (size.sigmoid() * 2).square()
+                                                       : size.clamp_max(kLargestExponent).exp();
+  return at::cat({priors.narrow(-1, kOrigin, 2) +
+                      (has_anchors() ? offset.sigmoid() : offset) * priors.narrow(-1, kReach, 2),
+                  multiple * priors.narrow(-1, kAnchor, 2)},
+                 -1);
+}
+
+at::Tensor Head::logits(const at::Tensor& scores) const {
+  // Added, not clamped to, so that a score near 0 or 1 keeps its gradient.
+  constexpr double kTiny = 1e-7;
+  if (has_output_for_each_level()) return scores;
+  const at::Tensor bounded = scores.clamp(0, 1);
+  return (bounded + kTiny).log() - (1 - bounded + kTiny).log();
+}
+
+at::Tensor Head::probabilities(const at::Tensor& scores) const {
+  return has_output_for_each_level() ? scores.sigmoid() : scores;
+}
+
+}  // namespace bitflock

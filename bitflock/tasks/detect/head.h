@@ -1,0 +1,70 @@
+#pragma once
+
+// How a YOLO model's outputs stand for boxes.
+
+#include <optional>
+
+#include "bitflock/data/image.h"
+#include "bitflock/exec/autograd.h"
+#include "bitflock/graph/graph.h"
+
+namespace bitflock {
+
+/// In input pixels.
+struct Anchor {
+  double width;
+  double height;
+};
+
+/// One grid of candidates: a row for each anchor and cell, in the order anchor, y, x.
+struct Level {
+  Size grid;
+  std::size_t output = 0;       // of the network
+  std::vector<Anchor> anchors;  // a head without any has one, of a cell's size
+  double grid_scale = 1;        // how many cells wide the reach of a centre is
+
+  [[nodiscard]] std::int64_t cells() const { return grid.height * grid.width; }
+};
+
+/// Every layout comes down to a row for each candidate: its box, its objectness if the family has
+/// one, and a score for each class.
+struct Head {
+  /// YOLOv7 is as v5, and YOLO11 as v8.
+  enum class Family : std::uint8_t { yolov3, yolov5, yolov8, yolox };
+  enum class Layout : std::uint8_t {
+    rows,            // [N, candidates, values]
+    columns,         // [N, values, candidates]
+    channels_first,  // for each level, [N, anchors * values, y, x]
+    channels_last,   // [N, y, x, anchors * values]
+    cells            // [N, anchors, y, x, values]
+  };
+
+  Family family;
+  Layout layout;
+  Size input;
+  std::int64_t classes = 0;
+  bool decoded = true;        // the boxes are centres and sizes in pixels already
+  std::vector<Level> levels;  // finest first; none if the grids behind decoded rows are unknown
+
+  [[nodiscard]] bool has_anchors() const {
+    return family == Family::yolov3 || family == Family::yolov5;
+  }
+  [[nodiscard]] bool has_objectness() const { return family != Family::yolov8; }
+  [[nodiscard]] bool has_output_for_each_level() const {
+    return layout != Layout::rows && layout != Layout::columns;
+  }
+  [[nodiscard]] std::int64_t first_class() const { return has_objectness() ? 5 : 4; }
+  [[nodiscard]] std::int64_t values() const { return first_class() + classes; }
+
+  /// [N, candidates, values], from the network's outputs.
+  [[nodiscard]] at::Tensor rows(const Tensors& outputs) const;
+  /// What decoding needs to know of each candidate, a row each. Undefined for decoded rows.
+  [[nodiscard]] at::Tensor priors() const;
+  /// The centres and sizes in input pixels of some rows, given their `priors`.
+  [[nodiscard]] at::Tensor boxes(const at::Tensor& rows, const at::Tensor& priors) const;
+  /// From some of the rows' scores.
+  [[nodiscard]] at::Tensor logits(const at::Tensor& scores) const;
+  [[nodiscard]] at::Tensor probabilities(const at::Tensor& scores) const;
+};
+
+}  // namespace bitflock

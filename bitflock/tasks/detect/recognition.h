@@ -1,0 +1,24 @@
+#pragma once
+
+#include "bitflock/base/settings.h"
+#include "bitflock/tasks/detect/head.h"
+
+namespace bitflock {
+
+/// What is known of a model that may be a detector.
+struct Evidence {
+  const Graph& graph;
+  const Tensors& outputs;  // of its network, on one blank image
+  Size input;
+  std::int64_t classes;  // as its metadata has them, else 0
+};
+
+/// The head that `detect.head` names, else the one that the evidence shows. It fills that setting,
+/// the anchors and the grid scale. Decoded rows hide their anchors, which are left at a cell's
+/// size. Throws if a named head does not fit.
+std::optional<Head> recognise_head(const Evidence& evidence, Settings& settings);
+
+/// As the setting `detect.anchors` has them.
+std::string spelled_anchors(const std::vector<Anchor>& anchors);
+
+}  // namespace bitflock

@@ -1,0 +1,24 @@
+#pragma once
+
+// Layer-wise distillation: a student follows its teacher inside the network too.
+
+#include "bitflock/exec/autograd.h"
+#include "bitflock/graph/graph.h"
+
+namespace bitflock {
+
+/// Tensors that mean the same in two graphs, pair by pair.
+struct Features {
+  Names of_student;
+  Names of_teacher;
+
+  /// Some of the places where both graphs' branches join, which end their blocks. Calibration
+  /// rescales no channel there.
+  static Features shared_by(const Graph& student, const Graph& teacher);
+};
+
+/// Each tensor's error relative to the power of its teacher's: their mean, summed over the images.
+at::Tensor relative_error(std::span<const at::Tensor> tensors,
+                          std::span<const at::Tensor> teachers);
+
+}  // namespace bitflock
