@@ -5,6 +5,7 @@
 #include "bitflock/exec/window.h"
 #include "bitflock/kernels/depthwise.h"
 #include "bitflock/kernels/float_backward.h"
+#include "bitflock/kernels/matrix_product.h"
 
 namespace bitflock {
 namespace {
@@ -22,6 +23,20 @@ kernels::ScaledInput<Bfloat16> halves_of(const Value& input) {
   return {elements<Bfloat16>(input.tensor)};
 }
 
+at::Tensor padded_real(const Value& quantized, const TorchWindow& window, at::ScalarType type) {
+  const at::Tensor codes = channels_last(window.padded(quantized.codes, quantized.zero_point));
+  const auto zero_point = static_cast<float>(quantized.zero_point);
+  at::Tensor real = empty_channels_last(codes.sizes(), type);
+  if (type == at::kFloat) {
+    kernels::dequantize(elements<std::uint8_t>(codes), zero_point, quantized.scale,
+                        elements<float>(real));
+  } else {
+    // Whole steps are exact in bfloat16, so the scale is applied afterwards.
+    kernels::dequantize(elements<std::uint8_t>(codes), zero_point, 1, elements<Bfloat16>(real));
+  }
+  return real;
+}
+
 }  // namespace
 
 at::Tensor depthwise_taps(const at::Tensor& weights) {
@@ -31,7 +46,7 @@ at::Tensor depthwise_taps(const at::Tensor& weights) {
 ConvBackward::Method ConvBackward::method_for(const ConvShape& shape, bool quantized,
                                               const Runtime& runtime) {
   if (kernels::suits_depthwise(shape)) return Method::depthwise;
-  if (!quantized) return Method::dense_bfloat16;
+  if (!quantized) return runtime.precision == at::kFloat ? Method::float32 : Method::dense_bfloat16;
   const bool dense = shape.groups == 1 && !runtime.cpu.amx;
   if (dense && runtime.gradients == Gradients::int8 && runtime.cpu.vnni) return Method::dense_int8;
   if (runtime.gradients == Gradients::float32 || !runtime.cpu.bfloat16) return Method::float32;
@@ -88,8 +103,10 @@ Tensors ConvBackward::depthwise(const Call& call) const {
   if (!call.of_weights) return results;
   if (call.input.codes.defined()) {
     kernels::depthwise_weight_gradient(call.shape, codes_of(call.input), gradient, for_weights);
-  } else if constexpr (std::is_same_v<Real, Bfloat16>) {
-    kernels::depthwise_weight_gradient(call.shape, halves_of(call.input), gradient, for_weights);
+  } else {
+    kernels::depthwise_weight_gradient(
+        call.shape, kernels::ScaledInput<Real>{elements<Real>(call.input.tensor)}, gradient,
+        for_weights);
   }
   return results;
 }
@@ -118,9 +135,35 @@ Tensors ConvBackward::dense(const Call& call) const {
   return results;
 }
 
+Tensors ConvBackward::pointwise(const Call& call) const {
+  const ConvShape& shape = call.shape;
+  const std::int64_t pixels = shape.batch * shape.input_pixels();
+  const auto matrix = [](const at::Tensor& tensor, std::int64_t rows, std::int64_t columns) {
+    return kernels::Strided{elements<const float>(tensor).data(), rows, columns, columns};
+  };
+  const kernels::Strided gradient = matrix(call.gradient, pixels, shape.filters);
+  Tensors results = room_for(call, at::kFloat);
+  if (call.of_input)
+    kernels::matrix_product(gradient, matrix(weights_, shape.filters, shape.channels), {},
+                            elements<float>(results[kInput]));
+  if (!call.of_weights) return results;
+  // Vectors run along the right matrix's rows, so that should be the wider one.
+  const kernels::Strided input = matrix(call.input.tensor, pixels, shape.channels);
+  if (shape.channels >= shape.filters) {
+    kernels::matrix_product(gradient.transposed(), input, {}, elements<float>(results[kWeights]));
+    return results;
+  }
+  const at::Tensor by_channel = empty_channels_last({shape.channels, shape.filters}, at::kFloat);
+  kernels::matrix_product(input.transposed(), gradient, {}, elements<float>(by_channel));
+  results[kWeights].view({shape.filters, shape.channels}).copy_(by_channel.t());
+  return results;
+}
+
 Tensors ConvBackward::in_float(const Call& call) const {
+  const bool quantized = call.input.codes.defined();
+  if (!quantized && call.shape.is_pointwise()) return pointwise(call);
   const bool winograd = kernels::suits_winograd(call.shape);
-  if (!winograd && !kernels::suits_direct_backward(call.shape, call.of_input))
+  if (!winograd && !(quantized && kernels::suits_direct_backward(call.shape, call.of_input)))
     return by_libtorch(call);
   Tensors results = room_for(call, at::kFloat);
   const at::Tensor gradient = call.gradient.to(at::kFloat);
@@ -128,23 +171,17 @@ Tensors ConvBackward::in_float(const Call& call) const {
       call.shape,
       {elements<std::uint8_t>(call.input.codes), static_cast<float>(call.input.zero_point),
        call.input.scale, elements<float>(weights_), elements<float>(gradient),
-       elements<float>(results[kInput]), elements<float>(results[kWeights])});
+       elements<float>(results[kInput]), elements<float>(results[kWeights]),
+       elements<float>(quantized ? at::Tensor() : call.input.tensor)});
   return results;
 }
 
 Tensors ConvBackward::by_libtorch(const Call& call) const {
   const TorchWindow window(call.shape);
-  const at::Tensor codes = channels_last(window.padded(call.input.codes, call.input.zero_point));
-  const auto zero_point = static_cast<float>(call.input.zero_point);
   const at::ScalarType type = weights_.scalar_type();
-  const at::Tensor input = empty_channels_last(codes.sizes(), type);
-  if (type == at::kFloat) {
-    kernels::dequantize(elements<std::uint8_t>(codes), zero_point, call.input.scale,
-                        elements<float>(input));
-  } else {
-    // Whole steps are exact in bfloat16, so the scale is applied afterwards.
-    kernels::dequantize(elements<std::uint8_t>(codes), zero_point, 1, elements<Bfloat16>(input));
-  }
+  const at::Tensor input = call.input.codes.defined()
+                               ? padded_real(call.input, window, type)
+                               : channels_last(window.padded(call.input.tensor, 0));
   auto [images, weights, bias] = at::convolution_backward(
       call.gradient.to(type), input, weights_, std::nullopt, window.stride, window.padding,
       window.dilation, false, {0, 0}, call.shape.groups, {call.of_input, call.of_weights, false});

@@ -12,15 +12,15 @@ at::Tensor depthwise_taps(const at::Tensor& weights);
 /// The backward pass of one convolution, with its weights packed for one step.
 class ConvBackward {
  public:
-  /// `scales` has one for each filter, if the weights are quantized. Else the runtime's precision
-  /// must be bfloat16, and one of our kernels must suit the layer. Of `shape`, only what the
+  /// `scales` has one for each filter, if the weights are quantized. Else `suits_float_conv` must
+  /// hold. Of `shape`, only what the
   /// weights decide is read.
   ConvBackward(const kernels::ConvShape& shape, const Value& weights, at::Tensor scales,
                const Runtime& runtime);
 
   struct Call {
     kernels::ConvShape shape;
-    Value input;  // its codes, or else its tensor in bfloat16
+    Value input;  // its codes, or else its tensor in the runtime's precision
     at::Tensor gradient;
     Key key;
     bool of_input;
@@ -36,6 +36,7 @@ class ConvBackward {
   template <class Real>
   [[nodiscard]] Tensors depthwise(const Call& call) const;
   [[nodiscard]] Tensors dense(const Call& call) const;
+  [[nodiscard]] Tensors pointwise(const Call& call) const;
   [[nodiscard]] Tensors in_float(const Call& call) const;
   [[nodiscard]] Tensors by_libtorch(const Call& call) const;
   [[nodiscard]] Tensors room_for(const Call& call, at::ScalarType input_type) const;

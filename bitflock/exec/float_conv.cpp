@@ -2,9 +2,11 @@
 
 #include <ATen/ops/zeros.h>
 
+#include <ATen/ops/convolution.h>
 #include "bitflock/exec/conv_backward.h"
 #include "bitflock/exec/window.h"
 #include "bitflock/kernels/depthwise.h"
+#include "bitflock/kernels/matrix_product.h"
 
 namespace bitflock {
 namespace {
@@ -13,9 +15,19 @@ using kernels::ConvShape;
 
 enum Input : std::uint8_t { kImages, kWeights, kBias };
 
+bool is_pointwise(const Node& node, at::IntArrayRef weights) {
+  const auto all_are = [&](const char* key, std::int64_t value) {
+    return std::ranges::all_of(node.attribute<Ints>(key, Ints{}),
+                               [&](std::int64_t size) { return size == value; });
+  };
+  return weights[2] * weights[3] == 1 && all_are("strides", 1) && all_are("pads", 0);
+}
+
 struct PackedConv : Packed {
   at::Tensor bias;
   at::Tensor taps;  // or else
+  at::Tensor
+      weights;  // as [channels][filters] if the layer is pointwise, else for LibTorch; or else
   kernels::Panels panels;
   std::shared_ptr<const ConvBackward> backward;
 };
@@ -37,6 +49,10 @@ class FloatConvStep : public Step {
                 "its bias does not fit its weights");
     if (kernels::suits_depthwise(shape)) {
       packed->taps = depthwise_taps(weights);
+    } else if (for_training && std::is_same_v<Real, float> &&
+               (is_pointwise(node(), weights.sizes()) || !runtime_.cpu.vnni)) {
+      packed->weights = is_pointwise(node(), weights.sizes()) ? weights.flatten(1).t().contiguous()
+                                                              : channels_last(weights);
     } else if constexpr (kernels::kHasDenseConv) {
       packed->panels = kernels::forward_panels(shape, elements<const Real>(weights));
     }
@@ -54,12 +70,23 @@ class FloatConvStep : public Step {
                 "its input is not float32");
     const ConvShape shape = conv_shape(node(), images.sizes(), inputs[kWeights].tensor.sizes());
     const at::Tensor input = channels_last(images.detach().to(runtime_.precision));
-    const at::Tensor output = empty_channels_last(
+    at::Tensor output = empty_channels_last(
         {shape.batch, shape.filters, shape.rows.output, shape.columns.output}, runtime_.precision);
     const kernels::Activation how{elements<float>(packed.bias), bounds_.floor, bounds_.ceiling};
     if (packed.taps.defined()) {
       kernels::depthwise_conv(shape, elements<const Real>(input), elements<float>(packed.taps), how,
                               elements<Real>(output));
+    } else if (packed.weights.defined() && packed.weights.dim() == 2) {
+      kernels::matrix_product(
+          {elements<float>(input).data(), shape.batch * shape.input_pixels(), shape.channels,
+           shape.channels},
+          {elements<float>(packed.weights).data(), shape.channels, shape.filters, shape.filters},
+          how.bias, elements<float>(output));
+    } else if (packed.weights.defined()) {
+      const TorchWindow window(shape);
+      output = channels_last(at::convolution(window.padded(input, 0), packed.weights, packed.bias,
+                                             window.stride, window.padding, window.dilation, false,
+                                             {0, 0}, 1));
     } else if constexpr (kernels::kHasDenseConv) {
       kernels::dense_conv(shape, elements<const Real>(input), packed.panels, how,
                           elements<Real>(output));
@@ -87,7 +114,7 @@ class FloatConvStep : public Step {
 bool suits_float_conv(const Node& node, at::IntArrayRef weights, const Runtime& runtime,
                       bool for_training) {
   const bool in_float = runtime.precision == at::kFloat;
-  if (!runtime.device.is_cpu() || (in_float && for_training)) return false;
+  if (!runtime.device.is_cpu()) return false;
   const std::int64_t groups = node.integer("group", 1);
   if (kernels::suits_depthwise({1,
                                 weights[1] * groups,
@@ -97,7 +124,8 @@ bool suits_float_conv(const Node& node, at::IntArrayRef weights, const Runtime& 
                                 {.kernel = weights[3]}})) {
     return true;
   }
-  return groups == 1 && (in_float ? runtime.cpu.vnni : runtime.cpu.bfloat16 && !runtime.cpu.amx);
+  return groups == 1 &&
+         (in_float ? for_training || runtime.cpu.vnni : runtime.cpu.bfloat16 && !runtime.cpu.amx);
 }
 
 std::unique_ptr<const Step> float_conv_step(Node node, Bounds bounds, const Runtime& runtime) {

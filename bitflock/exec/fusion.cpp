@@ -5,6 +5,7 @@
 #include <set>
 
 #include "bitflock/exec/float_conv.h"
+#include "bitflock/exec/float_norm.h"
 #include "bitflock/exec/integer/steps.h"
 #include "bitflock/graph/flow.h"
 #include "bitflock/graph/layers.h"
@@ -50,6 +51,21 @@ class Fuser {
     fused.name = node.label();
     if (bounds) fused.outputs = (*absorbed_.insert(next).first)->outputs;
     return float_conv_step(std::move(fused), bounds.value_or(Bounds{}), runtime_);
+  }
+
+  /// Likewise, for batch normalization in float training.
+  std::unique_ptr<const Step> fuse_norm(const Node& node) {
+    if (node.op != kLiveBatchNorm || node.has_input(5) || !runtime_.device.is_cpu()) return nullptr;
+    const Node* next = links_.sole_reader(node.outputs[0]);
+    const std::optional<Bounds> bounds = bounds_of(graph_, next);
+    std::optional<kernels::Rectifier> rectifier;
+    if (bounds && std::isfinite(bounds->floor)) rectifier = {bounds->floor, 0, bounds->ceiling};
+    if (next != nullptr && next->op == "LeakyRelu")
+      rectifier = {.slope = next->attribute<float>("alpha", 0.01F)};
+    Node fused = node;
+    fused.name = node.label();
+    if (rectifier) fused.outputs[0] = (*absorbed_.insert(next).first)->outputs[0];
+    return live_norm_step(std::move(fused), rectifier.value_or(kernels::Rectifier{}), runtime_);
   }
 
   [[nodiscard]] bool absorbed(const Node& node) const { return absorbed_.contains(&node); }
@@ -194,6 +210,7 @@ Steps plan_steps(const Graph& graph, const Runtime& runtime, bool for_training) 
     if (fuser.absorbed(node)) continue;
     std::unique_ptr<const Step> fused = runtime.integer ? fuser.fuse_integer(node) : nullptr;
     if (!fused) fused = fuser.fuse_float(node, for_training);
+    if (!fused) fused = fuser.fuse_norm(node);
     steps.push_back(fused ? std::move(fused) : plain_step(node, runtime));
   }
   return steps;

@@ -37,6 +37,13 @@ struct ConvShape {
   [[nodiscard]] std::int64_t input_pixels() const { return rows.input * columns.input; }
   [[nodiscard]] std::int64_t output_pixels() const { return rows.output * columns.output; }
   [[nodiscard]] std::int64_t taps() const { return rows.kernel * columns.kernel; }
+  /// Whether it is one matrix product over the pixels.
+  [[nodiscard]] bool is_pointwise() const {
+    const auto is_plain = [](const Sweep& sweep) {
+      return sweep.kernel == 1 && sweep.stride == 1 && sweep.pad == 0 && sweep.pad_after == 0;
+    };
+    return groups == 1 && is_plain(rows) && is_plain(columns);
+  }
   [[nodiscard]] bool is_depthwise() const { return groups == channels && groups == filters; }
 };
 

@@ -169,7 +169,8 @@ void weight_gradient(const ConvShape& shape, const ScaledInput<Stored>& input,
 auto kernel_list() {
   return std::tuple(&convolve_codes, &convolve<float>, &convolve<Bfloat16>, &input_gradient<float>,
                     &input_gradient<Bfloat16>, &weight_gradient<std::uint8_t, float>,
-                    &weight_gradient<std::uint8_t, Bfloat16>, &weight_gradient<Bfloat16, Bfloat16>);
+                    &weight_gradient<std::uint8_t, Bfloat16>, &weight_gradient<Bfloat16, Bfloat16>,
+                    &weight_gradient<float, float>);
 }
 
 }  // namespace
@@ -224,6 +225,8 @@ template void depthwise_input_gradient(const ConvShape&, Halves, Floats, std::sp
 template void depthwise_weight_gradient(const ConvShape&, const ScaledInput<std::uint8_t>&, Floats,
                                         std::span<float>);
 template void depthwise_weight_gradient(const ConvShape&, const ScaledInput<std::uint8_t>&, Halves,
+                                        std::span<float>);
+template void depthwise_weight_gradient(const ConvShape&, const ScaledInput<float>&, Floats,
                                         std::span<float>);
 template void depthwise_weight_gradient(const ConvShape&, const ScaledInput<Bfloat16>&, Halves,
                                         std::span<float>);

@@ -28,7 +28,7 @@ template <class Real>
 void depthwise_input_gradient(const ConvShape& shape, std::span<const Real> output_gradient,
                               std::span<const float> taps, std::span<Real> gradient);
 
-/// Stored is std::uint8_t, or Bfloat16 if Real is. The gradient is [channels][taps].
+/// Stored is std::uint8_t, or Real. The gradient is [channels][taps].
 template <class Stored, class Real>
 void depthwise_weight_gradient(const ConvShape& shape, const ScaledInput<Stored>& input,
                                std::span<const Real> output_gradient, std::span<float> gradient);

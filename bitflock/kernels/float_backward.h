@@ -17,6 +17,7 @@ struct FloatBackward {
   std::span<const float> output_gradient;
   std::span<float> input_gradient;   // empty if not wanted
   std::span<float> weight_gradient;  // empty if not wanted
+  std::span<const float> input;      // in place of the codes, for Winograd's alone
 };
 
 /// Winograd's F(4x4, 3x3), which needs a quarter of the multiplications.

@@ -162,12 +162,16 @@ HWY_NOINLINE void transform_output_gradient(const float* gradient, Patch patch, 
   }
 }
 
-HWY_NOINLINE void transform_input(const std::uint8_t* codes, float zero_point, Patch patch,
+HWY_NOINLINE void transform_input(const FloatBackward& data, int64_t channel, Patch patch,
                                   Planes planes, int64_t tile) {
+  const std::uint8_t* codes = data.codes.data();
+  const float* input = data.input.data();
+  const float zero_point = data.zero_point;
   for (int64_t c = 0; c < kBlock; c += kLanes) {
     const auto load = [&](int64_t y, int64_t x) HWY_ATTR {
       if (!patch.holds(y, x)) return hn::Zero(kFloats);
-      return load_codes(codes + patch.at(y, x) + c, zero_point);
+      const int64_t at = patch.at(y, x) + channel + c;
+      return codes != nullptr ? load_codes(codes + at, zero_point) : hn::LoadU(kFloats, input + at);
     };
     transform<kSide, kSide, apply_b_transposed>(load, planes.writer(tile, c));
   }
@@ -265,7 +269,7 @@ class Backward {
     const Planes inputs{images_.plane(1), kBlock, images_.plane_stride};
     if (for_input) transform_weights(&data_.weights[c], filters, shape_.channels, filters_);
     for (int64_t t = 0; for_weights && t < tiles(); ++t) {
-      transform_input(&data_.codes[c], data_.zero_point, patches_[t], inputs, t);
+      transform_input(data_, c, patches_[t], inputs, t);
     }
     for (int64_t p = 0; p < kPositions; ++p) {
       const float* z = gradients_.plane(p);

@@ -1,0 +1,77 @@
+#include "bitflock/exec/float_norm.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/leaky_relu.h>
+#include <ATen/ops/tensor.h>
+
+namespace bitflock {
+namespace {
+
+enum Input : std::uint8_t { kImages, kGain, kOffset };
+
+class LiveNormStep : public Step {
+ public:
+  LiveNormStep(Node node, kernels::Rectifier rectifier, const Runtime& runtime)
+      : Step(std::move(node)), rectifier_(rectifier), plain_(plain_step(this->node(), runtime)) {}
+
+  [[nodiscard]] std::vector<Value> run(std::span<const Value> inputs, const Packed* /*packed*/,
+                                       Key key) const override {
+    const at::Tensor& images = inputs[kImages].tensor;
+    const auto fits = [&](const Value& vector) {
+      return vector.tensor.sizes() == Ints{images.size(1)} && vector.tensor.dtype() == at::kFloat;
+    };
+    if (images.dim() == 4 && images.numel() > images.size(1) && !inputs[kImages].is_carried() &&
+        fits(inputs[kGain]) && fits(inputs[kOffset])) {
+      if (images.dtype() == at::kFloat) return fused<float>(inputs);
+      if (images.dtype() == at::kBFloat16) return fused<kernels::Bfloat16>(inputs);
+    }
+    std::vector<Value> outputs = plain_->run(inputs, nullptr, key);
+    at::Tensor& result = outputs[0].tensor;
+    result = (at::leaky_relu(result - rectifier_.corner, rectifier_.slope) + rectifier_.corner)
+                 .clamp_max(rectifier_.ceiling);
+    return outputs;
+  }
+
+ private:
+  template <class Real>
+  [[nodiscard]] std::vector<Value> fused(std::span<const Value> inputs) const {
+    const auto copy_of = [&](Input which) {
+      const at::Tensor dense = inputs[which].tensor.detach().contiguous();
+      return std::vector(elements<float>(dense).begin(), elements<float>(dense).end());
+    };
+    kernels::Normalization how{copy_of(kGain), copy_of(kOffset),
+                               node().attribute<float>("epsilon", 1e-5F), rectifier_};
+    const at::Tensor input = channels_last(inputs[kImages].tensor.detach());
+    const at::Tensor output = at::empty_like(input);
+    kernels::batch_norm(elements<const Real>(input), how, elements<Real>(output));
+    const double pixels = static_cast<double>(input.numel()) / static_cast<double>(input.size(1));
+    const auto backward = [input, how](const at::Tensor& incoming, Wanted /*wanted*/) {
+      const at::Tensor gradient = channels_last(incoming);
+      Tensors results = {at::empty_like(input), empty_channels_last({input.size(1)}, at::kFloat),
+                         empty_channels_last({input.size(1)}, at::kFloat)};
+      kernels::batch_norm_backward(elements<const Real>(input), how, elements<const Real>(gradient),
+                                   elements<Real>(results[kImages]),
+                                   elements<float>(results[kGain]),
+                                   elements<float>(results[kOffset]));
+      return results;
+    };
+    return {{with_backward(output,
+                           {inputs[kImages].tensor, inputs[kGain].tensor, inputs[kOffset].tensor},
+                           backward)},
+            {at::tensor(how.mean)},
+            {at::tensor(how.variance) * (pixels / (pixels - 1))}};
+  }
+
+  kernels::Rectifier rectifier_;
+  std::unique_ptr<const Step> plain_;
+};
+
+}  // namespace
+
+std::unique_ptr<const Step> live_norm_step(Node node, kernels::Rectifier rectifier,
+                                           const Runtime& runtime) {
+  return std::make_unique<LiveNormStep>(std::move(node), rectifier, runtime);
+}
+
+}  // namespace bitflock
