@@ -33,14 +33,19 @@ def training(
     return [*words, "quant.images=8", "quant.calibrator=max", "eval.images=0", *settings]
 
 
-def measure(words: Sequence[str]) -> Cost:
+def output_and_mebibytes(words: Sequence[str]) -> tuple[str, float]:
     # GNU time, since a child of this process would start with PyTorch's memory as its peak.
-    began = time.perf_counter()
     command = ["/usr/bin/time", "--format=%M", str(PROGRAM), *words]
-    messages = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    result = subprocess.run(command, check=True, capture_output=True, text=True)
+    return result.stdout, int(result.stderr.split()[-1]) / 1024
+
+
+def measure(words: Sequence[str]) -> Cost:
+    began = time.perf_counter()
+    _, mebibytes = output_and_mebibytes(words)
     seconds = time.perf_counter() - began
     summary = json.loads((Path(words[words.index("--out") + 1]) / "summary.json").read_text())
-    return Cost(summary["images_per_second"], int(messages.split()[-1]) / 1024, seconds)
+    return Cost(summary["images_per_second"], mebibytes, seconds)
 
 
 def wait_for_first_step(run: Running, words: Sequence[str]) -> None:

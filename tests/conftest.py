@@ -4,12 +4,15 @@ import subprocess
 
 import pytest
 
+from boxes import scenes, small_cfg, write, write_dataset
 from running import BUILD
-from support import load_images, save_branching_model, save_classifier, write_pictures
+from support import load_images, run_stage, save_branching_model, save_classifier, write_pictures
 
 # A test runs on the CPU unless it asks for a GPU.
 ENVIRONMENT = dict(os.environ)
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Else Ultralytics would look for the internet, report its use and install packages.
+os.environ |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
 
 
 def real_gpus():
@@ -63,3 +66,18 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def branching(tmp_path_factory):
     return save_branching_model(tmp_path_factory.mktemp("model") / "branching.onnx")
+
+
+@pytest.fixture(scope="session")
+def box_data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("boxes")
+    return write_dataset(root, train=scenes(43, 1), val=scenes(21, 2, first=100))
+
+
+@pytest.fixture(scope="session")
+def detector(tmp_path_factory, box_data):
+    """Trained from a cfg alone."""
+    folder = tmp_path_factory.mktemp("detector")
+    cfg = write(folder / "small.cfg", small_cfg())
+    run_stage("train", cfg, box_data, folder / "run", "train.steps=400", "train.lr=0.01")
+    return folder / "run/model.onnx"

@@ -113,7 +113,8 @@ Workspace Workspace::open(Job job, bool trains, Inputs& inputs, Progress& progre
   require_trained(file.graph, job);
   const bool boxes = from_zoo ? zoo_model_detects(job.model.substr(kZooPrefix.size()))
                               : !is_classifier(file.graph, given);
-  const Listing listing = list_job_data(job, boxes, inputs, progress);
+  Progress silence;  // the first stage has said what there is to say of the data
+  const Listing listing = list_job_data(job, boxes, inputs, earlier ? silence : progress);
   if (from_zoo)
     file = boxes ? build_detector_for_data(job, listing) : build_for_data(job, listing, fleet);
 

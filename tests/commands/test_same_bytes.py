@@ -93,6 +93,19 @@ CASES = {
     ],
     "qat-arrays-4-bits": ["qat", *STEPS, "quant.weight_bits=4", "quant.activation_bits=4"],
     "recipe": ["run", *STEPS],
+    "detect": ["train", *STEPS, "train.steps=20", "train.batch=8"],
+    "detect-tiles-balanced": [
+        "train",
+        *STEPS,
+        "detect.tile=48",
+        "train.sampling=balanced",
+        "train.head=new",
+        "train.keep=best",
+        "data.augment=[mosaic,affine,turn,vflip]",
+        "data.rotation=20",
+        "eval.images=4",
+    ],
+    "detect-recipe": ["run", *STEPS, "train.distill=0.5", "train.precision=bfloat16"],
 }
 FULL = [(1, 2), (2, 1), (2, 2), (3, 1), (3, 2), (5, 1), (5, 2)]
 SHORT = [(2, 2), (3, 1), (5, 1)]
@@ -109,6 +122,13 @@ def wide_model(path):
 def photos(folder, count):
     """They are large enough to be decoded reduced."""
     return folder if folder.exists() else write_pictures(folder, count, size=90, suffix="jpg")
+
+
+@pytest.fixture
+def inputs(case, request):
+    """The model and the data."""
+    names = ("detector", "box_data") if "detect" in case else ("model", "data")
+    return [request.getfixturevalue(name) for name in names]
 
 
 def command_of(case, model, data, out):
@@ -136,36 +156,36 @@ def results(case, model, data, out, *arguments):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_results_do_not_depend_on_workers_or_threads(case, model, data, tmp_path):
-    alone = results(case, model, data, tmp_path / "alone", "--threads=1")
+def test_results_do_not_depend_on_workers_or_threads(case, inputs, tmp_path):
+    alone = results(case, *inputs, tmp_path / "alone", "--threads=1")
     for workers, threads in FULL if case in ("train", "calibrate-mse", "qat") else SHORT:
         place = [f"--workers={workers}", f"--threads={threads}"]
-        assert results(case, model, data, tmp_path / f"{workers}x{threads}", *place) == alone, place
+        assert results(case, *inputs, tmp_path / f"{workers}x{threads}", *place) == alone, place
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_results_on_gpus_do_not_depend_on_workers(case, model, data, gpu, tmp_path):
-    alone = results(case, model, data, tmp_path / "alone", "--device=cuda")
+def test_results_on_gpus_do_not_depend_on_workers(case, inputs, gpu, tmp_path):
+    alone = results(case, *inputs, tmp_path / "alone", "--device=cuda")
     # Of the test device there are four, so five workers share them and do without NCCL.
     for workers in (2, 3, 5) if case in ("qat-wide-photos", "recipe") else (3,):
         place = ["--device=cuda", f"--workers={workers}"]
-        assert results(case, model, data, tmp_path / str(workers), *place) == alone, place
+        assert results(case, *inputs, tmp_path / str(workers), *place) == alone, place
 
 
 @pytest.mark.parametrize("case", ["train", "train-zoo-sgd", "calibrate-mse", "qat"])
-def test_another_seed_gives_other_bytes(case, model, data, tmp_path):
-    first, second = (results(case, model, data, tmp_path / seed, f"seed={seed}") for seed in "01")
+def test_another_seed_gives_other_bytes(case, inputs, tmp_path):
+    first, second = (results(case, *inputs, tmp_path / seed, f"seed={seed}") for seed in "01")
     assert first["model.onnx"] != second["model.onnx"]
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_results_do_not_depend_on_being_killed_and_resumed(case, model, data, tmp_path):
-    assert_resumes_alike(case, model, data, tmp_path)
+def test_results_do_not_depend_on_being_killed_and_resumed(case, inputs, tmp_path):
+    assert_resumes_alike(case, *inputs, tmp_path)
 
 
-@pytest.mark.parametrize("case", ["qat-tensorrt-live", "recipe"])
-def test_results_on_gpus_do_not_depend_on_being_resumed(case, model, data, gpu, tmp_path):
-    assert_resumes_alike(case, model, data, tmp_path)
+@pytest.mark.parametrize("case", ["qat-tensorrt-live", "recipe", "detect-recipe"])
+def test_results_on_gpus_do_not_depend_on_being_resumed(case, inputs, gpu, tmp_path):
+    assert_resumes_alike(case, *inputs, tmp_path)
 
 
 def assert_resumes_alike(case, model, data, tmp_path):

@@ -1,7 +1,8 @@
-// Our float convolutions against LibTorch's, which float32 training uses.
+// Our float convolutions against LibTorch's.
 
 #include <gmock/gmock.h>
 
+#include "tests/kernels/every_target.h"
 #include "tests/support.h"
 
 namespace bitflock {
@@ -51,6 +52,49 @@ TEST(FloatConv, WithoutABackwardPassTakesItsActivationIn) {
   EXPECT_THAT(Executor(network.graph, runtime).image_steps(),
               testing::Contains("Relu").Times(runtime.cpu.vnni ? 0 : 1));
   EXPECT_TRUE(run_graph(network.graph, images() * NAN, runtime).isnan().all().item<bool>());
+}
+
+TEST(FloatConv, TrainsInFloat32AsLibTorchDoes) {
+  struct Layer {
+    std::int64_t channels, filters, kernel, stride, groups;
+  };
+  const std::vector<Layer> layers = {{3, 4, 1, 1, 1},    {8, 7, 1, 1, 1},   {5, 136, 1, 1, 1},
+                                     {140, 24, 1, 1, 1}, {16, 32, 3, 1, 1}, {6, 5, 3, 2, 1},
+                                     {6, 9, 1, 2, 1},    {20, 20, 5, 2, 20}};
+  const auto compare = [](const Layer& layer, const Runtime& runtime) {
+    TestGraph net;
+    const Ints sizes = {3, layer.channels, 13, 11};
+    const Names names = {
+        net.weights(sizes, 1),
+        net.weights({layer.filters, layer.channels / layer.groups, layer.kernel, layer.kernel}, 1),
+        net.weights({layer.filters}, 1)};
+    const Graph graph =
+        net.finish(net.node("Conv", {net.node("Add", {"x", names[0]}), names[1], names[2]},
+                            {{"pads", Ints(4, layer.kernel / 2)},
+                             {"group", layer.groups},
+                             {"strides", Ints(2, layer.stride)}}));
+    Tensors leaves;
+    for (const std::string& name : names)
+      leaves.push_back(graph.initializers.at(name).clone().requires_grad_());
+    const at::Tensor expected = at::conv2d(leaves[0], leaves[1], leaves[2], layer.stride,
+                                           layer.kernel / 2, 1, layer.groups);
+    const at::Tensor incoming = noise(expected.sizes().vec(), 2);
+
+    Lanes lanes(1);
+    const Executor executor(graph, runtime, {.trainable = names});
+    const Parameters parameters = executor.prepare(lanes);
+    const at::Tensor output = executor.run(parameters, {{"x", at::zeros(sizes)}}).front();
+    EXPECT_LT(relative_error(output, expected), 1e-5) << layer.filters;
+    const Tensors ours =
+        executor.backward(parameters, gradients_of(output, incoming, parameters.leaves()), lanes);
+    const Tensors theirs = gradients_of(expected, incoming, leaves);
+    for (std::size_t i = 0; i < ours.size(); ++i)
+      EXPECT_LT(relative_error(ours[i], theirs[i]), 1e-5) << layer.filters << " " << i;
+  };
+  for (const Layer& layer : layers) {
+    compare(layer, {.cpu = kernels::this_cpu()});
+    kernels::on_every_target([&] { compare(layer, {}); });
+  }
 }
 
 TEST(FloatConv, TrainsInBfloat16) {

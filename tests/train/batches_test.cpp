@@ -60,6 +60,41 @@ TEST(TrainingBatches, EachEpochShowsEverySampleOnceInAnotherOrder) {
   EXPECT_FALSE(first.labels.equal(second.labels));
 }
 
+// Image i holds one object, of class 0 unless it is the first; or none, if i is odd.
+Samples annotated_ramps() {
+  Annotations annotations{std::vector(17, ImageHeader{{16, 16}}), std::vector<Objects>(17)};
+  for (std::size_t i = 0; i < 17; i += 2)
+    annotations.objects[i] = {{{2, 2, 14, 3 + static_cast<double>(i + 2) / 2}, i == 0 ? 1 : 0}};
+  return Samples::annotated(std::make_shared<Ramps>(), annotations).cut({{16, 16}});
+}
+
+TEST(TrainingBatches, AnEpochShowsEachImageOfADetectorOnce) {
+  for (const std::int64_t slice_size : {2, 3}) {
+    TrainingBatches batches = batches_of(slice_size);
+    batches.samples = annotated_ramps();
+    batches.augmentation = {};
+    std::vector<double> heights;
+    for (std::int64_t step = 0; step < 3; ++step) {
+      for (std::int64_t slice = 0; slice < batches.slicing(step).count(); ++slice) {
+        for (const Scene& scene : batches.load(step, slice).scenes)
+          heights.push_back(scene.objects.empty() ? 0 : scene.objects[0].box.height());
+      }
+    }
+    EXPECT_THAT(heights,
+                testing::UnorderedElementsAre(0, 0, 0, 0, 0, 0, 0, 0, 2, 3, 4, 5, 6, 7, 8, 9, 10));
+  }
+}
+
+TEST(ClassBalance, DrawsARareClassAsOftenAsACommonOne) {
+  const ClassBalance balance(annotated_ramps());
+  std::array<double, 3> shares{};  // of the rare class, the common one, and background
+  for (std::uint64_t draw = 0; draw < 4000; ++draw) {
+    const std::int64_t index = balance.draw(Key(draw)).index;
+    shares[index == 0 ? 0 : 1 + index % 2] += 1.0 / 4000;
+  }
+  EXPECT_THAT(shares, testing::Pointwise(testing::DoubleNear(0.03), {0.39, 0.49, 0.12}));
+}
+
 TEST(TrainingBatches, AugmentationFollowsThePlaceInTheBatchAndNotTheSlice) {
   const at::Tensor images = epoch_of(batches_of(2), 0).inputs[0];
   EXPECT_TRUE(images.equal(epoch_of(batches_of(5), 0).inputs[0]));

@@ -1,0 +1,309 @@
+"""Darknet's files and other tools' exports, against PyTorch and Ultralytics."""
+
+import json
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+
+from boxes import scenes, small_cfg, write, write_images
+from support import (
+    Net,
+    bitflock,
+    decibels,
+    error_of,
+    inspect,
+    load_images,
+    outputs_in_onnxruntime,
+    port,
+    predict_arrays,
+    run_stage,
+)
+
+torch = pytest.importorskip("torch")
+vision = pytest.importorskip("torchvision.ops")
+darknet = pytest.importorskip("darknet")
+
+SIZE = 64
+
+
+def with_statistics(module, images):
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1
+    with torch.no_grad():
+        module.train()(torch.from_numpy(images))
+    return module.eval()
+
+
+@pytest.fixture(scope="module")
+def pictures(tmp_path_factory):
+    """Of the models' size, and the same as an array."""
+    named = {name: (pixels[:SIZE, :SIZE], []) for name, (pixels, _) in scenes(8, 3).items()}
+    folder = write_images(tmp_path_factory.mktemp("pictures"), named)
+    return folder, load_images(sorted(folder.iterdir()))
+
+
+def save_darknet(folder, cfg, images):
+    torch.manual_seed(0)
+    module = with_statistics(darknet.Darknet(cfg), images)
+    module.save_weights(folder / "net.weights")
+    return write(folder / "net.cfg", cfg), module
+
+
+def assert_finds(model, folder, out, boxes, scores, *settings):
+    """Of all candidates, as centres and sizes and with a score for each class."""
+    bitflock(
+        "predict",
+        model,
+        folder,
+        "--out",
+        out,
+        "detect.confidence=0",
+        "detect.max_boxes=20",
+        *settings,
+    )
+    ours = json.loads((out / "predictions.json").read_text())["predictions"]
+    for entry, own_boxes, own_scores in zip(ours, boxes, scores, strict=True):
+        corners = vision.box_convert(own_boxes, "cxcywh", "xyxy")
+        best, labels = own_scores.max(1)
+        kept = vision.batched_nms(corners, best, labels, 0.45)[:20]
+        expected = torch.column_stack([corners.clamp(0, SIZE), 100 * best, labels])[kept].numpy()
+        expected = expected[(expected[:, 2:4] > expected[:, :2]).all(1)]
+        found = np.array(
+            [[*one["box"], 100 * one["score"], one["class"]] for one in entry["objects"]]
+        )
+        assert len(found) == len(expected) > 0
+        assert np.abs(found[:, None] - expected).max(2).min(0).max() < 0.05
+
+
+def decoded(grid, anchors, scale, squared):
+    rows = grid.unflatten(1, (3, -1)).permute(0, 1, 3, 4, 2)
+    cells = torch.stack(torch.meshgrid(*[torch.arange(grid.shape[-1])] * 2, indexing="xy"), -1)
+    centres = (rows[..., :2].sigmoid() * scale - (scale - 1) / 2 + cells) * SIZE / grid.shape[-1]
+    sizes = (2 * rows[..., 2:4].sigmoid()) ** 2 if squared else rows[..., 2:4].exp()
+    return torch.cat(
+        [centres, sizes * anchors[:, None, None], rows[..., 4:].sigmoid()], -1
+    ).flatten(1, 3)
+
+
+SPLIT_ROUTE = "[route]\nlayers=-1\ngroups=2\ngroup_id=1\n[maxpool]\nsize=5\nstride=1\n"
+CFGS = {
+    "tiny": (darknet.yolov3_tiny(4, SIZE), 1, False),
+    "small": (small_cfg(extra="scale_x_y=1.2").replace("leaky", "mish", 2), 1.2, False),
+    "new": (
+        small_cfg(extra="scale_x_y=2\nnew_coords=1").replace("-1,5\n", "-1,5\n" + SPLIT_ROUTE),
+        2,
+        True,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CFGS)
+def test_a_darknet_model_finds_what_pytorch_finds(name, pictures, tmp_path):
+    text, scale, squared = CFGS[name]
+    cfg, module = save_darknet(tmp_path, text, pictures[1])
+    with torch.no_grad():
+        grids = module(torch.from_numpy(pictures[1]))
+    for ours, theirs in zip(
+        predict_arrays(cfg, {"images": pictures[1]}, tmp_path), grids, strict=True
+    ):
+        assert decibels(ours, theirs.numpy()) > 80
+    anchors = map(module.anchors, module.heads)
+    rows = torch.cat(
+        [decoded(*pair, scale, squared) for pair in zip(grids, anchors, strict=True)], 1
+    )
+    assert_finds(
+        cfg.with_suffix(".weights"),
+        pictures[0],
+        tmp_path / "out",
+        rows[..., :4],
+        rows[..., 4:5] * rows[..., 5:],
+    )
+
+
+def test_a_backbone_trains_and_is_refused_otherwise(pictures, box_data, tmp_path):
+    cfg, module = save_darknet(tmp_path, small_cfg(), pictures[1])
+    (tmp_path / "net.weights").unlink()
+    assert "has no weights" in error_of("eval", cfg, "--data", box_data)
+    module.save_weights(tmp_path / "base.conv.2", 2)
+    assert "only its first 2 convolutions" in error_of(
+        "predict", cfg, pictures[0], "--out", tmp_path / "out"
+    )
+    frozen = ["train.steps=2", "train.freeze=layer0", "data.size=[32,96]"]
+    run_stage("train", cfg, box_data, tmp_path / "run", *frozen)
+    model = onnx.load(tmp_path / "run/model.onnx").graph
+    (first,) = [w for w in model.initializer if w.name == "layer0.conv.weight"]
+    assert (onnx.numpy_helper.to_array(first) == module.layers[0][0].weight.detach().numpy()).all()
+    assert [axis.dim_value for axis in model.output[0].type.tensor_type.shape.dim] == [0, 24, 2, 6]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("filters=8", "filters=eight", "line 7: in [convolutional], filters has 'eight'"),
+        ("[maxpool]", "[reorg]", "in [reorg], this kind of layer is not supported"),
+        ("classes=3", "classes=4", "need filters=27 in the layer before, not 24"),
+        ("layers=-1,5", "layers=-1,50", "there is no layer 50"),
+        ("filters=32", "filters=31", "bytes more than"),
+        ("filters=32", "filters=33", "ends within the layer at line"),
+        ("width=64", "width=72", "multiples of 16"),
+        ("[net]", "net", "line 1"),
+    ],
+)
+def test_a_faulty_cfg_is_explained(old, new, cause, pictures, box_data, tmp_path):
+    cfg, _ = save_darknet(tmp_path, small_cfg(), pictures[1])
+    write(cfg, small_cfg().replace(old, new, 1))
+    assert cause in error_of("eval", cfg, "--data", box_data)
+
+
+@pytest.mark.parametrize(
+    ("name", "published"), [("yolov3", 61_949_149), ("yolov3-tiny", 8_852_366)]
+)
+def test_the_built_in_models_have_the_published_size(name, published, box_data, tmp_path):
+    """Ultralytics' counts are for 80 classes, without running statistics."""
+    settings = ["train.steps=1", "train.batch=2", "data.size=32", "eval.images=2"]
+    run_stage("train", f"zoo:{name}", box_data, tmp_path, *settings)
+    sizes = {w.name: np.prod(w.dims) for w in onnx.load(tmp_path / "model.onnx").graph.initializer}
+    counts = [
+        n * 85 // 8 if k.startswith("head") else n
+        for k, n in sizes.items()
+        if "weight" in k or "bias" in k
+    ]
+    assert sum(counts) == published
+
+
+def save_rows(path, layout, pictures):
+    """A YOLOv5, YOLOv7 or YOLOX head on three small layers. Returns its candidates."""
+    net = Net((1, 3, SIZE, SIZE))
+    x, outputs, yolox = "x", [], layout.startswith("yolox")
+    if yolox:
+        x = net.node("Mul", x, net.constant(1 / 255))
+    anchors = torch.tensor(
+        [10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326]
+    )
+    for level, stride in enumerate((8, 16, 32)):
+        x = net.node(
+            "Relu", net.conv(x, 12 if level else 3, 12, f"body{level}", stride=2 if level else 8)
+        )
+        side = SIZE // stride
+        cells = np.stack(np.meshgrid(range(side), range(side)), -1)
+        if yolox:
+            parts = [
+                net.conv(x, 12, n, f"{name}{level}", 1)
+                for name, n in (("reg", 4), ("obj", 1), ("cls", 2))
+            ]
+            grid = net.node(
+                "Concat", parts[0], *(net.node("Sigmoid", part) for part in parts[1:]), axis=1
+            )
+            outputs.append(
+                net.node(
+                    "Transpose", net.node("Reshape", grid, net.integers(1, 7, -1)), perm=[0, 2, 1]
+                )
+            )
+            continue
+        grid = net.node(
+            "Reshape", net.conv(x, 12, 21, f"head{level}", 1), net.integers(1, 3, 7, side, side)
+        )
+        grid = net.node("Transpose", grid, perm=[0, 1, 3, 4, 2])
+        if layout == "rows":
+            shares = net.node("Sigmoid", grid)
+            xy, wh, rest = (
+                net.node("Slice", shares, *map(net.integers, (a, b, 4)))
+                for a, b in ((0, 2), (2, 4), (4, 7))
+            )
+            xy = net.node(
+                "Add",
+                net.node("Mul", xy, net.constant(2 * stride)),
+                net.constant((cells - 0.5) * stride),
+            )
+            wh = net.node(
+                "Mul",
+                net.node("Pow", wh, net.constant(2)),
+                net.constant(anchors.view(3, 3, 1, 1, 2)[level]),
+            )
+            grid = net.node(
+                "Reshape", net.node("Concat", xy, wh, rest, axis=4), net.integers(1, -1, 7)
+            )
+        outputs.append(grid)
+    if layout != "cells":
+        outputs = [net.node("Concat", *outputs, axis=1)]
+    net.save(path, outputs[0], outputs=[port(name, None) for name in outputs[1:]])
+
+    images = pictures[:, ::-1] * 255 if yolox else pictures
+    results = [outputs_in_onnxruntime(path, {"x": image[None].copy()}) for image in images]
+    grids = [torch.from_numpy(np.concatenate(parts)) for parts in zip(*results, strict=True)]
+    if layout == "cells":
+        plain = [grid.permute(0, 1, 4, 2, 3).flatten(1, 2) for grid in grids]
+        return torch.cat(
+            [decoded(*pair, 2, True) for pair in zip(plain, anchors.view(3, 3, 2), strict=True)], 1
+        )
+    if yolox:
+        places = torch.tensor(
+            [(x, y, s) for s in (8, 16, 32) for y in range(SIZE // s) for x in range(SIZE // s)]
+        )
+        grids[0][..., :2] = (grids[0][..., :2] + places[:, :2]) * places[:, 2:]
+        grids[0][..., 2:4] = grids[0][..., 2:4].exp() * places[:, 2:]
+    return grids[0]
+
+
+@pytest.mark.parametrize("layout", ["rows", "cells", "yolox"])
+def test_other_heads_are_recognised_and_learn_new_classes(layout, pictures, box_data, tmp_path):
+    model = tmp_path / "model.onnx"
+    rows = save_rows(model, layout, pictures[1])
+    assert_finds(
+        model, pictures[0], tmp_path / "out", rows[..., :4], rows[..., 4:5] * rows[..., 5:]
+    )
+    summary = run_stage(
+        "train", model, box_data, tmp_path / "run", "train.steps=150", "train.lr=0.01"
+    )
+    assert summary["metrics"]["ap50"] > 25
+    onnx.checker.check_model(tmp_path / "run/model.onnx", full_check=True)
+    assert (
+        outputs_in_onnxruntime(tmp_path / "run/model.onnx", {"x": pictures[1][:1]})[0].shape[-1]
+        == 8
+    )
+
+
+def test_a_head_that_cannot_be_decoded_is_distilled(branching, box_data):
+    assert inspect(branching, "--data", box_data)["data"]["task"] == "distill"
+
+
+@pytest.mark.parametrize(
+    ("name", "dynamic"), [("yolov5n", False), ("yolov8n", True), ("yolo11n", False)]
+)
+def test_ultralytics_exports(name, dynamic, pictures, box_data, tmp_path, monkeypatch):
+    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    ultralytics = pytest.importorskip("ultralytics")
+    torch.manual_seed(0)
+    theirs = ultralytics.YOLO(f"{name}.yaml")
+    for branch in theirs.model.model[-1].cv3:
+        branch[-1].bias.data.fill_(-2)
+    for branch in theirs.model.model[-1].cv2:  # boxes of about two cells
+        branch[-1].bias.data = -(torch.arange(64.0) % 16)
+    with_statistics(theirs.model, np.concatenate([pictures[1], pictures[1][..., ::-1]]))
+    with warnings.catch_warnings(action="ignore"):
+        model = theirs.export(format="onnx", imgsz=SIZE, simplify=False, dynamic=dynamic)
+    with torch.no_grad():
+        rows = theirs.model(torch.from_numpy(pictures[1]))[0].transpose(1, 2)
+    assert_finds(model, pictures[0], tmp_path / "out", rows[..., :4], rows[..., 4:])
+
+    run_stage("train", model, box_data, tmp_path / "float", "train.steps=60")
+    quantized = run_stage(
+        "qat",
+        tmp_path / "float/model.onnx",
+        box_data,
+        tmp_path / "int8",
+        "train.steps=3",
+        "quant.target=tensorrt",
+    )
+    assert quantized["metrics"]["ap50"] > max(25, quantized["baseline"]["ap50"] - 5)
+    exact, rounded = (
+        outputs_in_onnxruntime(tmp_path / run / "model.onnx", {"images": pictures[1][4:5]})[0]
+        for run in ("float", "int8")
+    )
+    assert rounded.shape == (1, 7, 84)
+    assert np.abs(rounded - exact)[:, 4:].mean() < 0.02
+    assert ultralytics.YOLO(tmp_path / "int8/model.onnx").names == {0: "blue", 1: "green", 2: "red"}
