@@ -1,44 +1,20 @@
 #include "bitflock/quant/live_norm.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/scalar_tensor.h>
-#include <ATen/ops/stack.h>
-#include <ATen/ops/tensor.h>
 
 #include <algorithm>
 
 #include "bitflock/exec/quantizer.h"
 #include "bitflock/graph/builder.h"
 #include "bitflock/quant/saturation.h"
-#include "bitflock/train/sweep.h"
+#include "bitflock/train/restored_norm.h"
 
 namespace bitflock {
 namespace {
 
 constexpr float kEpsilon = 1e-5F;
 constexpr double kGainFreedom = 8;  // it is divided by, so it must stay away from zero
-
-// For each tensor, its channels' means and mean squares as [2, channels].
-Tensors moments_of(const Model& model, const Names& tensors, const Ints& channels,
-                   const PlainSlices& slices, Fleet& fleet, Progress& progress) {
-  const FixedModel observed(model, fleet.lanes(), tensors);
-  const auto measure = [&](const Slice& slice) {
-    Tensors parts;
-    for (const at::Tensor& result : observed(slice.inputs)) {
-      const at::Tensor rows = result.movedim(-3, -1).flatten(0, -2).to(at::kDouble);
-      parts.push_back(at::stack({rows.mean(0), rows.square().mean(0)}) * slice.size());
-    }
-    const at::Tensor all = at::cat(parts, 1).cpu();
-    return std::vector(all.const_data_ptr<double>(), all.const_data_ptr<double>() + all.numel());
-  };
-  at::Tensor total = at::scalar_tensor(0, at::kDouble);
-  sweep_samples(slices, fleet, progress, "measuring statistics", [&](const Batch<Slice>& batch) {
-    for (const std::vector<double>& part : fleet.gather(batch, measure))
-      total = total + at::tensor(part, at::kDouble);
-  });
-  return (total.reshape({2, -1}) / slices.samples.size()).split_with_sizes(channels, 1);
-}
 
 at::Tensor folded_gain(const at::Tensor& gain, const at::Tensor& variance) {
   return gain / (variance + kEpsilon).sqrt();

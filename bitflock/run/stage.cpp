@@ -6,6 +6,7 @@
 #include "bitflock/quant/tidl_files.h"
 #include "bitflock/run/quantizing.h"
 #include "bitflock/train/evaluate.h"
+#include "bitflock/train/restored_norm.h"
 #include "bitflock/train/sweep.h"
 #include "bitflock/zoo/darknet.h"
 #include "bitflock/zoo/zoo.h"
@@ -15,6 +16,7 @@ namespace {
 
 // A new head starts from nothing, and must learn faster than the layers that it sits on.
 constexpr double kNewHeadRate = 10;
+constexpr std::int64_t kMeasuredImages = 128;  // for the statistics of batch normalization
 
 std::optional<ModelFile> file_from(const std::optional<Handover>& earlier) {
   return earlier ? std::optional(ModelFile{earlier->graph, earlier->size_bytes}) : std::nullopt;
@@ -102,16 +104,33 @@ void Stage::plan_float_training() {
     throw InputError(
         "an untrained model cannot teach itself; give train.teacher, or train.distill=0");
   }
-  const FrozenLayers frozen(input().graph, settings().list<std::string>("train.freeze"),
-                            work_.new_weights);
+  // A model that runs image by image would have only one image's statistics.
+  const bool lacks_norm = work_.subject.head && !input().graph.uses("BatchNormalization") &&
+                          input().runtime.batching.all_at_once;
+  work_.job.settings.fill("train.batch_norm", lacks_norm ? "restore" : "keep");
+  frozen_.emplace(input().graph, settings().list<std::string>("train.freeze"), work_.new_weights);
+  set_float_student(input().graph, *frozen_, training);
+}
+
+void Stage::set_float_student(const Graph& graph, const FrozenLayers& frozen,
+                              Training& training) const {
   const Graph live = make_batch_norm_live(
-      input().graph, [&](const Node& node) { return !frozen.contains(node, node.inputs[1]); });
+      graph, [&](const Node& node) { return !frozen.contains(node, node.inputs[1]); });
   training.student = {live, for_training(input().runtime)};
   training.trainable = trainable_weights(live, frozen);
   for (Trainable& trainable : training.trainable) {
     if (std::ranges::count(work_.new_weights, trainable.name) > 0 && !work_.subject.head)
       trainable.rate_factor = kNewHeadRate;
   }
+}
+
+Graph Stage::train_in_float(Training& training, const FrozenLayers& frozen, RunJournal& journal) {
+  if (settings().text("train.batch_norm") == "keep")
+    return train(training, *work_.task, fleet_, progress_, journal);
+  set_float_student(
+      restore_batch_norm(input(), frozen, drawn_slices(work_, kMeasuredImages), fleet_, progress_),
+      frozen, training);
+  return fold_batch_norm(freeze(train(training, *work_.task, fleet_, progress_, journal)));
 }
 
 void Stage::plan_quantized_training() {
@@ -244,7 +263,6 @@ void Stage::prepare_quantized_student(RunJournal& journal) {
     if (node.op == "BatchNormalization" && !frozen.contains(node, node.inputs[1]))
       normalized.insert(node.outputs[0]);
   }
-  constexpr std::int64_t kMeasuredImages = 128;
   live_norm_.emplace(training.student, normalized, QuantOptions::of(settings()).target,
                      drawn_slices(work_, kMeasuredImages), fleet_, progress_);
   if (live_norm_->empty())
@@ -259,11 +277,12 @@ Graph Stage::settled(const Graph& trained) const {
 }
 
 Graph Stage::make(RunJournal& journal) {
-  if (!training_) return quantized_input(journal);
-  const Training& training = *training_;
-  if (frozen_) prepare_quantized_student(journal);
+  if (!training_ || !frozen_) return quantized_input(journal);
+  Training& training = *training_;
+  if (name() == "train") return train_in_float(training, *frozen_, journal);
+  prepare_quantized_student(journal);
   Graph trained = settled(train(training, *work_.task, fleet_, progress_, journal));
-  if (!frozen_ || !settings().has("quant.max_drop")) return trained;
+  if (!settings().has("quant.max_drop")) return trained;
   const double most = settings().real("quant.max_drop");
   const double drop = drop_of(trained);
   if (is_within(drop, most)) return trained;

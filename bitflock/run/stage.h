@@ -43,6 +43,8 @@ class Stage {
   Training& plan(Start from, const Model& teacher);
   void plan_calibration();
   void plan_float_training();
+  void set_float_student(const Graph& graph, const FrozenLayers& frozen, Training& training) const;
+  Graph train_in_float(Training& training, const FrozenLayers& frozen, RunJournal& journal);
   void plan_quantized_training();
   Graph quantized_input(RunJournal& journal);
   void prepare_quantized_student(RunJournal& journal);

@@ -15,6 +15,7 @@ from support import (
     error_of,
     inspect,
     load_images,
+    operators_in,
     outputs_in_onnxruntime,
     port,
     predict_arrays,
@@ -175,7 +176,7 @@ def test_the_built_in_models_have_the_published_size(name, published, box_data, 
 
 
 def save_rows(path, layout, pictures):
-    """A YOLOv5, YOLOv7 or YOLOX head on three small layers. Returns its candidates."""
+    """A YOLOv5, YOLOv7 or YOLOX head on four small layers. Returns its candidates."""
     net = Net((1, 3, SIZE, SIZE))
     x, outputs, yolox = "x", [], layout.startswith("yolox")
     if yolox:
@@ -184,9 +185,9 @@ def save_rows(path, layout, pictures):
         [10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326]
     )
     for level, stride in enumerate((8, 16, 32)):
-        x = net.node(
-            "Relu", net.conv(x, 12 if level else 3, 12, f"body{level}", stride=2 if level else 8)
-        )
+        if not level:
+            x = net.node("Relu", net.conv(x, 3, 12, "stem", 5, stride=4))
+        x = net.node("Relu", net.conv(x, 12, 12, f"body{level}", 5, stride=2))
         side = SIZE // stride
         cells = np.stack(np.meshgrid(range(side), range(side)), -1)
         if yolox:
@@ -290,20 +291,28 @@ def test_ultralytics_exports(name, dynamic, pictures, box_data, tmp_path, monkey
         rows = theirs.model(torch.from_numpy(pictures[1]))[0].transpose(1, 2)
     assert_finds(model, pictures[0], tmp_path / "out", rows[..., :4], rows[..., 4:])
 
-    run_stage("train", model, box_data, tmp_path / "float", "train.steps=60")
-    quantized = run_stage(
-        "qat",
-        tmp_path / "float/model.onnx",
-        box_data,
-        tmp_path / "int8",
-        "train.steps=3",
-        "quant.target=tensorrt",
+    exact = run_stage(
+        "train", model, box_data, tmp_path / "float", "train.steps=60", "train.slice=8"
     )
-    assert quantized["metrics"]["ap50"] > max(25, quantized["baseline"]["ap50"] - 5)
-    exact, rounded = (
-        outputs_in_onnxruntime(tmp_path / run / "model.onnx", {"images": pictures[1][4:5]})[0]
-        for run in ("float", "int8")
-    )
-    assert rounded.shape == (1, 7, 84)
-    assert np.abs(rounded - exact)[:, 4:].mean() < 0.02
+    assert exact["metrics"]["ap50"] > exact["baseline"]["ap50"] + 5
+    assert "BatchNormalization" not in operators_in(tmp_path / "float/model.onnx")
+    words = ["train.steps=3", "quant.target=tensorrt", "quant.rounding=nearest"]
+    rounded = run_stage("qat", tmp_path / "float/model.onnx", box_data, tmp_path / "int8", *words)
+    assert rounded["metrics"]["ap50"] > exact["metrics"]["ap50"] - 10
+    feeds = {"images": pictures[1][:1]}
+    (theirs,) = outputs_in_onnxruntime(tmp_path / "int8/model.onnx", feeds)
+    assert theirs.shape == (1, 7, 84)
+    assert decibels(predict_arrays(tmp_path / "int8/model.onnx", feeds, tmp_path)[0], theirs) > 20
     assert ultralytics.YOLO(tmp_path / "int8/model.onnx").names == {0: "blue", 1: "green", 2: "red"}
+
+
+def test_restored_batch_normalization_changes_no_output(pictures, box_data, tmp_path):
+    model = tmp_path / "model.onnx"
+    save_rows(model, "cells", pictures[1])
+    words = ["train.steps=1", "train.lr=0", "train.batch=43", "train.slice=43", "data.augment=[]"]
+    outputs = []
+    for choice in ("keep", "restore"):
+        run_stage("train", model, box_data, tmp_path / choice, *words, f"train.batch_norm={choice}")
+        feeds = {"x": pictures[1][:1]}
+        outputs.append(outputs_in_onnxruntime(tmp_path / choice / "model.onnx", feeds)[0])
+    assert 60 < decibels(*outputs) < np.inf

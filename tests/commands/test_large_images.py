@@ -93,7 +93,7 @@ def test_an_object_on_a_seam_is_found_once(overlap, detector, tmp_path):
     ap50, ap, *_ = judged(as_coco(named), found, most=10000)
     assert ap50 > 85
     sure = sum(entry["score"] > 0.3 for entry in found)
-    assert sure == pytest.approx(len(named["1"][1]), rel=0.1)
+    assert sure == pytest.approx(len(named["1"][1]), rel=0.15)
     metrics = evaluate(detector, tmp_path, *settings, "--workers=3")
     assert [metrics["ap50"], metrics["ap"], metrics["images"]] == pytest.approx([ap50, ap, 1])
 

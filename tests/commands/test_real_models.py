@@ -35,7 +35,11 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture(scope="module")
 def sets(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sets")
-    for archive in [*SHARED.glob("cifar10/*.tar"), SHARED / "imagenet/imagenet.tar"]:
+    for archive in [
+        *SHARED.glob("cifar10/*.tar"),
+        SHARED / "imagenet/imagenet.tar",
+        SHARED / "detection/coco.tar",
+    ]:
         with tarfile.open(archive) as opened:
             opened.extractall(folder)
     return folder
@@ -56,6 +60,13 @@ def test_float_models_score_as_published(sets):
     for model in (RESNET, RESNET.with_stem("resnet20_cifar10_bn")):
         assert evaluate(model, sets / "cifar10")["top1"] == pytest.approx(91.73, abs=0.02)
     assert evaluate(MOBILENET, sets / "imagenet", *SIGNED)["top1"] == pytest.approx(55.8, abs=0.5)
+
+
+def test_yolo_fastest_scores_as_in_pytorch(sets):
+    metrics = evaluate(
+        SHARED / "models/darknet/yolo-fastest-1.1.cfg", sets / "coco", "data.resize=stretch"
+    )
+    assert metrics["ap50"] == pytest.approx(32.7, abs=0.1)
 
 
 def test_an_nhwc_model_of_opset_9_scores_as_in_onnxruntime(sets):

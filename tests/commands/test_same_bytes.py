@@ -4,6 +4,7 @@ import errno
 import signal
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from running import Running, file_fault
@@ -105,6 +106,7 @@ CASES = {
         "data.rotation=20",
         "eval.images=4",
     ],
+    "detect-folded": ["train", *STEPS, "eval.images=4"],
     "detect-recipe": ["run", *STEPS, "train.distill=0.5", "train.precision=bfloat16"],
 }
 FULL = [(1, 2), (2, 1), (2, 2), (3, 1), (3, 2), (5, 1), (5, 2)]
@@ -117,6 +119,14 @@ def wide_model(path):
     x = net.node("Relu", net.conv("x", 3, 256, "stem", stride=4))
     x = net.conv(net.conv(x, 256, 256, "first", stride=2), 256, 256, "second")
     return net.save(path, net.classify(x, 256))
+
+
+def folded(model, path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(path)
+    onnxruntime.InferenceSession(model, options)
+    return path
 
 
 def photos(folder, count):
@@ -135,6 +145,8 @@ def command_of(case, model, data, out):
     command, *settings = CASES[case]
     if "wide" in case:
         model = wide_model(out.parent / "wide.onnx")
+    if "folded" in case:
+        model = folded(model, out.parent / "folded.onnx")
     if "photos" in case:
         data = photos(out.parent / "photos", 140 if "many" in case else 43)
     if "arrays" in case:
