@@ -87,7 +87,7 @@ def assemble(bccd: Path, split: str, folder: Path) -> dict[str, tuple[int, int]]
     corners = {name: (i % 6 * 640, i // 6 * 480) for i, name in enumerate(names)}
     pixels, features = np.full((4000, 4000, 3), 114, np.uint8), []
     for name, (x, y) in corners.items():
-        pixels[y : y + 480, x : x + 640] = Image.open(bccd / f"JPEGImages/{name}.jpg")
+        pixels[y : y + 480, x : x + 640] = np.asarray(Image.open(bccd / f"JPEGImages/{name}.jpg"))
         for cell in ElementTree.parse(bccd / f"Annotations/{name}.xml").iter("object"):
             edges = [
                 int(cell.findtext(f"bndbox/{tag}", "")) for tag in ("xmin", "ymin", "xmax", "ymax")
@@ -183,7 +183,10 @@ def on_fastestdet(model: Path, folder: Path) -> list[bool]:
     labels = COCO(folder / "coco/annotations/instances_val2017.json")
 
     def outputs_of(file: Path) -> Array:
-        session = onnxruntime.InferenceSession(file)
+        # Else ONNX Runtime's own files would saturate on a CPU without VNNI.
+        options = onnxruntime.SessionOptions()
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        session = onnxruntime.InferenceSession(file, options)
         return np.stack([session.run(None, {"input.1": image})[0] for image in images.values()])
 
     exact = outputs_of(model)

@@ -7,6 +7,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import cv2
@@ -128,7 +129,7 @@ def compare(name: str, cfg: str, folder: Path) -> bool:
     data = write_data(folder / "data")
     words = ["train", str(folder / "model.cfg"), "--data", str(data), "--out", str(folder / "run")]
     words += ["--force", f"train.steps={2 * STEPS}", "eval.split=train", "eval.images=0"]
-    rows = {
+    rows: dict[str, Callable[[], float]] = {
         "PyTorch": lambda: in_pytorch(cfg, data, torch.contiguous_format, False),
         "PyTorch, channels-last": lambda: in_pytorch(cfg, data, torch.channels_last, False),
         "PyTorch, channels-last and bfloat16": lambda: in_pytorch(

@@ -37,7 +37,7 @@ def small_cfg(classes=3, size=64, extra=""):
 
 
 def scene(random, count, width=96, height=72, cell=32):
-    """Coloured rectangles on noise, each in a cell of its own: (label, left, top, right, bottom)."""
+    """Coloured rectangles on noise, each in its own cell: (label, left, top, right, bottom)."""
     pixels = random.integers(60, 140, (height, width, 3), np.uint8)
     objects = []
     for place in random.permutation((width // cell) * (height // cell))[:count].tolist():

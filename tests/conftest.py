@@ -4,9 +4,17 @@ import subprocess
 
 import pytest
 
+import maps
 from boxes import scenes, small_cfg, write, write_dataset
 from running import BUILD
-from support import load_images, run_stage, save_branching_model, save_classifier, write_pictures
+from support import (
+    PLAIN,
+    load_images,
+    run_stage,
+    save_branching_model,
+    save_classifier,
+    write_pictures,
+)
 
 # A test runs on the CPU unless it asks for a GPU.
 ENVIRONMENT = dict(os.environ)
@@ -80,4 +88,25 @@ def detector(tmp_path_factory, box_data):
     folder = tmp_path_factory.mktemp("detector")
     cfg = write(folder / "small.cfg", small_cfg())
     run_stage("train", cfg, box_data, folder / "run", "train.steps=400", "train.lr=0.01")
+    return folder / "run/model.onnx"
+
+
+@pytest.fixture(scope="session")
+def map_data(tmp_path_factory):
+    """With all three kinds of targets. Some lack one, and every third mask is ignored whole."""
+    training = maps.scenes(43, 1)
+    for index, parts in enumerate(training.values()):
+        parts["masks"][: maps.HEIGHT * (index % 3 == 0)] = 255
+        parts.pop({1: "depth", 2: "motion"}.get(index % 7), None)
+    parts = ("previous", "masks", "depth", "motion")
+    return maps.write_dataset(
+        tmp_path_factory.mktemp("maps"), parts, train=training, val=maps.scenes(9, 2)
+    )
+
+
+@pytest.fixture(scope="session")
+def segmenter(tmp_path_factory, map_data):
+    folder = tmp_path_factory.mktemp("segmenter")
+    fresh = maps.save_segmenter(folder / "fresh.onnx")
+    run_stage("train", fresh, map_data, folder / "run", *PLAIN, "train.steps=60", "train.lr=0.03")
     return folder / "run/model.onnx"

@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-tools/install-packages.sh ca-certificates cmake g++ iproute2 libcli11-dev libfmt-dev libgmock-dev libgtest-dev \
+tools/install-packages.sh ca-certificates cmake curl g++ iproute2 libcli11-dev libfmt-dev libgmock-dev libgtest-dev \
   libhwy-dev libjpeg-dev libonnx-dev libopenmpi-dev libpng-dev libprotobuf-dev libpugixml-dev \
   libtiff-dev libxxhash-dev libyaml-cpp-dev libzip-dev ninja-build nlohmann-json3-dev \
   openmpi-bin python3 python3-venv time zlib1g-dev

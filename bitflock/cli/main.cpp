@@ -87,7 +87,7 @@ void declare(CLI::App& app, const Command& command, Job& job, Resources& resourc
   const bool resumes = command.operand == Operand::run;
   CLI::App& parser = *app.add_subcommand(name, command.help);
   std::string words_help = kOperandHelp.at(static_cast<std::size_t>(command.operand));
-  if (name == "train") words_help += " or zoo:resnet20";
+  if (name == "train") words_help += " or zoo:NAME";
   if (name == "predict") words_help += ", then the inputs";
   words_help += words_help.empty() ? "Any" : ", then any";
   parser.add_option(command.operand_name(), words, words_help + " key=value settings")

@@ -19,32 +19,6 @@ constexpr int kColourBits = 10;
 double within(Random& random, double most) { return (2 * random.uniform() - 1) * most; }
 double radians(double degrees) { return degrees * std::numbers::pi / 180; }
 
-// (x, y) -> (xx x + xy y + x0, yx x + yy y + y0)
-struct Affine {
-  double xx = 1, xy = 0, yx = 0, yy = 1, x0 = 0, y0 = 0;
-
-  [[nodiscard]] Affine then(const Affine& next) const {
-    return {next.xx * xx + next.xy * yx,           next.xx * xy + next.xy * yy,
-            next.yx * xx + next.yy * yx,           next.yx * xy + next.yy * yy,
-            next.xx * x0 + next.xy * y0 + next.x0, next.yx * x0 + next.yy * y0 + next.y0};
-  }
-  [[nodiscard]] Affine inverse() const {
-    const double d = xx * yy - xy * yx;
-    return Affine{.x0 = -x0, .y0 = -y0}.then({yy / d, -xy / d, -yx / d, xx / d});
-  }
-  // Between the box around the moved corners, which is too loose for most objects, and that
-  // around the moved ellipse.
-  [[nodiscard]] Rect operator()(const Rect& box) const {
-    const auto extent = [&](double across, double down) {
-      const double a = std::abs(across * box.width());
-      const double b = std::abs(down * box.height());
-      return (a + b + std::hypot(a, b)) / 2;
-    };
-    return Rect::around(xx * box.x() + xy * box.y() + x0, yx * box.x() + yy * box.y() + y0,
-                        extent(xx, xy), extent(yx, yy));
-  }
-};
-
 // Around the origin.
 Affine draw_motion(const Augmentation& how, Random& random) {
   Affine motion;
@@ -155,6 +129,7 @@ Piece lay_out(std::vector<Piece> pieces, Size size) {
                        start(image.width, canvas.image.width, i % 2 == 0), image.height,
                        image.width};
     canvas.image.paste(image, place.top, place.left);
+    if (i == 0) canvas.to_first_piece = {.x0 = -Rect::of(place).left, .y0 = -Rect::of(place).top};
     for (Object object : pieces[i].objects) {
       object.box = Framing{Rect::of(image.size()), Rect::of(place)}.to_input(object.box);
       canvas.objects.push_back(object);
@@ -186,7 +161,9 @@ Piece collage(std::vector<Piece> pieces, Size size, const Augmentation& augmenta
           .then({.x0 = to.x() + std::round(within(random, shift * to.width())),
                  .y0 = to.y() + std::round(within(random, shift * to.height()))});
 
-  Piece result{warped(canvas.image, to_input.inverse(), size)};
+  Piece result{warped(canvas.image, to_input.inverse(), size),
+               {},
+               to_input.inverse().then(canvas.to_first_piece)};
   if (augmentation.color) jitter_colours(result.image, random);
   for (Object object : canvas.objects) {
     const Rect moved = to_input(object.box);

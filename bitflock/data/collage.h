@@ -2,7 +2,7 @@
 
 // Augmentation that moves objects with their pixels.
 
-#include "bitflock/data/objects.h"
+#include "bitflock/data/affine.h"
 #include "bitflock/data/preprocess.h"
 
 namespace bitflock {
@@ -10,6 +10,7 @@ namespace bitflock {
 struct Piece {
   Image image;
   Objects objects;
+  Affine to_first_piece;  // in a collage: where its places came from
 };
 
 /// One image of this `size`, from one piece or from a mosaic of four. The pieces have the scale at

@@ -2,8 +2,11 @@
 
 #include <fmt/ranges.h>
 
+#include <numeric>
+
 #include "bitflock/base/digest.h"
 #include "bitflock/data/boxes/box_listing.h"
+#include "bitflock/data/maps/map_listing.h"
 
 namespace bitflock {
 namespace {
@@ -28,6 +31,25 @@ std::string described(const Objects& objects) {
   return fmt::format(", {} box(es), digest {}", objects.size(), digest(text));
 }
 
+std::vector<std::uint64_t> sizes_of_files(const Listing& listing) {
+  std::vector<std::uint64_t> sizes;
+  for (const auto& [name, split] : listing.splits) {
+    for (std::size_t i = 0; i < split.files.size(); ++i)
+      sizes.push_back(size_of_file(split.files[i], "image"));
+  }
+  return sizes;
+}
+
+void add_targets(const std::string& name, const SplitListing& split, std::size_t image, bool read,
+                 Facts& facts) {
+  for (const auto& [role, targets] : split.maps) {
+    const std::string file = targets[image];
+    if (file.empty()) continue;
+    facts.add(fmt::format("the {} target of {}", role, name_in_split(name, split.files, image)),
+              described(size_of_file(file, "image"), read ? digest_of_file(file, "image") : ""));
+  }
+}
+
 }  // namespace
 
 Facts fingerprint(const Listing& listing, const fs::path& root, ReadingBudget budget) {
@@ -35,22 +57,24 @@ Facts fingerprint(const Listing& listing, const fs::path& root, ReadingBudget bu
   const auto name_of = [skipped = (root / "").native().size()](std::string_view file) {
     return fmt::format("'{}'", file.size() > skipped ? file.substr(skipped) : "the file");
   };
-  std::vector<std::uint64_t> sizes;
-  std::uint64_t total = 0;
-  for (const auto& [name, split] : listing.splits) {
-    for (std::size_t i = 0; i < split.files.size(); ++i)
-      total += sizes.emplace_back(size_of_file(split.files[i], "image"));
-  }
+  const std::vector<std::uint64_t> sizes = sizes_of_files(listing);
+  const std::uint64_t total = std::reduce(sizes.begin(), sizes.end());
   const std::uint64_t stride = 1 + std::max(total / budget.bytes, sizes.size() / budget.files);
 
+  const bool named_from_root =
+      !is_list_file(root) && std::ranges::all_of(listing.splits, [](const auto& split) {
+        return split.second.maps.empty();
+      });
   Facts facts;
   std::size_t index = 0;
   for (const auto& [name, split] : listing.splits) {
     for (std::size_t i = 0; i < split.files.size(); ++i, ++index) {
       const std::string file = split.files[i];
-      facts.add(split.boxes ? name_in_split(name, split.files, i) : name_of(file),
-                described(sizes[index], index % stride == 0 ? digest_of_file(file, "image") : "") +
-                    (split.boxes ? described(split.boxes->annotations.objects[i]) : ""));
+      add_targets(name, split, i, index % stride == 0, facts);
+      facts.add(
+          split.boxes || !named_from_root ? name_in_split(name, split.files, i) : name_of(file),
+          described(sizes[index], index % stride == 0 ? digest_of_file(file, "image") : "") +
+              (split.boxes ? described(split.boxes->annotations.objects[i]) : ""));
     }
   }
   const auto add_list = [&](const std::string& name, const auto& items) {
@@ -69,6 +93,10 @@ Facts fingerprint(const Listing& listing, const fs::path& root, ReadingBudget bu
     facts.add(name_of(split.idx_file), described(size_of_file(split.idx_file, "IDX file"),
                                                  digest_of_file(split.idx_file, "IDX file")));
     add_list("the label file of " + name_of(split.idx_file), split.labels);
+  }
+  for (const auto& [role, table] : listing.tables) {
+    add_list(fmt::format("the list of {} classes", role), table.names);
+    add_list(fmt::format("the list of {} colours", role), table.colours);
   }
   if (!listing.classes.empty()) add_list("'classes.txt'", listing.classes);
   return facts;

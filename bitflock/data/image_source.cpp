@@ -15,10 +15,10 @@ namespace {
 // Reads a file's start once, since headers lie there as a rule.
 class FileStart {
  public:
-  explicit FileStart(const std::string& path)
+  explicit FileStart(const std::string& path, std::uint64_t length = 4096)
       : path_(path),
         size_(size_of_file(path, "image")),
-        start_(read_file_part(path, "image", 0, std::min<std::uint64_t>(size_, 4096))) {}
+        start_(read_file_part(path, "image", 0, std::min(size_, length))) {}
 
   [[nodiscard]] bool is_tiff() const { return TiffFile::starts_file(start_); }
   [[nodiscard]] std::string whole() const {
@@ -61,7 +61,8 @@ class ImageFiles : public ImageSource {
   [[nodiscard]] Image load_reduced(std::int64_t index, Size least) const override {
     const std::string path = paths_[index];
     const UsingFile use("reading", path);
-    const FileStart file(path);
+    constexpr std::uint64_t kReadAtOnce = 1 << 24;
+    const FileStart file(path, kReadAtOnce);
     if (!file.is_tiff()) return decode_image(file.whole(), path, least);
     return naming_image(path, [&] { return TiffFile(path, options_.white).read_upright(); });
   }

@@ -8,6 +8,7 @@
 #include <csetjmp>
 #include <cstdio>
 #include <cstring>
+#include <span>
 
 // These need <cstdio> first, and jerror.h needs jpeglib.h.
 #include <jpeglib.h>
@@ -17,6 +18,7 @@
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
 #include "bitflock/data/header.h"
+#include "bitflock/data/raster.h"
 
 // NOLINTBEGIN(modernize-avoid-setjmp-longjmp)
 namespace bitflock {
@@ -136,6 +138,22 @@ struct PngReader {
     return true;
   }
 
+  // The bytes of a 16-bit value come high one first.
+  bool read_stored(Image& bytes) {
+    if (setjmp(png_jmpbuf(png)) != 0) return false;
+    png_set_read_fn(png, this, supply);
+    png_read_info(png, info);
+    png_set_packing(png);
+    png_set_strip_alpha(png);
+    const int passes = png_set_interlace_handling(png);
+    png_read_update_info(png, info);
+    bytes = Image::blank(png_get_image_height(png, info), png_get_image_width(png, info),
+                         png_get_channels(png, info) * png_get_bit_depth(png, info) / 8);
+    for (std::int64_t row = 0; row < passes * bytes.height; ++row)
+      png_read_row(png, bytes.at(row % bytes.height, 0), nullptr);
+    return true;
+  }
+
   std::string_view unread;
   std::string problem;
   png_structp png;
@@ -203,6 +221,39 @@ Image decode_image(std::string_view bytes, const std::string& name, Size least) 
   } catch (const InputError& error) {
     refuse_image(name, error.what());
   }
+}
+
+Raster decode_png_raster(std::string_view bytes) {
+  PngReader reader(bytes);
+  Image stored;
+  if (!reader.read_stored(stored)) throw InputError("{}", reader.problem);
+  Raster raster{stored.size(), std::vector<std::uint32_t>(stored.height * stored.width),
+                stored.channels >= 3};
+  const std::uint8_t* byte = stored.pixels.data();
+  const std::int64_t step = stored.channels == 6 ? 2 : 1;
+  for (std::uint32_t& value : raster.values) {
+    for (std::int64_t i = 0; i < stored.channels; i += step, byte += step)
+      value = value << 8U | *byte;
+  }
+  png_colorp colours = nullptr;
+  int count = 0;
+  if (!raster.is_colour) png_get_PLTE(reader.png, reader.info, &colours, &count);
+  for (const png_color& colour : std::span(colours, count))
+    raster.palette.push_back(colour.red << 16U | colour.green << 8U | colour.blue);
+  return raster;
+}
+
+std::string encode_png(Size size, std::int64_t channels, int bits, const std::uint8_t* pixels) {
+  png_image image{.version = PNG_IMAGE_VERSION,
+                  .width = static_cast<png_uint_32>(size.width),
+                  .height = static_cast<png_uint_32>(size.height),
+                  .format = (channels == 3 ? PNG_FORMAT_FLAG_COLOR : 0) |
+                            (bits == 16 ? PNG_FORMAT_FLAG_LINEAR : 0)};
+  png_alloc_size_t length = PNG_IMAGE_PNG_SIZE_MAX(image);
+  std::string bytes(length, 0);
+  if (png_image_write_to_memory(&image, bytes.data(), &length, 0, pixels, 0, nullptr) == 0)
+    throw RunError("cannot encode a picture of {} x {} pixels", size.width, size.height);
+  return bytes.substr(0, length);
 }
 
 std::string encode_jpeg(const Image& image) {

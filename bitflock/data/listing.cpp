@@ -10,6 +10,7 @@
 #include "bitflock/data/boxes/box_listing.h"
 #include "bitflock/data/idx.h"
 #include "bitflock/data/image.h"
+#include "bitflock/data/maps/map_listing.h"
 
 namespace bitflock {
 
@@ -154,13 +155,16 @@ std::vector<std::string> read_class_names(const fs::path& path) {
   return names;
 }
 
-Listing list_data(const fs::path& root, bool boxes) {
+Listing list_data(const fs::path& root, const Sought& sought) {
   std::error_code unreadable;
   if (has_array_extension(root.native()) && fs::is_regular_file(root, unreadable))
     return {.splits = {{"all", {.files = FileList({root.native()})}}}, .arrays = true};
+  if (Listing found = sought.maps ? list_maps(root, sought.heads) : Listing{};
+      !found.splits.empty())
+    return found;
   std::string box_error;
   try {
-    Listing found = boxes ? list_boxes(root) : Listing{};
+    Listing found = sought.boxes ? list_boxes(root) : Listing{};
     if (!found.splits.empty()) return found;
   } catch (const InputError& error) {
     if (!fs::is_directory(root, unreadable)) throw;

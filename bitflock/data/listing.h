@@ -9,6 +9,7 @@
 
 #include "bitflock/base/files.h"
 #include "bitflock/data/file_list.h"
+#include "bitflock/data/maps/class_table.h"
 
 namespace bitflock {
 
@@ -27,21 +28,31 @@ struct SplitListing {
       folders;  // the class folders; none for IDX labels, which are classes already
   std::vector<std::int64_t> labels;        // each image's index in `folders`; empty without labels
   std::shared_ptr<const BoxLabels> boxes;  // in a detection dataset
+  std::map<std::string, FileList> maps;    // in a dense one: by their role, as `MapFiles` has them
 };
 
 struct Listing {
   /// "train", "val" and "test", or only "all" for a folder that is not split.
   std::map<std::string, SplitListing> splits;
-  std::vector<std::string> classes;  // from classes.txt
-  std::vector<std::string> notes;    // for the user
+  std::vector<std::string> classes;          // from classes.txt
+  std::map<std::string, ClassTable> tables;  // of masks, by their role
+  std::vector<std::string> notes;            // for the user
   std::vector<std::string> warnings;
   std::string box_error;  // why labels of boxes were not read, which matters only to a detector
   bool arrays = false;    // whether the files are .npy and .npz files, not images
 };
 
+/// Which labels to look for before class folders.
+struct Sought {
+  bool boxes = false;
+  bool maps = false;
+  std::vector<std::string> heads;  // the names of dense heads, which their folders may have
+
+  auto operator<=>(const Sought&) const = default;
+};
+
 /// A folder of images, else one of arrays, or one file of arrays. Throws if it is none of those.
-/// With `boxes`, a detection dataset is looked for first.
-Listing list_data(const fs::path& root, bool boxes = false);
+Listing list_data(const fs::path& root, const Sought& sought = {});
 
 /// Full paths, sorted. Hidden entries and macOS's archive litter are left out.
 struct FolderEntries {

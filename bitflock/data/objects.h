@@ -30,6 +30,7 @@ struct Rect {
   [[nodiscard]] double y() const { return (top + bottom) / 2; }
   [[nodiscard]] double width() const { return right - left; }
   [[nodiscard]] double height() const { return bottom - top; }
+  // NOLINTNEXTLINE(readability-simplify-boolean-expr): a box with a NaN is empty too
   [[nodiscard]] bool empty() const { return !(right > left && bottom > top); }
   [[nodiscard]] double area() const { return empty() ? 0 : width() * height(); }
   [[nodiscard]] bool holds_centre_of(const Rect& other) const {

@@ -23,6 +23,7 @@ struct Preprocessing {
   std::vector<double> mean;  // one for each channel
   std::vector<double> deviation;
   bool model_takes_nhwc = false;
+  std::int64_t frames = 1;  // in one input, each with these channels
 
   /// From the resolved `data.*` settings.
   static Preprocessing of(const Settings& settings);

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "bitflock/data/image_cache.h"
+#include "bitflock/data/maps/map_source.h"
 
 namespace bitflock {
 
@@ -23,6 +24,17 @@ Samples Samples::annotated(std::shared_ptr<const ImageSource> source, Annotation
   return samples;
 }
 
+Samples Samples::mapped(std::shared_ptr<const ImageSource> source,
+                        std::shared_ptr<const MapSource> maps) {
+  Samples samples(std::move(source), {});
+  samples.maps_ = std::move(maps);
+  return samples;
+}
+
+bool Samples::labelled() const {
+  return has_classes() || has_objects() || (maps_ && size() > 0 && maps_->has_targets());
+}
+
 ImageHeader Samples::header(std::int64_t index) const {
   return annotations_ ? annotations_->headers[indices_[index]] : source_->header(indices_[index]);
 }
@@ -37,6 +49,7 @@ Samples Samples::none() const {
   empty.source_ = source_;
   empty.arrays_ = arrays_;
   empty.annotations_ = annotations_;
+  empty.maps_ = maps_;
   return empty;
 }
 

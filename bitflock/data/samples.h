@@ -12,6 +12,8 @@
 
 namespace bitflock {
 
+struct MapSource;
+
 /// For each image of a source.
 struct Annotations {
   std::vector<ImageHeader> headers;
@@ -26,11 +28,15 @@ class Samples {
   Samples(std::shared_ptr<const ImageSource> source, std::vector<std::int64_t> labels);
   Samples(std::shared_ptr<const ArraySamples> arrays, std::vector<std::int64_t> labels);
   static Samples annotated(std::shared_ptr<const ImageSource> source, Annotations annotations);
+  static Samples mapped(std::shared_ptr<const ImageSource> source,
+                        std::shared_ptr<const MapSource> maps);
 
   [[nodiscard]] std::int64_t size() const { return std::ssize(indices_); }
   [[nodiscard]] bool has_classes() const { return !labels_.empty(); }
   [[nodiscard]] bool has_objects() const { return annotations_ && size() > 0; }
-  [[nodiscard]] bool labelled() const { return has_classes() || has_objects(); }
+  [[nodiscard]] bool labelled() const;
+  /// Null unless the task is dense.
+  [[nodiscard]] const MapSource* maps() const { return maps_.get(); }
   /// Null for images.
   [[nodiscard]] const ArraySamples* arrays() const { return arrays_.get(); }
   [[nodiscard]] std::int64_t place_in_source(std::int64_t index) const { return indices_[index]; }
@@ -63,6 +69,7 @@ class Samples {
   std::shared_ptr<const ImageSource> source_;
   std::shared_ptr<const ArraySamples> arrays_;
   std::shared_ptr<const Annotations> annotations_;
+  std::shared_ptr<const MapSource> maps_;
   std::vector<std::int64_t> indices_;
   std::vector<std::int64_t> labels_;
   std::vector<View> views_;

@@ -3,6 +3,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "bitflock/data/collage.h"
+#include "bitflock/data/maps/map_slices.h"
 #include "bitflock/device/gpu.h"
 #include "bitflock/graph/builder.h"
 
@@ -57,9 +58,9 @@ Slice assemble(const Samples& samples, const Ints& indices, const Preprocessing&
     slice.inputs = samples.arrays()->load(places);
     return slice;
   }
-  float* pixels =
+  auto* pixels =
       slice.inputs.emplace_back(blank_input(how, std::ssize(indices))).template data_ptr<float>();
-  const std::size_t image_size = how.height * how.width * how.channel_count();
+  const std::size_t image_size = how.height * how.width * how.channel_count() * how.frames;
   for (std::size_t i = 0; i < indices.size(); ++i)
     fill(i, std::span(pixels + i * image_size, image_size), slice);
   return slice;
@@ -89,7 +90,7 @@ std::int64_t Slicing::count() const {
 
 at::Tensor blank_input(const Preprocessing& how, std::int64_t count) {
   const at::Tensor pixels =
-      at::zeros({count, how.height, how.width, how.channel_count()}, at::kFloat);
+      at::zeros({count, how.height, how.width, how.channel_count() * how.frames}, at::kFloat);
   return how.model_takes_nhwc ? pixels : pixels.permute({0, 3, 1, 2});
 }
 
@@ -99,6 +100,10 @@ Slice load_slice(const Samples& samples, const std::vector<Pick>& picks, const P
   for (const Pick& pick : picks) indices.push_back(pick.index);
   return assemble(samples, indices, how, [&](std::size_t i, std::span<float> input, Slice& slice) {
     const Pick& pick = picks[i];
+    if (samples.maps() != nullptr) {
+      add_moved_maps(samples, pick, how, augmentation, static_cast<std::int64_t>(i), input, slice);
+      return;
+    }
     if (samples.view(pick.index) == nullptr && augmentation.is_simple()) {
       preprocess(samples.image(pick.index), how, augmentation, pick.key, input);
       return;
@@ -121,6 +126,10 @@ Slice PlainSlices::load(std::int64_t slice) const {
     indices.push_back(index);
   return assemble(samples, indices, how, [&](std::size_t i, std::span<float> input, Slice& made) {
     const std::int64_t index = indices[i];
+    if (samples.maps() != nullptr) {
+      add_plain_maps(samples, index, how, input, made);
+      return;
+    }
     const View* view = samples.view(index);
     const bool is_tile = view != nullptr && !view->is_whole();
     preprocess(is_tile ? samples.window(index, view->window) : samples.image(index), how, {},

@@ -14,7 +14,8 @@ namespace bitflock {
 struct Scene {
   View view;
   Framing framing;
-  Objects objects;  // those of the whole image, with its first view
+  Objects objects;               // those of the whole image, with its first view
+  std::vector<at::Tensor> maps;  // for each head, as `MapFiles` loads it, or undefined
 };
 
 /// What one lane computes on at a time.
@@ -22,8 +23,9 @@ struct Slice {
   std::vector<at::Tensor> inputs;   // the images, or an array for each input; a row for each sample
   at::Tensor labels;                // undefined if there are no classes
   Key key{0};                       // of the random numbers that computing on it needs
-  std::vector<at::Tensor> targets;  // what a part of a model is to give for these inputs
-  std::vector<Scene> scenes;        // for samples that have been cut
+  std::vector<at::Tensor> targets;  // what a part of a model, or each dense head, is to give
+  std::vector<double> known;        // for each dense head, at how many pixels that is known
+  std::vector<Scene> scenes;        // for samples that have been cut, or have maps
   bool has_objects = false;         // whether those are known
 
   [[nodiscard]] std::int64_t size() const { return inputs.front().size(0); }

@@ -236,7 +236,7 @@ std::vector<std::string> Fleet::gather_any(
     const Share share = share_of(batch.count);
     std::vector<std::string> results(share.size());
     lanes_->for_each(share.size(), [&](std::int64_t index) {
-      results[index] = compute(batch.source->take(batch.batch, share.begin + index));
+      results[index] = compute(batch.source->take(batch.batch, share.begin + index, batch.stays));
     });
     for (const std::string& result : results) {
       const std::size_t length = result.size();

@@ -32,10 +32,14 @@ struct SpreadSlices {
   std::int64_t count;
   /// Whether the machine's size decided where this batch ends.
   bool cut_by_fleet;
+  bool stays = false;
 };
 
 template <class Slice>
-struct Batch : SpreadSlices {};
+struct Batch : SpreadSlices {
+  /// For a `gather` ahead of the batch's own verb. All its slices then wait in memory.
+  [[nodiscard]] Batch preview() const { return {{source, batch, count, cut_by_fleet, true}}; }
+};
 
 template <class Slice>
 class Stream {

@@ -38,11 +38,12 @@ void Prefetcher::keep_loading(const std::stop_token& closing) {
   }
 }
 
-std::any Prefetcher::take(std::int64_t batch, std::int64_t slice) {
+std::any Prefetcher::take(std::int64_t batch, std::int64_t slice, bool stays) {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return ready_.contains({batch, slice}); });
-  Loaded loaded = std::move(ready_.extract({batch, slice}).mapped());
-  ++room_;
+  if (!std::exchange(ready_.at({batch, slice}).seen, true)) ++room_;
+  Loaded loaded =
+      stays ? ready_.at({batch, slice}) : std::move(ready_.extract({batch, slice}).mapped());
   changed_.notify_all();
   if (loaded.failure) std::rethrow_exception(loaded.failure);
   return std::move(loaded.value);

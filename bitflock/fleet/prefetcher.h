@@ -25,13 +25,15 @@ class Prefetcher {
   Prefetcher(Share batches, ShareOf share_of, Load load, int lanes);
 
   /// Waits for a slice and hands it over, or throws what loading it threw. Lanes ask in order.
-  std::any take(std::int64_t batch, std::int64_t slice);
+  /// One that `stays` is copied, and must be taken again.
+  std::any take(std::int64_t batch, std::int64_t slice, bool stays = false);
 
  private:
   using Position = std::pair<std::int64_t, std::int64_t>;
   struct Loaded {
     std::any value;
     std::exception_ptr failure;
+    bool seen = false;
   };
 
   std::optional<Position> claim_next(const std::stop_token& closing);

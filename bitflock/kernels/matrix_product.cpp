@@ -30,6 +30,7 @@ struct Block {
 };
 
 template <int64_t Rows, int64_t Vectors, class D>
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): one body keeps its sums in registers
 HWY_NOINLINE void multiply_rows(D d, Block block) {
   constexpr auto kLanes = static_cast<int64_t>(hn::MaxLanes(D()));
   const int64_t row_step = block.left.row_step;
@@ -71,6 +72,7 @@ HWY_NOINLINE void multiply_rows(D d, Block block) {
 }
 
 template <class D>
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): a loop for each level of blocking
 void multiply_with(D d, const Strided& left, const Strided& right, std::span<const float> bias,
                    std::span<float> product) {
   constexpr auto kLanes = static_cast<int64_t>(hn::MaxLanes(D()));
@@ -119,6 +121,7 @@ void multiply_with(D d, const Strided& left, const Strided& right, std::span<con
 
 void multiply_matrices(const Strided& left, const Strided& right, std::span<const float> bias,
                        std::span<float> product) {
+  // NOLINTNEXTLINE(bugprone-branch-clone): they differ only where vectors are wide
   if (right.columns <= 4) {
     multiply_with(hn::CappedTag<float, 4>(), left, right, bias, product);
   } else if (right.columns <= 8) {

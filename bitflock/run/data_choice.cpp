@@ -12,21 +12,28 @@ void add_validation_folder(Listing& listing, const Listing& other) {
     break;
   }
   if (listing.classes.empty()) listing.classes = other.classes;
-  listing.notes.insert(listing.notes.end(), other.notes.begin(), other.notes.end());
-  listing.warnings.insert(listing.warnings.end(), other.warnings.begin(), other.warnings.end());
+  listing.tables.insert(other.tables.begin(), other.tables.end());
   if (listing.box_error.empty()) listing.box_error = other.box_error;
 }
 
 }  // namespace
 
-Listing list_job_data(const Job& job, bool boxes, Inputs& inputs, Progress& progress) {
-  Listing listing = inputs.listing("data folder", job.data, boxes);
+Listing list_job_data(const Job& job, const Sought& sought, Inputs& inputs) {
+  Listing listing = inputs.listing(job.data, sought);
   if (job.settings.has("data.val"))
-    add_validation_folder(listing,
-                          inputs.listing("data.val", job.settings.text("data.val"), boxes));
-  for (const std::string& note : listing.notes) progress.note("note: " + note);
-  for (const std::string& warning : listing.warnings) progress.note("warning: " + warning);
+    add_validation_folder(listing, inputs.listing(job.settings.text("data.val"), sought));
   return listing;
+}
+
+void settle_job_data(const Job& job, const Sought& sought, Inputs& inputs, Progress& progress) {
+  const auto settle = [&](std::string_view role, const std::string& path) {
+    inputs.vouch_for(role, path, sought);
+    const Listing& listing = inputs.listing(path, sought);
+    for (const std::string& note : listing.notes) progress.note("note: " + note);
+    for (const std::string& warning : listing.warnings) progress.note("warning: " + warning);
+  };
+  settle("data folder", job.data);
+  if (job.settings.has("data.val")) settle("data.val", job.settings.text("data.val"));
 }
 
 Dataset dataset_for(Subject& subject, const Listing& listing, const Job& job, Progress& progress) {
@@ -90,7 +97,7 @@ DataChoice choose_samples(const Dataset& dataset, Job& job, bool trains, Progres
   if (choice.training.labelled() && choice.scoring.size() > 0 && !choice.scoring.labelled()) {
     progress.note(
         fmt::format("note: the {} images {}; eval.split=holdout would measure accuracy", split,
-                    choice.training.has_objects() ? "have no labels" : "lie in no class folders"));
+                    !choice.training.has_classes() ? "have no labels" : "lie in no class folders"));
   }
   settings.fill("eval.images", std::to_string(choice.scoring.size()));
   choice.scoring =

@@ -9,8 +9,10 @@
 
 namespace bitflock {
 
-/// The job's data folder, and `data.val`. `boxes` is as in `list_data`.
-Listing list_job_data(const Job& job, bool boxes, Inputs& inputs, Progress& progress);
+/// The job's data folder, and `data.val`.
+Listing list_job_data(const Job& job, const Sought& sought, Inputs& inputs);
+/// Once it is known what is sought: has the inputs vouch for those two, and passes on their notes.
+void settle_job_data(const Job& job, const Sought& sought, Inputs& inputs, Progress& progress);
 
 /// The dataset, with labels if the task reads them. They must fit the model, which learns their
 /// names.

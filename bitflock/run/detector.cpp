@@ -67,6 +67,20 @@ void give_new_head(Workspace& work, const BoxClasses& data, const Settings& give
                                            : data.ids));
 }
 
+// For data with as many classes as the model.
+void keep_head(Subject& subject, const BoxClasses& data, bool takes_ids, Settings& settings,
+               Progress& progress) {
+  const std::optional<ClassMatch> match = match_classes(data, classes_of(subject, settings));
+  if (match && match->is_doubtful)
+    progress.note("warning: the data's class names differ from the model's; going by their order");
+  if (subject.classes.empty() && data.named) subject.classes = data.names;
+  if (!takes_ids || !match || data.ids.empty()) return;
+  Ints ids = data.ids;
+  const Ints& labels = match->labels;
+  for (std::size_t i = 0; i < ids.size(); ++i) ids[labels[i]] = data.ids[i];
+  settings.set("detect.class_ids", fmt::format("{}", ids));
+}
+
 template <class Number>
 Number quantile(std::vector<Number> values, double share) {
   const auto place =
@@ -193,16 +207,7 @@ void open_detection(Workspace& work, const Listing& listing, const Settings& giv
       progress.note(fmt::format("note: the model gets a new head for the data's {} classes",
                                 data->names.size()));
   } else if (data != nullptr && std::ssize(data->names) == head_of(subject).classes) {
-    const std::optional<ClassMatch> match = match_classes(*data, classes_of(subject, settings));
-    if (match && match->is_doubtful)
-      progress.note(
-          "warning: the data's class names differ from the model's; going by their order");
-    if (subject.classes.empty() && data->named) subject.classes = data->names;
-    if (learns_boxes && match && !data->ids.empty() && !given.has("detect.class_ids")) {
-      Ints ids = data->ids;
-      for (std::size_t i = 0; i < ids.size(); ++i) ids[match->labels[i]] = data->ids[i];
-      settings.set("detect.class_ids", fmt::format("{}", ids));
-    }
+    keep_head(subject, *data, learns_boxes && !given.has("detect.class_ids"), settings, progress);
   }
   fill_class_ids(subject, settings);
   work.data = choose_samples(

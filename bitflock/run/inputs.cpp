@@ -2,6 +2,7 @@
 
 #include "bitflock/base/activity.h"
 #include "bitflock/data/fingerprint.h"
+#include "bitflock/zoo/hub.h"
 
 namespace bitflock {
 namespace {
@@ -20,15 +21,30 @@ const ModelFile& Inputs::model(std::string_view role, const std::string& path) {
   return file;
 }
 
-const Listing& Inputs::listing(std::string_view role, const std::string& path, bool boxes) {
-  const std::string name = name_of(role, path);
-  if (listings_.contains(name)) return listings_.at(name);
+Pretrained Inputs::weights(const std::string& source) {
+  set_activity("reading the weights");
+  const std::string bytes =
+      fleet_.once([&] { return read_file(fetch_weights(source), "weights"); });
+  const std::string name = name_of("zoo.weights", source);
+  if (vouched_.insert(name).second && witness_) witness_(name, facts_of_file(bytes));
+  return Pretrained::parse(bytes, source);
+}
+
+const Listing& Inputs::listing(const std::string& path, const Sought& sought) {
+  const std::pair key(path, sought);
+  if (listings_.contains(key)) return listings_.at(key);
   set_activity("listing the data");
-  const Listing& listing = listings_[name] = list_data(path, boxes);
-  const Facts facts = witness_ ? fingerprint(listing, path) : Facts();
-  fleet_.require_same("the data", [&] { return witness_ ? facts : fingerprint(listing, path); });
+  return listings_[key] = list_data(path, sought);
+}
+
+void Inputs::vouch_for(std::string_view role, const std::string& path, const Sought& sought) {
+  const std::string name = name_of(role, path);
+  if (!vouched_.insert(name).second) return;
+  const Listing& listed = listing(path, sought);
+  set_activity("listing the data");
+  const Facts facts = witness_ ? fingerprint(listed, path) : Facts();
+  fleet_.require_same("the data", [&] { return witness_ ? facts : fingerprint(listed, path); });
   if (witness_) witness_(name, facts);
-  return listing;
 }
 
 }  // namespace bitflock

@@ -2,10 +2,12 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 
 #include "bitflock/data/listing.h"
 #include "bitflock/run/model_file.h"
+#include "bitflock/zoo/pretrained.h"
 
 namespace bitflock {
 
@@ -22,14 +24,19 @@ class Inputs {
   [[nodiscard]] Fleet& fleet() const { return fleet_; }
   /// Its working graph.
   const ModelFile& model(std::string_view role, const std::string& path);
-  /// Each worker lists its own copy, which may lie at another path. `boxes` is as in `list_data`.
-  const Listing& listing(std::string_view role, const std::string& path, bool boxes);
+  /// Those of `zoo.weights`.
+  Pretrained weights(const std::string& source);
+  /// Each worker lists its own copy, which may lie at another path.
+  const Listing& listing(const std::string& path, const Sought& sought);
+  /// Compares and witnesses the listing that will be used.
+  void vouch_for(std::string_view role, const std::string& path, const Sought& sought);
 
  private:
   Fleet& fleet_;
   Witness witness_;
   std::map<std::string, ModelFile> models_;
-  std::map<std::string, Listing> listings_;
+  std::map<std::pair<std::string, Sought>, Listing> listings_;
+  std::set<std::string> vouched_;
 };
 
 }  // namespace bitflock

@@ -119,7 +119,7 @@ std::string as_text(const Json& facts) {
 }  // namespace
 
 std::string run_inspect(const Job& job, Fleet& fleet, Progress& progress) {
-  const ModelFile file = read_model(job.model, fleet);
+  const ModelFile file = read_model(model_source(job), fleet);
   std::map<std::string, int> operators;
   for (const Node& node : file.graph.nodes) ++operators[node.op];
   const auto unsupported = unsupported_nodes(upgrade_opset(file.graph));

@@ -1,10 +1,11 @@
 #include "bitflock/run/model_file.h"
 
+#include <fmt/ranges.h>
+#include <yaml-cpp/yaml.h>
+
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include <fmt/ranges.h>
-#include <yaml-cpp/yaml.h>
 #include "bitflock/base/activity.h"
 #include "bitflock/base/digest.h"
 #include "bitflock/base/text.h"
@@ -12,6 +13,7 @@
 #include "bitflock/graph/onnx_file.h"
 #include "bitflock/passes/passes.h"
 #include "bitflock/zoo/darknet.h"
+#include "bitflock/zoo/hub.h"
 #include "bitflock/zoo/zoo.h"
 
 namespace bitflock {
@@ -21,21 +23,12 @@ constexpr const char* kFormat = "1";
 constexpr const char* kFormatKey = "bitflock.format";
 constexpr const char* kClassesKey = "bitflock.classes";
 constexpr const char* kTarget = "quant.target";
-constexpr std::array kStoredSettings = {"task",
-                                        "data.mean",
-                                        "data.std",
-                                        "data.channels",
-                                        "data.size",
-                                        "data.resize",
-                                        "data.crop_ratio",
-                                        "data.white",
-                                        kTarget,
-                                        "detect.head",
-                                        "detect.anchors",
-                                        "detect.grid_scale",
-                                        "detect.class_ids",
-                                        "detect.tile",
-                                        "detect.tile_above"};
+constexpr std::array kStoredSettings = {
+    "task",        "data.mean",        "data.std",          "data.channels",
+    "data.size",   "data.resize",      "data.crop_ratio",   "data.white",
+    "data.ignore", "data.depth_scale", "dense.heads",       kTarget,
+    "detect.head", "detect.anchors",   "detect.grid_scale", "detect.class_ids",
+    "detect.tile", "detect.tile_above"};
 
 std::string metadata_key(const char* setting) { return fmt::format("bitflock.{}", setting); }
 
@@ -45,13 +38,23 @@ bool exists_here(const std::string& path) {
   return fs::exists(path, unreadable);
 }
 
-Facts facts_of(const std::string& bytes) {
-  Facts facts;
-  facts.add("the file", fmt::format("{} bytes, digest {}", bytes.size(), digest(bytes)));
-  return facts;
+// For any size, until one is chosen.
+Graph classifier_of(const std::string& source) {
+  constexpr std::int64_t kUsualSide = 224;
+  const Pretrained weights = Pretrained::parse(read_file(fetch_weights(source), "model"), source);
+  if (weights.classes() == 0)
+    throw InputError(
+        "weights '{}' lack the last layer; give them as zoo.weights to 'bitflock train zoo:{}'",
+        source, weights.architecture);
+  Graph graph = build_imagenet_classifier(
+      {3, kUsualSide, kUsualSide, weights.classes(), Key(0), &weights, weights.architecture});
+  graph.inputs[0].shape = {{-1, "N"}, {3}, {-1, "height"}, {-1, "width"}};
+  graph.metadata = {{kSizeStepKey, "1"}, {metadata_key("data.size"), std::to_string(kUsualSide)}};
+  return graph;
 }
 
 std::string onnx_bytes_of(const std::string& path) {
+  if (names_weights(path)) return serialize_onnx(classifier_of(path));
   return is_darknet_file(path) ? serialize_onnx(read_darknet(path)) : read_onnx_bytes(path);
 }
 
@@ -69,6 +72,18 @@ std::optional<Value> foreign_metadata(const Graph& graph, const char* key) {
 
 }  // namespace
 
+Facts facts_of_file(const std::string& bytes) {
+  Facts facts;
+  facts.add("the file", fmt::format("{} bytes, digest {}", bytes.size(), digest(bytes)));
+  return facts;
+}
+
+std::string model_source(const Job& job) {
+  const bool has_weights = job.model.starts_with(kZooPrefix) && job.settings.has("zoo.weights") &&
+                           Architecture::named(job.model.substr(kZooPrefix.size())).is_encoder;
+  return has_weights ? job.settings.text("zoo.weights") : job.model;
+}
+
 ModelFile read_model(const std::string& path, Fleet& fleet) {
   if (path.starts_with(kZooPrefix))
     throw InputError("{} has no weights yet; run 'bitflock train' on it first", path);
@@ -76,8 +91,8 @@ ModelFile read_model(const std::string& path, Fleet& fleet) {
   std::optional<std::string> own;
   if (exists_here(path)) own = onnx_bytes_of(path);
   const std::string bytes = fleet.once([&] { return own ? *own : onnx_bytes_of(path); });
-  fleet.require_same("the model", [&] { return facts_of(own.value_or(bytes)); });
-  return {parse_onnx(bytes, path), std::ssize(bytes), facts_of(bytes)};
+  fleet.require_same("the model", [&] { return facts_of_file(own.value_or(bytes)); });
+  return {parse_onnx(bytes, path), std::ssize(bytes), facts_of_file(bytes)};
 }
 
 ModelFile load_model(const std::string& path, Fleet& fleet) {
@@ -92,6 +107,10 @@ ModelFile load_model(const std::string& path, Fleet& fleet) {
 }
 
 void require_trained(const Graph& graph, const Job& job) {
+  if (!graph.name.empty() && model_source(job) != job.model &&
+      job.model != fmt::format("{}{}", kZooPrefix, graph.name))
+    throw InputError("zoo.weights '{}' are those of a {}, not of {}", model_source(job), graph.name,
+                     job.model);
   const auto found = graph.metadata.find(kTrainedLayersKey);
   if (found == graph.metadata.end() || job.command == "train") return;
   throw InputError(
@@ -118,6 +137,7 @@ void fill_from_metadata(Settings& settings, const Graph& graph) {
     }
   }
   settings.fill(kTarget, "onnxruntime");
+  if (settings.has("dense.heads")) settings.fill("task", "dense");
   const Ints size = foreign_metadata<Ints>(graph, "imgsz").value_or(Ints{});
   const auto& shape = main_input(graph).shape;
   if (size.size() == 2 && shape && shape->size() == 4 && (*shape)[2].size < 0)

@@ -17,12 +17,18 @@ struct ModelFile {
   Facts facts;
 };
 
+Facts facts_of_file(const std::string& bytes);
+
+/// The job's model; for a built-in classifier with `zoo.weights`, those.
+std::string model_source(const Job& job);
+
 /// The graph as the file has it. Only worker 0 needs the file; others that have it must agree.
 ModelFile read_model(const std::string& path, Fleet& fleet);
 /// Its working graph.
 ModelFile load_model(const std::string& path, Fleet& fleet);
 
-/// Refuses a Darknet model that lacks weights, unless the job is to train it.
+/// Refuses a Darknet model that lacks weights, unless the job is to train it, and the weights of
+/// another built-in model.
 void require_trained(const Graph& graph, const Job& job);
 
 bool is_quantized(const Graph& graph);

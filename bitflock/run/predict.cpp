@@ -13,6 +13,7 @@
 #include "bitflock/run/detector.h"
 #include "bitflock/run/model_file.h"
 #include "bitflock/run/predict_boxes.h"
+#include "bitflock/run/predict_maps.h"
 #include "bitflock/run/report.h"
 #include "bitflock/run/subject.h"
 #include "bitflock/train/sweep.h"
@@ -147,6 +148,8 @@ std::string predict_images(const Job& job, const Names& inputs, Graph graph, Arr
     fill_class_ids(subject, settings);
     return predict_boxes(subject, settings, files, job.out, fleet, progress);
   }
+  if (!subject.maps.empty())
+    return predict_maps(subject, settings, files, job.out, fleet, progress);
   const std::unique_ptr<Task> task =
       settings.text("task") == "distill" ? nullptr : subject.task(settings);
   const FixedModel model(subject.model, fleet.lanes(),
@@ -190,7 +193,7 @@ std::string predict_images(const Job& job, const Names& inputs, Graph graph, Arr
 }  // namespace
 
 std::string run_predict(const Job& job, Fleet& fleet, Progress& progress) {
-  const Graph graph = fold_batch_norm(load_model(job.model, fleet).graph);
+  const Graph graph = fold_batch_norm(load_model(model_source(job), fleet).graph);
   require_trained(graph, job);
   Names arrays;
   Names images;

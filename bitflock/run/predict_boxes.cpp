@@ -1,12 +1,12 @@
 #include "bitflock/run/predict_boxes.h"
 
 #include <ranges>
-#include <set>
 
 #include "bitflock/base/text.h"
 #include "bitflock/data/boxes/labels.h"
 #include "bitflock/data/drawing.h"
 #include "bitflock/data/listing.h"
+#include "bitflock/run/predicted_files.h"
 #include "bitflock/run/report.h"
 #include "bitflock/tasks/detect/suppression.h"
 #include "bitflock/train/sweep.h"
@@ -25,14 +25,8 @@ struct Prediction {
 
 std::vector<Prediction> predictions_for(const Names& files) {
   std::vector<Prediction> predictions;
-  std::set<std::string> taken;
-  for (const std::string& file : files) {
-    const std::string stem = fs::path(file).stem();
-    std::string name = stem;
-    for (int number = 2; !taken.insert(name).second; ++number)
-      name = fmt::format("{}_{}", stem, number);
-    predictions.push_back({file, name});
-  }
+  for (const std::string& name : distinct_stems(files))
+    predictions.push_back({files[predictions.size()], name});
   return predictions;
 }
 
@@ -64,12 +58,7 @@ class Writer {
   [[nodiscard]] bool wants(const char* kind) const { return std::ranges::count(wanted_, kind) > 0; }
 
   void prepare(const Names& files) const {
-    std::error_code missing;
-    for (const std::string& file : files) {
-      if (wants("pictures") &&
-          fs::equivalent(fs::absolute(file).parent_path(), out_ / "pictures", missing))
-        throw InputError("the pictures would replace the input '{}'; give another --out", file);
-    }
+    if (wants("pictures")) require_no_input_in(out_ / "pictures", files);
     make_output_folder(out_);
     for (const char* kind : {"pictures", "yolo", "xview"}) {
       if (wants(kind)) make_output_folder(out_ / kind);
@@ -170,21 +159,13 @@ class Writer {
 
 void write_pictures(const Samples& images, const std::vector<Prediction>& predictions,
                     const Writer& writer, Fleet& fleet, Progress& progress) {
-  set_activity("drawing");
-  progress.begin("drawing", images.size(), 0);
-  auto batches = fleet.sweep(images.size(), [](std::int64_t index) { return index; });
-  for (std::int64_t done = 0; !batches.done();) {
-    if (fleet.stop_signal() != 0) throw Stopped(fleet.stop_signal());
-    const Names pictures = fleet.gather(batches.next(), [&](std::int64_t index) {
-      return writer.picture(shrunk(images, index, predictions[index].size), predictions[index]);
-    });
-    fleet.once([&] {
-      for (std::size_t i = 0; i < pictures.size(); ++i)
-        writer.write_picture(predictions[done + i], pictures[i]);
-    });
-    done += std::ssize(pictures);
-    progress.advance(done, "");
-  }
+  const auto draw = [&](std::int64_t index) {
+    return writer.picture(shrunk(images, index, predictions[index].size), predictions[index]);
+  };
+  const auto write = [&](std::int64_t index, const std::string& bytes) {
+    writer.write_picture(predictions[index], bytes);
+  };
+  make_and_write(images.size(), "drawing", draw, write, fleet, progress);
 }
 
 }  // namespace

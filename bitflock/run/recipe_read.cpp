@@ -6,6 +6,7 @@
 
 #include "bitflock/base/text.h"
 #include "bitflock/run/recipe.h"
+#include "bitflock/zoo/hub.h"
 #include "bitflock/zoo/zoo.h"
 
 namespace bitflock {
@@ -74,8 +75,9 @@ class Reader {
   [[nodiscard]] std::string located(const std::string& path) const {
     const char* home = std::getenv("HOME");
     if (path.starts_with("~/") && home != nullptr) return home + path.substr(1);
-    return path.empty() || path.starts_with(kZooPrefix) ? path
-                                                        : (path_.parent_path() / path).string();
+    return path.empty() || path.starts_with(kZooPrefix) || path.starts_with(kHubPrefix)
+               ? path
+               : (path_.parent_path() / path).string();
   }
 
   template <class Take>

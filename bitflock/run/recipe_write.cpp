@@ -4,6 +4,7 @@
 
 #include "bitflock/base/text.h"
 #include "bitflock/run/recipe.h"
+#include "bitflock/zoo/hub.h"
 #include "bitflock/zoo/zoo.h"
 
 namespace bitflock {
@@ -35,7 +36,7 @@ void emit(YAML::Emitter& yaml, const std::vector<Item>& items) {
 }
 
 std::string in_full(const std::string& path) {
-  if (path.starts_with(kZooPrefix)) return path;
+  if (path.starts_with(kZooPrefix) || path.starts_with(kHubPrefix)) return path;
   const fs::path full = fs::absolute(path);
   // Behind a link, ".." does not lead back to where the path came from.
   return std::ranges::count(full, fs::path("..")) > 0 ? fs::weakly_canonical(full)

@@ -14,7 +14,7 @@ bool is_of_class(const std::string& name) { return name.find(kOfClass) != std::s
 
 std::string label_of(const std::string& name) {
   if (is_count(name)) return name;
-  return name + (name == "sqnr" ? " (dB)" : " (%)");
+  return name + (name == "sqnr" || name.ends_with("psnr") ? " (dB)" : " (%)");
 }
 
 std::string cell(const Metrics& metrics, const std::string& name) {
@@ -25,7 +25,7 @@ std::string cell(const Metrics& metrics, const std::string& name) {
 
 std::string before_and_after_table(const Outcome& outcome) {
   const auto row = [](const auto& label, const auto& before, const auto& after) {
-    return fmt::format("{:<14}{:>12}{:>12}\n", label, before, after);
+    return fmt::format("{:<20}{:>12}{:>12}\n", label, before, after);
   };
   std::string table = row("", "before", "after");
   for (const auto& [name, value] : outcome.metrics) {
@@ -84,7 +84,7 @@ std::string metrics_table(const Metrics& metrics) {
   std::string table;
   for (const auto& [name, value] : metrics) {
     if (!is_of_class(name))
-      table += fmt::format("{:<14}{:>12}\n", label_of(name), cell(metrics, name));
+      table += fmt::format("{:<20}{:>12}\n", label_of(name), cell(metrics, name));
   }
   const Json classes = to_json(metrics).value(kClasses, Json::object());
   if (classes.empty()) return table;
@@ -95,7 +95,7 @@ std::string metrics_table(const Metrics& metrics) {
     table += fmt::format("\n{:<26}", item.key());
     for (const Json& figure : item.value()) table += fmt::format("{:>12.2f}", figure.get<double>());
   }
-  table += "\n";
+  table += '\n';
   return table;
 }
 

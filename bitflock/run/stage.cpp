@@ -89,6 +89,8 @@ void Stage::plan_calibration() {
     throw InputError(
         "quant.max_drop needs a metric in points, which task distill lacks; 'bitflock inspect "
         "--data' ranks the layers for quant.layers");
+  if (!work_.subject.maps.empty() && !work_.data.scoring.labelled())
+    throw InputError("quant.max_drop needs masks or other targets to score this model on");
   if (work_.subject.head && !work_.data.scoring.labelled())
     throw InputError("quant.max_drop needs labelled boxes to score a detector on");
   work_.require_images_to_score();
@@ -96,7 +98,8 @@ void Stage::plan_calibration() {
 
 void Stage::plan_float_training() {
   const auto trained = input().graph.metadata.find(kTrainedLayersKey);
-  const bool from_zoo = (!follows_another_ && work_.job.model.starts_with(kZooPrefix)) ||
+  const bool from_zoo = (!follows_another_ && work_.job.model.starts_with(kZooPrefix) &&
+                         !settings().has("zoo.weights")) ||
                         (trained != input().graph.metadata.end() && trained->second == "0");
   Training& training =
       plan(from_zoo ? Start::scratch : Start::pretrained, work_.teacher.value_or(input()));

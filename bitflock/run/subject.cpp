@@ -6,6 +6,7 @@
 #include "bitflock/data/boxes/labels.h"
 #include "bitflock/graph/flow.h"
 #include "bitflock/run/model_file.h"
+#include "bitflock/tasks/dense/map_recognition.h"
 #include "bitflock/tasks/detect/recognition.h"
 #include "bitflock/tasks/tasks.h"
 #include "bitflock/zoo/darknet.h"
@@ -19,9 +20,10 @@ struct ImagePort {
   std::int64_t height = -1;
   std::int64_t width = -1;
   bool nhwc = false;
+  std::int64_t frames = 1;
 };
 
-ImagePort image_port(const Graph& graph) {
+ImagePort image_port(const Graph& graph, bool may_take_two_frames = false) {
   const Port& input = main_input(graph);
   require_fed_by_images(graph);
   if (!c10::isFloatingType(input.type) && input.type != at::kByte) {
@@ -39,6 +41,11 @@ ImagePort image_port(const Graph& graph) {
   if (shape.size() == 4) {
     if (!is_colours(1) && is_colours(3)) return {size(3), size(1), size(2), true};
     if (is_colours(1) || size(1) < 0) return {size(1), size(2), size(3), false};
+    const auto is_two = [&](std::size_t axis) {
+      return may_take_two_frames && (size(axis) == 2 || size(axis) == 6);
+    };
+    if (is_two(1)) return {size(1) / 2, size(2), size(3), false, 2};
+    if (is_two(3)) return {size(3) / 2, size(1), size(2), true, 2};
   }
   throw InputError(
       "the model's input '{}' is {}, which is no batch of images with 1 or 3 channels; give .npy "
@@ -46,8 +53,12 @@ ImagePort image_port(const Graph& graph) {
       input.name, input.shape_text());
 }
 
+bool has_task(const Settings& settings, const char* task) {
+  return settings.find("task") == Settings::Value(task);
+}
+
 Preprocessing preprocessing_for(const Graph& graph, Settings& settings) {
-  const ImagePort port = image_port(graph);
+  const ImagePort port = image_port(graph, has_task(settings, "dense"));
   settings.fill("data.channels", port.channels == 1 ? "gray" : "rgb");
   const std::string channels = settings.text("data.channels");
   const std::string declared = main_input(graph).shape_text();
@@ -80,20 +91,22 @@ Preprocessing preprocessing_for(const Graph& graph, Settings& settings) {
   }
   settings.set("data.size", fmt::format("[{},{}]", how.height, how.width));
   how.model_takes_nhwc = port.nhwc;
+  how.frames = port.frames;
   return how;
 }
 
 // A Darknet model takes any size until one is chosen.
 void fix_input_size(Graph& graph, const Settings& settings) {
   const auto step = graph.metadata.extract(kSizeStepKey);
-  if (!step || !graph.inputs[0].shape || graph.inputs[0].shape->size() != 4) return;
+  auto& declared = graph.inputs[0].shape;
+  if (!step || !declared || declared->size() != 4) return;
   const Ints size = settings.list<std::int64_t>("data.size");
   const std::int64_t multiple =
       std::max<std::int64_t>(1, whole_number_in(step.mapped()).value_or(1));
   if (size.front() % multiple != 0 || size.back() % multiple != 0)
     throw InputError("data.size={} does not fit the model, whose sides are multiples of {}",
                      settings.spelled("data.size"), multiple);
-  std::vector<Dimension>& shape = *graph.inputs[0].shape;
+  std::vector<Dimension>& shape = *declared;
   shape[2] = {size.front()};
   shape[3] = {size.back()};
 }
@@ -105,10 +118,11 @@ void declare_outputs(Graph& graph, const Tensors& outputs) {
   const Names names = network_outputs(graph);
   for (Port& port : graph.outputs) {
     const std::size_t index = std::ranges::find(names, port.name) - names.begin();
-    if (index == names.size() || !port.shape || std::ssize(*port.shape) != outputs[index].dim())
-      continue;
+    if (index == names.size() || !port.shape) continue;
+    std::vector<Dimension>& shape = *port.shape;
+    if (std::ssize(shape) != outputs[index].dim()) continue;
     for (std::int64_t axis = 1; axis < outputs[index].dim(); ++axis) {
-      Dimension& declared = (*port.shape)[axis];
+      Dimension& declared = shape[axis];
       if (declared.size > 0 || (is_fixed && declared.name.empty()))
         declared = {outputs[index].size(axis)};
     }
@@ -138,13 +152,78 @@ void fill_batch_sizes(std::int64_t pixels, at::Device device, Settings& settings
       {{64, 64, 16, 256}, {320, 32, 8, 32}, {0, 32, 2, 8}}};
   Sizes sizes = *std::find_if(kSizes.begin(), kSizes.end() - 1,
                               [&](const Sizes& row) { return pixels <= row.side * row.side; });
-  if (settings.text("task") == "detect")
-    sizes = {0, 16, std::min<std::int64_t>(sizes.slice, 4), sizes.largest_gpu_slice};
+  if (has_task(settings, "detect") || has_task(settings, "dense"))
+    sizes = {0, has_task(settings, "detect") ? 16 : 8, std::min<std::int64_t>(sizes.slice, 4),
+             sizes.largest_gpu_slice};
   settings.fill("train.batch", std::to_string(sizes.batch));
   // A GPU is quicker on large slices, but a batch should still have work for four.
   const std::int64_t on_gpu =
       std::clamp((settings.integer("train.batch") + 3) / 4, sizes.slice, sizes.largest_gpu_slice);
   settings.fill("train.slice", std::to_string(device.is_cpu() ? sizes.slice : on_gpu));
+}
+
+// A model that gives maps is dense if it is said to be, looks it, or has targets to match.
+void open_maps(Subject& subject, const Tensors& outputs, const std::function<Names()>& find_targets,
+               Settings& settings) {
+  const Graph& graph = subject.model.graph;
+  std::vector<DenseHead> heads =
+      maps_among(graph, outputs, subject.how.size(), subject.how.model_takes_nhwc);
+  if (heads.empty() && has_task(settings, "dense"))
+    throw InputError(
+        "task dense needs outputs with values for each pixel, and '{}' {} or another has none; use "
+        "task=distill",
+        graph.outputs[0].name, graph.outputs[0].shape_text());
+  if (heads.empty()) return;
+  const Names roles = find_targets ? find_targets() : Names{};
+  if (!roles.empty() || looks_like_segmenter(heads)) settings.fill("task", "dense");
+  if (!has_task(settings, "dense")) return;
+  name_heads(heads, graph, roles, settings);
+  settings.fill("data.resize", "stretch");
+  if (settings.text("data.resize") == "crop")
+    throw InputError(
+        "data.resize=crop would leave a part of each map out; use stretch or letterbox");
+  const auto first = std::ranges::find(heads, MapKind::segmentation, &DenseHead::kind);
+  if (first != heads.end() && std::ssize(subject.classes) == first->class_count()) {
+    first->classes = subject.classes;
+  } else {
+    subject.classes.clear();
+  }
+  if (std::ranges::count(heads, MapKind::depth, &DenseHead::kind) > 0) fill_depth_scale(settings);
+  subject.class_count.reset();
+  subject.maps = std::move(heads);
+}
+
+// Finds out what it is for, and fills the task.
+void recognise(Subject& subject, bool takes_images, const std::function<Names()>& find_targets,
+               Settings& settings, Fleet& fleet) {
+  const Tensors outputs = FixedModel(subject.model, fleet.lanes())(subject.example);
+  subject.classes = classes_in_metadata(subject.model.graph);
+  subject.class_count = class_count(outputs);
+  if (!takes_images && has_task(settings, "dense")) settings.set("task", "distill");
+  const bool must_detect = has_task(settings, "detect");
+  if (takes_images && !has_task(settings, "dense") &&
+      (must_detect || settings.has("detect.head") || !subject.class_count)) {
+    subject.head = recognise_head(
+        {subject.model.graph, outputs, subject.how.size(), std::ssize(subject.classes)}, settings);
+  }
+  if (subject.head) {
+    subject.class_count.reset();
+    declare_outputs(subject.model.graph, outputs);
+    fill_for_detector(subject.model.graph, settings);
+    settings.fill("task", "detect");
+  } else if (takes_images) {
+    open_maps(subject, outputs, find_targets, settings);
+  }
+  if (subject.maps.empty() &&
+      std::ssize(subject.classes) != (subject.head ? subject.head->classes : subject.class_count))
+    subject.classes.clear();
+  settings.fill("task", subject.class_count ? "classify" : "distill");
+  if (settings.text("task") != "detect") subject.head.reset();
+  if (must_detect && !subject.head) {
+    throw InputError(
+        "task detect needs images, and a YOLO head that can be decoded; name it with detect.head, "
+        "or use task=distill");
+  }
 }
 
 Model probed(Graph graph, Runtime runtime, const Tensors& example, Fleet& fleet) {
@@ -169,7 +248,8 @@ Runtime runtime_for(Settings& settings, Fleet& fleet) {
   return runtime;
 }
 
-Subject Subject::open(Graph graph, Settings& settings, Fleet& fleet, const ArraySamples* arrays) {
+Subject Subject::open(Graph graph, Settings& settings, Fleet& fleet, const ArraySamples* arrays,
+                      const std::function<Names()>& find_targets) {
   set_activity("trying the model");
   if (settings.has("detect.tile"))
     settings.fill("detect.tile_above", std::to_string(settings.integer("detect.tile") * 3 / 2));
@@ -181,29 +261,7 @@ Subject Subject::open(Graph graph, Settings& settings, Fleet& fleet, const Array
     subject.how = preprocessing_for(graph, provisional);
   subject.example = arrays == nullptr ? Tensors{blank_input(subject.how, 1)} : arrays->load({0});
   subject.model = probed(std::move(graph), runtime_for(settings, fleet), subject.example, fleet);
-  const Tensors outputs = FixedModel(subject.model, fleet.lanes())(subject.example);
-  subject.classes = classes_in_metadata(subject.model.graph);
-  subject.class_count = bitflock::class_count(outputs);
-  const bool must_detect = settings.find("task") == Settings::Value("detect");
-  if (arrays == nullptr && (must_detect || settings.has("detect.head") || !subject.class_count)) {
-    subject.head = recognise_head(
-        {subject.model.graph, outputs, subject.how.size(), std::ssize(subject.classes)}, settings);
-  }
-  if (subject.head) {
-    subject.class_count.reset();
-    declare_outputs(subject.model.graph, outputs);
-    fill_for_detector(subject.model.graph, settings);
-    settings.fill("task", "detect");
-  }
-  if (std::ssize(subject.classes) != (subject.head ? subject.head->classes : subject.class_count))
-    subject.classes.clear();
-  settings.fill("task", subject.class_count ? "classify" : "distill");
-  if (settings.text("task") != "detect") subject.head.reset();
-  if (must_detect && !subject.head) {
-    throw InputError(
-        "task detect needs images, and a YOLO head that can be decoded; name it with detect.head, "
-        "or use task=distill");
-  }
+  recognise(subject, arrays == nullptr, find_targets, settings, fleet);
   if (arrays == nullptr) {
     subject.how = preprocessing_for(subject.model.graph, settings);
     fill_batch_sizes(subject.how.height * subject.how.width, fleet.device(), settings);
@@ -248,6 +306,7 @@ Samples Subject::views_of(const Samples& samples, const Settings& settings) cons
 }
 
 std::unique_ptr<Task> Subject::task(const Settings& settings) const {
+  if (!maps.empty()) return dense_task(maps);
   if (head) return detect_task(*head, classes, Thresholds::of(settings));
   return settings.text("task") == "classify" ? classify_task(classes) : distill_task();
 }

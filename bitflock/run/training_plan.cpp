@@ -4,6 +4,8 @@
 #include <array>
 #include <cmath>
 
+#include "bitflock/tasks/dense/map_recognition.h"
+
 namespace bitflock {
 namespace {
 
@@ -18,6 +20,25 @@ constexpr std::array<Defaults, 3> kAdamW = {
 constexpr std::array<Defaults, 3> kSgd = {
     {{"0.1", "0.0005"}, {"0.003", "0.0005"}, {"0.00001", "0"}}};
 
+struct TaskDefaults {
+  const char* epochs;
+  const char* augment;
+  const char* labels;
+  const char* adamw_rate = nullptr;  // to fine-tune
+};
+
+TaskDefaults defaults_of_task(const Settings& settings) {
+  if (settings.text("task") == "detect")
+    return {"100", "[mosaic,affine,flip,color]", "boxes in YOLO, COCO, Pascal VOC or xView form",
+            "0.002"};
+  if (settings.text("task") != "dense") return {"10", "[crop,flip]", "one folder for each class"};
+  // Scaling would blur a picture that is to be sharpened, and its target keeps its colours.
+  const bool draws =
+      std::ranges::count(listed_heads(settings), MapKind::image, &DenseHead::kind) > 0;
+  return {"30", draws ? "[crop,flip]" : "[affine,flip,color]",
+          "masks or other targets, named as their images", "0.0005"};
+}
+
 std::int64_t fill_length(Start start, Settings& settings, std::int64_t steps_per_epoch) {
   if (settings.has("train.steps") && settings.has("train.epochs")) {
     throw InputError("train.steps and train.epochs both set the length of training; give only one");
@@ -27,7 +48,7 @@ std::int64_t fill_length(Start start, Settings& settings, std::int64_t steps_per
                   std::to_string(std::clamp<std::int64_t>(3 * steps_per_epoch, 150, 2000)));
   }
   if (settings.has("train.steps")) return settings.integer("train.steps");
-  settings.fill("train.epochs", settings.text("task") == "detect" ? "100" : "10");
+  settings.fill("train.epochs", defaults_of_task(settings).epochs);
   return settings.integer("train.epochs") * steps_per_epoch;
 }
 
@@ -41,21 +62,24 @@ double fill_teacher_share(Start start, Settings& settings, const Samples& sample
         "training with train.distill={} needs labels, and {}; use {}, or train.distill=1", share,
         settings.text("task") == "distill" ? "task distill reads none"
                                            : "the training images have none",
-        settings.text("task") == "detect" ? "boxes in YOLO, COCO, Pascal VOC or xView form"
-                                          : "one folder for each class");
+        defaults_of_task(settings).labels);
   }
   return share;
 }
 
 void fill_for_task(Start start, Settings& settings, const Samples& samples) {
   const bool detects = settings.text("task") == "detect";
-  if (detects && start == Start::pretrained && settings.text("train.optimizer") == "adamw")
-    settings.fill("train.lr", "0.002");
-  settings.fill("data.augment", detects ? "[mosaic,affine,flip,color]" : "[crop,flip]");
+  const TaskDefaults defaults = defaults_of_task(settings);
+  if (defaults.adamw_rate != nullptr && start == Start::pretrained &&
+      settings.text("train.optimizer") == "adamw")
+    settings.fill("train.lr", defaults.adamw_rate);
+  settings.fill("data.augment", defaults.augment);
   settings.fill("train.layerwise", detects ? "1" : "0");
   settings.fill("train.average", detects && start != Start::quantized ? "0.999" : "0");
   if (Augmentation::of(settings).mosaic && settings.text("task") == "classify")
     throw InputError("data.augment has mosaic, which would mix the classes of task classify");
+  if (Augmentation::of(settings).mosaic && samples.maps() != nullptr)
+    throw InputError("data.augment has mosaic, which task dense does not take");
   if (settings.text("train.sampling") == "balanced" && !samples.has_objects())
     throw InputError("train.sampling=balanced needs a detector and labelled boxes");
 }
@@ -96,6 +120,10 @@ Training plan_training(Start start, Settings& settings, const Samples& samples,
           .layerwise = settings.real("train.layerwise"),
           // An average of quantized weights would break their target's rules.
           .average = start == Start::quantized ? 0 : settings.real("train.average"),
+          .head_weights = samples.maps() != nullptr && teacher_share < 1
+                              ? settings.list<double>("dense.weights")
+                              : std::vector<double>{},
+          .adapts_heads = settings.text("dense.weighting") == "adapted",
           .batches = batches,
           .optimizer = OptimizerOptions::of(settings),
           .schedule = Schedule::of(settings, steps),

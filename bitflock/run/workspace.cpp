@@ -1,8 +1,11 @@
 #include "bitflock/run/workspace.h"
 
-#include "bitflock/graph/onnx_file.h"
+#include "bitflock/data/maps/map_listing.h"
 #include "bitflock/run/box_classes.h"
+#include "bitflock/run/dense.h"
 #include "bitflock/run/detector.h"
+#include "bitflock/run/zoo_models.h"
+#include "bitflock/tasks/dense/map_recognition.h"
 #include "bitflock/tasks/tasks.h"
 #include "bitflock/train/evaluate.h"
 #include "bitflock/zoo/zoo.h"
@@ -10,83 +13,39 @@
 namespace bitflock {
 namespace {
 
-Key initial_key(const Job& job) {
-  return Key(job.settings.integer("seed")).with(Purpose::initialize);
-}
-
-Dataset labelled_dataset(const Listing& listing, const Job& job, const Graph& model = {}) {
-  Dataset dataset = open_dataset(listing, {}, true, model);
-  if (dataset.classes.size() < 2) {
-    throw InputError("training a classifier needs labels, but '{}' has no two class folders",
-                     job.data);
-  }
-  return dataset;
-}
-
-// A built-in model takes its channels and size from the first few images, unless they are set.
-void fill_from_images(Settings& settings, const Samples& samples, Fleet& fleet) {
-  const std::string found = fleet.once([&] {
-    constexpr std::int64_t kLooks = 16;
-    constexpr std::int64_t kLargestKept = 128;
-    const Samples some = samples.draw(kLooks, Key(0).with(Purpose::probe)).first;
-    const Image first = some.image(0);
-    bool gray = true;
-    bool keep_size = std::max(first.height, first.width) <= kLargestKept;
-    for (std::int64_t index = 0; index < some.size(); ++index) {
-      const Image image = some.image(index);
-      gray &= image.channels == 1;
-      keep_size &= image.height == first.height && image.width == first.width;
-    }
-    return fmt::format("{} [{},{}]", gray ? "gray" : "rgb", keep_size ? first.height : 64,
-                       keep_size ? first.width : 64);
-  });
-  settings.fill("data.channels", found.substr(0, found.find(' ')));
-  settings.fill("data.size", found.substr(found.find(' ')));
-}
-
-ModelFile build_for_data(Job& job, const Listing& listing, Fleet& fleet) {
-  if (listing.arrays)
-    throw InputError("{} is built for a folder of images, but '{}' holds arrays", job.model,
-                     job.data);
-  const Dataset dataset = labelled_dataset(listing, job);
-  fill_from_images(job.settings,
-                   dataset.splits.contains("train") ? dataset.splits.at("train")
-                                                    : dataset.splits.begin()->second,
-                   fleet);
-  const auto size = job.settings.list<std::int64_t>("data.size");
-  const Graph graph =
-      build_zoo_model(job.model.substr(kZooPrefix.size()),
-                      {job.settings.text("data.channels") == "gray" ? 1 : 3, size.front(),
-                       size.back(), std::ssize(dataset.classes), initial_key(job)});
-  return {graph, std::ssize(serialize_onnx(graph))};
-}
-
-ModelFile build_detector_for_data(Job& job, const Listing& listing) {
-  if (!listing.box_error.empty()) throw InputError("{}", listing.box_error);
-  const BoxClasses* classes = classes_of(listing);
-  if (classes == nullptr || classes->names.empty())
-    throw InputError(
-        "training a detector needs labelled boxes, but '{}' has none in YOLO, COCO, Pascal VOC or "
-        "xView form",
-        job.data);
-  job.settings.fill("data.size", "416");
-  job.settings.fill("data.channels", "rgb");
-  const auto size = job.settings.list<std::int64_t>("data.size");
-  const Graph graph =
-      build_zoo_model(job.model.substr(kZooPrefix.size()),
-                      {job.settings.text("data.channels") == "gray" ? 1 : 3, size.front(),
-                       size.back(), std::ssize(classes->names), initial_key(job)});
-  return {graph, std::ssize(serialize_onnx(graph))};
-}
-
 // As far as shows before it runs. A classifier's folders are then not searched for boxes.
 bool is_classifier(const Graph& graph, const Settings& settings) {
   if (settings.find("task") == Settings::Value("classify")) return true;
-  if (graph.outputs.size() != 1 || !graph.outputs[0].shape || graph.outputs[0].shape->empty())
-    return false;
-  const std::vector<Dimension>& shape = *graph.outputs[0].shape;
+  if (graph.outputs.size() != 1) return false;
+  const std::vector<Dimension> shape = graph.outputs[0].shape.value_or(std::vector<Dimension>{});
+  if (shape.empty()) return false;
   return std::count_if(shape.begin() + 1, shape.end(),
                        [](const Dimension& axis) { return axis.size != 1; }) <= 1;
+}
+
+Sought sought_for(const Job& job, const Graph& graph, bool from_zoo) {
+  Settings settings = job.settings;
+  if (from_zoo) {
+    settings.set("task", Architecture::named(job.model.substr(kZooPrefix.size())).task);
+  } else {
+    fill_from_metadata(settings, graph);
+  }
+  if (settings.find("task") != Settings::Value("dense") && !is_list_file(job.data))
+    return {.boxes = !is_classifier(graph, from_zoo ? settings : job.settings)};
+  Sought sought{.maps = true};
+  for (const DenseHead& head : listed_heads(settings)) {
+    if (head.name != name_of(head.kind)) sought.heads.push_back(head.name);
+  }
+  return sought;
+}
+
+std::optional<ArraySamples> arrays_in(const Listing& listing, const Graph& model) {
+  if (!listing.arrays) return std::nullopt;
+  Names files;
+  for (const auto& [name, split] : listing.splits) {
+    for (std::size_t i = 0; i < split.files.size(); ++i) files.push_back(split.files[i]);
+  }
+  return ArraySamples(FileList(files), model);
 }
 
 std::string preprocessing_text(const Settings& settings) {
@@ -109,31 +68,28 @@ Workspace Workspace::open(Job job, bool trains, Inputs& inputs, Progress& progre
         job.command);
   }
   ModelFile file = earlier.value_or(ModelFile{});
-  if (!earlier && !from_zoo) file = inputs.model("model", job.model);
-  require_trained(file.graph, job);
-  const bool boxes = from_zoo ? zoo_model_detects(job.model.substr(kZooPrefix.size()))
-                              : !is_classifier(file.graph, given);
-  Progress silence;  // the first stage has said what there is to say of the data
-  const Listing listing = list_job_data(job, boxes, inputs, earlier ? silence : progress);
-  if (from_zoo)
-    file = boxes ? build_detector_for_data(job, listing) : build_for_data(job, listing, fleet);
-
-  Workspace work{.size_bytes = file.size_bytes};
+  if (!earlier && !from_zoo) file = inputs.model("model", model_source(job));
+  if (!earlier) require_trained(file.graph, job);
+  // What the model turns out to be may still change which labels are read.
+  Sought sought = sought_for(job, file.graph, from_zoo);
+  Listing listing = list_job_data(job, sought, inputs);
+  Workspace work;
+  if (from_zoo) file = build_for_data(job, listing, inputs, work.new_weights);
+  work.size_bytes = file.size_bytes;
   if (new_head && classes_of(listing) == nullptr && listing.box_error.empty()) {
     const Names classes = labelled_dataset(listing, job, file.graph).classes;
     work.new_weights = replace_head(file.graph, std::ssize(classes), initial_key(job));
     write_classes(file.graph, classes);
   }
-  std::optional<ArraySamples> arrays;
-  if (listing.arrays) {
-    Names files;
-    for (const auto& [name, split] : listing.splits) {
-      for (std::size_t i = 0; i < split.files.size(); ++i) files.push_back(split.files[i]);
-    }
-    arrays.emplace(FileList(files), file.graph);
-  }
-  work.subject =
-      Subject::open(std::move(file.graph), job.settings, fleet, arrays ? &*arrays : nullptr);
+  const std::optional<ArraySamples> arrays = arrays_in(listing, file.graph);
+  const auto find_targets = [&] {
+    if (!sought.maps) listing = list_job_data(job, sought = {.maps = true}, inputs);
+    return roles_in(listing);
+  };
+  work.subject = Subject::open(std::move(file.graph), job.settings, fleet,
+                               arrays ? &*arrays : nullptr, find_targets);
+  Progress silence;  // the first stage has said what there is to say of the data
+  settle_job_data(job, sought, inputs, earlier ? silence : progress);
   work.job = std::move(job);
   Settings& settings = work.job.settings;
   if (work.subject.head) {
@@ -143,8 +99,12 @@ Workspace Workspace::open(Job job, bool trains, Inputs& inputs, Progress& progre
       throw InputError(
           "train.head=new needs a classifier, or a detector whose head can be decoded");
     settings.fill("train.head", "keep");
-    work.data = choose_samples(dataset_for(work.subject, listing, work.job, progress), work.job,
-                               trains, progress);
+    if (work.subject.maps.empty()) {
+      work.data = choose_samples(dataset_for(work.subject, listing, work.job, progress), work.job,
+                                 trains, progress);
+    } else {
+      open_dense(work, listing, trains, progress);
+    }
   }
   work.task = work.subject.task(settings);
   if (settings.has("train.teacher")) {

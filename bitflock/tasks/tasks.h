@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "bitflock/base/random.h"
+#include "bitflock/tasks/dense/dense_head.h"
 #include "bitflock/tasks/detect/suppression.h"
 #include "bitflock/train/task.h"
 
@@ -14,6 +15,9 @@ std::unique_ptr<Task> classify_task(Names classes);
 
 /// Boxes and their classes. `classes` may be empty.
 std::unique_ptr<Task> detect_task(Head head, Names classes, Thresholds thresholds);
+
+/// Values for each pixel, from one head for each output.
+std::unique_ptr<Task> dense_task(std::vector<DenseHead> heads);
 
 /// Any model, without labels: all that counts is staying close to the float model's outputs.
 std::unique_ptr<Task> distill_task();

@@ -2,6 +2,8 @@
 
 // Layer-wise distillation: a student follows its teacher inside the network too.
 
+#include <span>
+
 #include "bitflock/exec/autograd.h"
 #include "bitflock/graph/graph.h"
 

@@ -51,6 +51,7 @@ Learner::Learner(const Training& training, const Losses& task, Fleet& fleet)
     teacher_.emplace(teacher, fleet.lanes(),
                      joined(task.loss_tensors(teacher.graph), features_.of_teacher));
   }
+  if (!training.head_weights.empty()) heads_.emplace(training.head_weights, training.adapts_heads);
   if (training.average == 0) return;
   for (const std::string& name : joined(request_.trainable, request_.changing))
     average_[name] = executor_.initializer(name).detach().clone();
@@ -65,7 +66,10 @@ double Learner::step(const Batch<Slice>& batch, std::int64_t number) {
   const Parameters parameters = executor_.prepare(fleet_.lanes());
   const Tensors running = initializers(request_.changing);
   const auto images = static_cast<double>(training_.batches.slicing(number).images);
+  const std::vector<double> known = heads_ ? count_known(batch) : std::vector<double>{};
+  if (heads_) head_factors_ = heads_->factors(known);
   Tensors sums = sum_slices(batch, parameters, images);
+  if (heads_) heads_->update(sums[sums.size() - 2], known);
 
   const auto loss = sums.back().item<double>();
   if (!std::isfinite(loss))
@@ -89,10 +93,19 @@ double Learner::step(const Batch<Slice>& batch, std::int64_t number) {
   return loss;
 }
 
+std::vector<double> Learner::count_known(const Batch<Slice>& batch) {
+  std::vector<double> known(training_.head_weights.size());
+  for (const auto& own :
+       fleet_.gather(batch.preview(), [](const Slice& slice) { return slice.known; }))
+    std::ranges::transform(known, own, known.begin(), std::plus{});
+  return known;
+}
+
 Tensors Learner::sum_slices(const Batch<Slice>& batch, const Parameters& parameters,
                             double batch_images) {
   Tensors examples = parameters.leaves();
   std::ranges::copy(initializers(request_.changing), std::back_inserter(examples));
+  if (heads_) examples.push_back(head_factors_);
   examples.push_back(at::scalar_tensor(0));
   const FlatLayout layout(examples, parameters.leaves().size());
   const std::vector<std::size_t>& apart = layout.apart();
@@ -120,6 +133,7 @@ std::map<std::string, NamedTensors> Learner::state() const {
     for (const std::string& name : *names) groups[kWeights][name] = executor_.initializer(name);
   }
   if (!average_.empty()) groups[kAverage] = average_;
+  if (heads_) groups["heads"] = {{"losses", heads_->state()}};
   return groups;
 }
 
@@ -160,7 +174,12 @@ Tensors Learner::learn_from(const Slice& slice, const Parameters& parameters,
     taught.resize(taught.size() - count);
   }
   if (teacher_) loss = loss + task_.teacher_loss(tensors, taught) * (share / batch_images);
-  if (share < 1) loss = loss + task_.label_loss(tensors, slice) * ((1 - share) / batch_images);
+  const at::Tensor of_labels = share < 1 ? task_.label_loss(tensors, slice) : at::Tensor();
+  if (heads_) {
+    loss = loss + (of_labels * to_device(head_factors_, fleet_.device())).sum() * (1 - share);
+  } else if (share < 1) {
+    loss = loss + of_labels * ((1 - share) / batch_images);
+  }
 
   Tensors results = gradients_of(loss, at::ones_like(loss), parameters.leaves());
   for (std::size_t i = 0; i < request_.changing.size(); ++i) {
@@ -169,6 +188,7 @@ Tensors Learner::learn_from(const Slice& slice, const Parameters& parameters,
         {-1, executor_.initializer(request_.changing[i]).numel()});
     results.push_back(rows.mean(0) * (static_cast<double>(slice.size()) / batch_images));
   }
+  if (heads_) results.push_back(of_labels.detach());
   results.push_back(loss.detach());
   return results;
 }

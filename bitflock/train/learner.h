@@ -5,6 +5,7 @@
 
 #include "bitflock/graph/onnx_file.h"
 #include "bitflock/train/features.h"
+#include "bitflock/train/head_weights.h"
 #include "bitflock/train/loop.h"
 
 namespace bitflock {
@@ -26,9 +27,12 @@ class Learner {
 
  private:
   [[nodiscard]] Tensors initializers(const Names& names) const;
+  /// How many pixels of the batch have a target, for each head.
+  std::vector<double> count_known(const Batch<Slice>& batch);
   /// The sums over all slices of what `learn_from` gives.
   Tensors sum_slices(const Batch<Slice>& batch, const Parameters& parameters, double batch_images);
-  /// The leaves' gradients, the slice's share of each statistic, and its loss.
+  /// The leaves' gradients, the slice's share of each statistic, its heads' losses if it has any,
+  /// and its loss.
   [[nodiscard]] Tensors learn_from(const Slice& slice, const Parameters& parameters,
                                    double batch_images) const;
 
@@ -40,7 +44,9 @@ class Learner {
   Executor executor_;
   Optimizer optimizer_;
 
-  NamedTensors average_;  // empty if none is kept
+  std::optional<HeadWeights> heads_;
+  at::Tensor head_factors_;  // of this step
+  NamedTensors average_;     // empty if none is kept
   std::optional<FixedModel> teacher_;
 };
 

@@ -30,6 +30,8 @@ struct Training {
   double teacher_share = 0;
   double layerwise = 0;  // the weight of the `Features` in the teacher's loss
   double average = 0;    // the decay of a moving average of the weights, which is then the result
+  std::vector<double> head_weights;  // if the label loss has several sums, as in `HeadWeights`
+  bool adapts_heads = false;
   TrainingBatches batches;
   OptimizerOptions optimizer;
   Schedule schedule;

@@ -25,6 +25,7 @@ class Losses {
 
   /// The tensors that the losses read.
   [[nodiscard]] virtual Names loss_tensors(const Graph& graph) const = 0;
+  /// A dense task gives a sum over pixels for each head, which the loop divides by their number.
   [[nodiscard]] virtual at::Tensor label_loss(const Tensors& tensors, const Slice& slice) const = 0;
   [[nodiscard]] virtual at::Tensor teacher_loss(const Tensors& tensors,
                                                 const Tensors& teachers) const = 0;

@@ -6,31 +6,20 @@
 
 namespace bitflock {
 
-namespace {
-
-struct Architecture {
-  Graph (*build)(const ZooRequest&);
-  bool detects = false;
-};
-
-const Architecture& architecture_named(std::string_view name) {
+const Architecture& Architecture::named(std::string_view name) {
   static const std::map<std::string_view, Architecture> architectures = {
-      {"resnet20", {build_resnet20}},
-      {"yolov3", {build_yolov3, true}},
-      {"yolov3-tiny", {build_yolov3_tiny, true}},
+      {"deeplabv3lite", {build_deeplabv3lite, "dense"}},
+      {"mobilenetv2", {build_imagenet_classifier, "classify", true}},
+      {"resnet18", {build_imagenet_classifier, "classify", true}},
+      {"resnet20", {build_resnet20, "classify"}},
+      {"resnet50", {build_imagenet_classifier, "classify", true}},
+      {"yolov3", {build_yolov3, "detect"}},
+      {"yolov3-tiny", {build_yolov3_tiny, "detect"}},
   };
   const auto found = architectures.find(name);
   if (found != architectures.end()) return found->second;
   throw InputError("there is no zoo:{}; the built-in models are zoo:{}", name,
                    fmt::join(std::views::keys(architectures), ", zoo:"));
-}
-
-}  // namespace
-
-bool zoo_model_detects(std::string_view name) { return architecture_named(name).detects; }
-
-Graph build_zoo_model(std::string_view name, const ZooRequest& request) {
-  return architecture_named(name).build(request);
 }
 
 }  // namespace bitflock

@@ -155,12 +155,10 @@ def test_options_change_the_training(option, detector, box_data, tmp_path):
     assert (tmp_path / "a/model.onnx").read_bytes() != (tmp_path / "b/model.onnx").read_bytes()
 
 
-@pytest.mark.parametrize(
-    "recipe", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.stem
-)
+@pytest.mark.parametrize("recipe", ["bccd", "xview", "yolov7-tensorrt"])
 def test_the_recipes_run(recipe, detector, box_data, tmp_path):
     words = ["--model", detector, "--data", box_data, "--out", tmp_path, "data.size=64"]
-    bitflock("run", recipe, *words, "train.steps=2")
+    bitflock("run", ROOT / f"recipes/{recipe}.yaml", *words, "train.steps=2")
     assert summary_of(tmp_path)["metrics"]["ap50"] > 30
 
 

@@ -267,8 +267,10 @@ def test_other_heads_are_recognised_and_learn_new_classes(layout, pictures, box_
     )
 
 
-def test_a_head_that_cannot_be_decoded_is_distilled(branching, box_data):
-    assert inspect(branching, "--data", box_data)["data"]["task"] == "distill"
+def test_a_head_that_cannot_be_decoded_is_distilled(box_data, tmp_path):
+    net = Net((1, 3, SIZE, SIZE))
+    model = net.save(tmp_path / "model.onnx", net.conv("x", 3, 8, "head", stride=16))
+    assert inspect(model, "--data", box_data)["data"]["task"] == "distill"
 
 
 @pytest.mark.parametrize(

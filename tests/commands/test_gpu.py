@@ -170,6 +170,7 @@ def test_calibration_does_not_wait_for_each_slice(test_device, restless, data, t
 def test_results_agree_with_the_cpus(which, request, gpu, data, images, tmp_path):
     model = request.getfixturevalue(which)
     exact = ["train.gradients=float32", "train.precision=float32", *SHORT, *PLAIN]
+    exact += ["task=distill"] * (which == "branching")
     runs = {}
     for device in ("cpu", "cuda"):
         place = f"--device={device}"

@@ -108,6 +108,24 @@ CASES = {
     ],
     "detect-folded": ["train", *STEPS, "eval.images=4"],
     "detect-recipe": ["run", *STEPS, "train.distill=0.5", "train.precision=bfloat16"],
+    # A third of the masks are ignored whole, and so are some slices of one or two.
+    "dense-recipe": [
+        "run",
+        *STEPS,
+        "train.slice=1",
+        "train.distill=0.5",
+        "quant.target=tidl",
+        "dense.class_balance=0.5",
+        "train.keep=best",
+    ],
+    "dense-zoo-adapted": [
+        "train",
+        "train.steps=3",
+        "train.batch=6",
+        "train.slice=2",
+        "dense.weighting=adapted",
+        "eval.images=3",
+    ],
 }
 FULL = [(1, 2), (2, 1), (2, 2), (3, 1), (3, 2), (5, 1), (5, 2)]
 SHORT = [(2, 2), (3, 1), (5, 1)]
@@ -137,7 +155,8 @@ def photos(folder, count):
 @pytest.fixture
 def inputs(case, request):
     """The model and the data."""
-    names = ("detector", "box_data") if "detect" in case else ("model", "data")
+    by_task = {"detect": ("detector", "box_data"), "dense": ("segmenter", "map_data")}
+    names = by_task.get(case.split("-")[0], ("model", "data"))
     return [request.getfixturevalue(name) for name in names]
 
 
@@ -154,7 +173,8 @@ def command_of(case, model, data, out):
         data = out.parent / "arrays.npz"
         if not data.exists():
             np.savez(data, x=load_images(files), labels=np.arange(len(files)) % 3)
-    source = ["zoo:resnet20" if "zoo" in case else model]
+    built_in = "zoo:deeplabv3lite" if "dense" in case else "zoo:resnet20"
+    source = [built_in if "zoo" in case else model]
     if command == "run":
         recipe = out.with_suffix(".yaml")
         recipe.write_text("stages: [train, eval, calibrate, qat, eval]")

@@ -34,7 +34,7 @@ std::string text_of(const json& value) {
 }  // namespace
 
 std::string JsonRecord::text(const char* key) const {
-  if (!has(key)) refuse(fmt::format("an entry of \"{}\" has no \"{}\"", list, key));
+  if (!has(key)) refuse(fmt::format(R"(an entry of "{}" has no "{}")", list, key));
   return text_of(value.at(key));
 }
 

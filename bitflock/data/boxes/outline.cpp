@@ -120,7 +120,7 @@ void read_lists(BoxFolder& folder, Outline& outline) {
 
 class YamlReader {
  public:
-  YamlReader(fs::path file, BoxFolder& folder)
+  YamlReader(const fs::path& file, BoxFolder& folder)
       : file_(plain_path(file)), folder_(folder), root_(YAML::Load(text_of(file))) {
     if (!root_.IsMap())
       refuse_label(file_, 1, "it should have entries such as 'names:' and 'train:'");

@@ -44,6 +44,37 @@ std::pair<std::int64_t, std::int64_t> cells_reaching(double place, std::int64_t 
   return {cell(at - beyond), cell(at + beyond)};
 }
 
+double best_fit(const Head& head, const Rect& box) {
+  double best = 0;
+  for (const Level& level : head.levels) {
+    for (const Anchor& anchor : level.anchors) best = std::max(best, fit_of(head, anchor, box));
+  }
+  return best;
+}
+
+// For each candidate, the strongest claim and whose it is.
+using Claims = std::map<std::int64_t, std::pair<double, const Object*>>;
+
+// On one anchor's candidates, which start at `first`.
+void claim_cells(const Head& head, const Level& level, const Object& object, double fit,
+                 std::int64_t first, Claims& claims) {
+  const double reach = head.has_anchors() ? level.grid_scale : 3;
+  const auto [top, bottom] =
+      cells_reaching(object.box.y(), head.input.height, level.grid.height, reach);
+  const auto [left, right] =
+      cells_reaching(object.box.x(), head.input.width, level.grid.width, reach);
+  const Rect in_cells = Framing{Rect::of(head.input), Rect::of(level.grid)}.to_input(object.box);
+  for (std::int64_t y = top; y <= bottom; ++y) {
+    for (std::int64_t x = left; x <= right; ++x) {
+      const double distance = std::hypot(static_cast<double>(x) + 0.5 - in_cells.x(),
+                                         static_cast<double>(y) + 0.5 - in_cells.y());
+      auto& claim = claims[first + y * level.grid.width + x];
+      if (const double strength = fit / (1 + distance); strength > claim.first)
+        claim = {strength, &object};
+    }
+  }
+}
+
 // 0 for the candidates whose cell lies in a crowd, else 1. Undefined if there is no crowd.
 at::Tensor outside_crowds(const Head& head, const std::vector<Scene>& scenes,
                           std::int64_t candidates) {
@@ -72,34 +103,15 @@ at::Tensor outside_crowds(const Head& head, const std::vector<Scene>& scenes,
 }  // namespace
 
 std::vector<Assignment> assign(const Head& head, const Objects& objects) {
-  std::map<std::int64_t, std::pair<double, const Object*>> claims;
+  Claims claims;
   for (const Object& object : objects) {
     if (object.crowd) continue;
-    double best = 0;
-    for (const Level& level : head.levels) {
-      for (const Anchor& anchor : level.anchors)
-        best = std::max(best, fit_of(head, anchor, object.box));
-    }
+    const double best = best_fit(head, object.box);
     std::int64_t first = 0;
     for (const Level& level : head.levels) {
-      const double reach = head.has_anchors() ? level.grid_scale : 3;
-      const auto [top, bottom] =
-          cells_reaching(object.box.y(), head.input.height, level.grid.height, reach);
-      const auto [left, right] =
-          cells_reaching(object.box.x(), head.input.width, level.grid.width, reach);
       for (const Anchor& anchor : level.anchors) {
-        const double fit = fit_of(head, anchor, object.box);
-        const Rect in_cells =
-            Framing{Rect::of(head.input), Rect::of(level.grid)}.to_input(object.box);
-        for (std::int64_t y = top; y <= bottom && fit >= std::min(best, kLikeEnough); ++y) {
-          for (std::int64_t x = left; x <= right; ++x) {
-            const double distance = std::hypot(static_cast<double>(x) + 0.5 - in_cells.x(),
-                                               static_cast<double>(y) + 0.5 - in_cells.y());
-            auto& claim = claims[first + y * level.grid.width + x];
-            if (const double strength = fit / best / (1 + distance); strength > claim.first)
-              claim = {strength, &object};
-          }
-        }
+        if (const double fit = fit_of(head, anchor, object.box); fit >= std::min(best, kLikeEnough))
+          claim_cells(head, level, object, fit / best, first, claims);
         first += level.cells();
       }
     }

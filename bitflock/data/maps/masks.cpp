@@ -1,0 +1,233 @@
+#include "bitflock/data/maps/masks.h"
+
+#include <map>
+#include <set>
+
+#include "bitflock/base/activity.h"
+#include "bitflock/base/error.h"
+#include "bitflock/base/text.h"
+#include "bitflock/data/image_source.h"
+
+namespace bitflock {
+namespace {
+
+using Values = std::set<std::uint32_t>;
+
+constexpr std::uint32_t kWhite = 255;
+constexpr std::size_t kMostClasses = 1000;
+
+Values values_in(const Raster& raster) {
+  Values values;
+  for (std::size_t i = 0; i < raster.values.size(); ++i) {
+    if (i == 0 || raster.values[i] != raster.values[i - 1]) values.insert(raster.values[i]);
+  }
+  return values;
+}
+
+bool is_gray(std::uint32_t colour) { return colour == (colour & 255U) * 0x010101; }
+
+bool has_label_ids(const std::string& path) {
+  return lower_case(fs::path(path).stem().native()).ends_with("_labelids");
+}
+
+bool is_cityscapes(const std::string& path) {
+  return has_label_ids(path) ||
+         lower_case(fs::path(path).stem().native()).ends_with("_labeltrainids");
+}
+
+std::optional<std::int64_t> voc_number(std::uint32_t colour) {
+  for (std::uint32_t number = 0; number <= kWhite; ++number) {
+    if (voc_colour(number) == colour) return number;
+  }
+  return std::nullopt;
+}
+
+// How one file's values stand for numbers. Colours do by the table, else as grays, else as in
+// Pascal VOC.
+class Numbering {
+ public:
+  Numbering(const Raster& mask, const Values& values, const ClassTable& table)
+      : mask_(mask), colours_(table.colours) {
+    by_table_ = (mask.is_colour || !mask.palette.empty()) &&
+                std::ranges::all_of(
+                    values, [&](std::uint32_t value) { return place_of(value).has_value(); });
+    all_gray_ = mask.is_colour && std::ranges::all_of(values, is_gray);
+  }
+
+  [[nodiscard]] std::optional<std::int64_t> of(std::uint32_t value) const {
+    if (by_table_) return place_of(value);
+    if (!mask_.is_colour) return value;
+    if (all_gray_) return value & 255U;
+    return colours_.empty() ? voc_number(value) : place_of(value);
+  }
+
+ private:
+  [[nodiscard]] std::optional<std::int64_t> place_of(std::uint32_t value) const {
+    const auto found =
+        std::ranges::find(colours_, value < mask_.palette.size() ? mask_.palette[value] : value);
+    return found == colours_.end() ? std::nullopt : std::optional(found - colours_.begin());
+  }
+
+  const Raster& mask_;
+  const std::vector<std::uint32_t>& colours_;
+  bool by_table_;
+  bool all_gray_;
+};
+
+struct Survey {
+  std::map<std::int64_t, std::string> numbers;  // each with a file that has it
+  Values colours;
+  bool has_other_colours = false;  // than Pascal VOC's
+
+  Survey(const std::vector<std::string>& files, const ClassTable& table) {
+    constexpr std::int64_t kVocClasses = 21;
+    for (const std::string& file : files) {
+      const Raster mask = read_raster(file);
+      const Values values = values_in(mask);
+      if (values.size() > kMostClasses)
+        throw InputError("mask '{}' has over {} different values, so it is no mask of classes",
+                         file, kMostClasses);
+      const Numbering numbering(mask, values, table);
+      for (const std::uint32_t value : values) {
+        const std::optional<std::int64_t> number = numbering.of(value);
+        if (number) numbers.try_emplace(*number, file);
+        if (!mask.is_colour) continue;
+        colours.insert(value);
+        has_other_colours |=
+            !number || (!is_gray(value) && *number >= kVocClasses && *number != kWhite);
+      }
+    }
+  }
+};
+
+bool means_unlabelled(const std::string& name) {
+  const std::string word = lower_case(name);
+  return word == "void" || word == "unlabelled" || word == "unlabeled" || word == "ignore";
+}
+
+ClassTable table_from(const Survey& survey, const MaskCoding& coding) {
+  std::vector<std::string> names;
+  if (survey.has_other_colours) {
+    for (const std::uint32_t colour : survey.colours)
+      names.push_back(fmt::format("#{:06x}", colour));
+  } else {
+    std::int64_t count = 2;
+    for (const auto& [number, file] : survey.numbers) {
+      if (std::ranges::count(coding.ignored, number) > 0 || coding.binary) continue;
+      if (number >= std::int64_t{kMostClasses})
+        throw InputError(
+            "mask '{}' has label {}, over the limit of {} classes; if it marks pixels to leave "
+            "out, give data.ignore={}",
+            file, number, kMostClasses, number);
+      count = std::max(count, number + 1);
+    }
+    while (std::ssize(names) < count) names.push_back(std::to_string(names.size()));
+  }
+  if (names.size() > kMostClasses)
+    throw InputError("the masks have {} colours, over the limit of {} classes", names.size(),
+                     kMostClasses);
+  return ClassTable::named(names);
+}
+
+}  // namespace
+
+Raster read_raster(const std::string& path) {
+  const UsingFile use("reading", path);
+  const std::string bytes = read_file(path, "image");
+  if (bytes.starts_with("\x89PNG")) {
+    try {
+      return decode_png_raster(bytes);
+    } catch (const InputError& error) {
+      refuse_image(path, error.what());
+    }
+  }
+  if (bytes.starts_with("\xff\xd8"))
+    throw InputError(
+        "'{}' is a JPEG file, which blurs the values of a mask or depth map; save it as PNG", path);
+  const Image image = image_files(FileList({path}), {.white = kWhite})->load(0);
+  Raster raster{image.size(), std::vector<std::uint32_t>(image.height * image.width),
+                image.channels == 3};
+  for (std::size_t i = 0; i < image.pixels.size(); ++i) {
+    std::uint32_t& value = raster.values[i / image.channels];
+    value = value << 8U | image.pixels[i];
+  }
+  return raster;
+}
+
+std::vector<std::string> some_of(const FileList& files, std::size_t most) {
+  std::vector<std::size_t> there;
+  for (std::size_t index = 0; index < files.size(); ++index) {
+    if (!files[index].empty()) there.push_back(index);
+  }
+  std::vector<std::string> some;
+  const std::size_t count = std::min(most, there.size());
+  for (std::size_t i = 0; i < count; ++i) some.push_back(files[there[i * there.size() / count]]);
+  return some;
+}
+
+MaskCoding MaskCoding::of(const FileList& masks, ClassTable table, std::int64_t model_classes,
+                          const std::optional<std::vector<std::int64_t>>& ignored) {
+  constexpr std::size_t kToCount = 2000;
+  constexpr std::size_t kToTellBinary = 200;
+  MaskCoding coding{std::move(table), ignored.value_or(std::vector<std::int64_t>{})};
+  std::vector<std::string>& names = coding.table.names;
+  if (const auto first = some_of(masks, 1);
+      names.empty() && !first.empty() && is_cityscapes(first[0]))
+    coding.table = ClassTable::cityscapes();
+  const auto is_ignored = [&](std::int64_t number) {
+    return std::ranges::count(coding.ignored, number) > 0;
+  };
+  for (std::int64_t number = 0; number < std::ssize(names) && !ignored; ++number) {
+    if (means_unlabelled(names[number])) coding.ignored.push_back(number);
+  }
+  while (std::ssize(names) > model_classes && is_ignored(std::ssize(names) - 1)) names.pop_back();
+  if (names.empty()) {
+    while (std::ssize(names) < model_classes) names.push_back(std::to_string(names.size()));
+  }
+
+  std::optional<Survey> survey;
+  if (names.size() <= 2) {
+    survey.emplace(some_of(masks, names.empty() ? kToCount : kToTellBinary), coding.table);
+    coding.binary =
+        !is_ignored(kWhite) && std::ranges::all_of(survey->numbers, [&](const auto& entry) {
+          return entry.first == 0 || entry.first == kWhite || is_ignored(entry.first);
+        });
+  }
+  if (!ignored && !coding.binary && names.size() <= kWhite) coding.ignored.push_back(kUsualIgnored);
+  if (names.empty() && survey) coding.table = table_from(*survey, coding);
+  return coding;
+}
+
+std::vector<float> MaskCoding::classes_in(const Raster& mask, const std::string& path) const {
+  const Values values = values_in(mask);
+  const Numbering numbering(mask, values, table);
+  const bool label_ids =
+      has_label_ids(path) && table.names.size() == ClassTable::cityscapes().names.size();
+  std::map<std::uint32_t, float> classes;
+  for (const std::uint32_t value : values) {
+    const std::optional<std::int64_t> number = numbering.of(value);
+    if (!number) {
+      throw InputError(
+          "mask '{}' has the colour {},{},{}, which is no class's; list each class's name and "
+          "colour in classes.txt",
+          path, value >> 16U, value >> 8U & 255U, value & 255U);
+    }
+    std::int64_t label = binary && *number == kWhite ? 1 : *number;
+    if (label_ids) label = cityscapes_train_id(label);
+    if (std::ranges::count(ignored, label) > 0) label = kIgnored;
+    if (label >= std::ssize(table.names)) {
+      throw InputError(
+          "mask '{}' has label {}, but the classes are 0 to {}; if it marks pixels to leave out, "
+          "give data.ignore={}",
+          path, label, table.names.size() - 1, label);
+    }
+    classes[value] = static_cast<float>(label);
+  }
+  std::vector<float> pixels(mask.values.size());
+  for (std::size_t i = 0; i < pixels.size(); ++i)
+    pixels[i] =
+        i > 0 && mask.values[i] == mask.values[i - 1] ? pixels[i - 1] : classes[mask.values[i]];
+  return pixels;
+}
+
+}  // namespace bitflock

@@ -1,0 +1,48 @@
+#include "bitflock/run/predicted_files.h"
+
+#include <set>
+
+#include "bitflock/base/activity.h"
+#include "bitflock/base/files.h"
+
+namespace bitflock {
+
+Names distinct_stems(const Names& files) {
+  Names names;
+  std::set<std::string> taken;
+  for (const std::string& file : files) {
+    const std::string stem = fs::path(file).stem();
+    std::string& name = names.emplace_back(stem);
+    for (int number = 2; !taken.insert(name).second; ++number)
+      name = fmt::format("{}_{}", stem, number);
+  }
+  return names;
+}
+
+void make_and_write(std::int64_t images, std::string_view activity,
+                    const std::function<std::string(std::int64_t)>& make,
+                    const std::function<void(std::int64_t, const std::string&)>& write,
+                    Fleet& fleet, Progress& progress) {
+  set_activity(std::string(activity));
+  progress.begin(activity, images, 0);
+  auto batches = fleet.sweep(images, [](std::int64_t index) { return index; });
+  for (std::int64_t done = 0; !batches.done();) {
+    if (fleet.stop_signal() != 0) throw Stopped(fleet.stop_signal());
+    const Names made = fleet.gather(batches.next(), make);
+    fleet.once([&] {
+      for (std::int64_t i = 0; i < std::ssize(made); ++i) write(done + i, made[i]);
+    });
+    done += std::ssize(made);
+    progress.advance(done, "");
+  }
+}
+
+void require_no_input_in(const fs::path& folder, const Names& files) {
+  std::error_code missing;
+  for (const std::string& file : files) {
+    if (fs::equivalent(fs::absolute(file).parent_path(), folder, missing))
+      throw InputError("the pictures would replace the input '{}'; give another --out", file);
+  }
+}
+
+}  // namespace bitflock

@@ -1,0 +1,25 @@
+#pragma once
+
+// What the tasks share that write files for each image.
+
+#include <filesystem>
+#include <functional>
+
+#include "bitflock/fleet/fleet.h"
+#include "bitflock/graph/graph.h"
+
+namespace bitflock {
+
+/// The files' stems, with a number added where two have the same.
+Names distinct_stems(const Names& files);
+
+/// Any worker may `make` an image's bytes, and one has them to `write`, in order.
+void make_and_write(std::int64_t images, std::string_view activity,
+                    const std::function<std::string(std::int64_t)>& make,
+                    const std::function<void(std::int64_t, const std::string&)>& write,
+                    Fleet& fleet, Progress& progress);
+
+/// Refuses to write into a folder that holds one of the files.
+void require_no_input_in(const std::filesystem::path& folder, const Names& files);
+
+}  // namespace bitflock

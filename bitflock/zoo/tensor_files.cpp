@@ -1,0 +1,192 @@
+#include "bitflock/zoo/tensor_files.h"
+
+#include <ATen/ops/empty.h>
+#include <zip.h>
+
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "bitflock/base/files.h"
+#include "bitflock/zoo/pickle.h"
+
+namespace bitflock {
+namespace {
+
+using Storages = std::map<std::string, std::string_view>;
+
+void require(bool holds) {
+  if (!holds) throw InputError("it is damaged or truncated");
+}
+
+std::string_view take(std::string_view& bytes, std::uint64_t count) {
+  require(count <= bytes.size());
+  return std::exchange(bytes, bytes.substr(count)).substr(0, count);
+}
+
+std::uint64_t take_length(std::string_view& bytes) {
+  std::uint64_t length = 0;
+  take(bytes, sizeof(length)).copy(reinterpret_cast<char*>(&length), sizeof(length));
+  return length;
+}
+
+at::Tensor floats_in(std::string_view bytes, at::ScalarType type) {
+  const at::Tensor stored =
+      at::empty({static_cast<std::int64_t>(bytes.size() / c10::elementSize(type))}, type);
+  bytes.copy(static_cast<char*>(stored.data_ptr()), stored.nbytes());
+  return stored.to(at::kFloat);
+}
+
+NamedTensors parse_safetensors(std::string_view bytes) {
+  static const std::map<std::string, at::ScalarType> types = {
+      {"F64", at::kDouble}, {"F32", at::kFloat}, {"F16", at::kHalf}, {"BF16", at::kBFloat16}};
+  const std::uint64_t length = take_length(bytes);
+  const auto header = nlohmann::json::parse(take(bytes, length));
+  NamedTensors tensors;
+  for (const auto& [name, entry] : header.items()) {
+    const auto type = types.find(entry.value("dtype", ""));
+    if (type == types.end()) continue;
+    const auto [begin, end] = entry.at("data_offsets").get<std::array<std::uint64_t, 2>>();
+    require(begin <= end && end <= bytes.size());
+    tensors[name] = floats_in(bytes.substr(begin, end - begin), type->second)
+                        .reshape(entry.at("shape").get<Ints>());
+  }
+  return tensors;
+}
+
+// Its persistent id is ("storage", type, key, device, elements).
+struct Storage {
+  std::string key;
+  at::ScalarType type;
+
+  static std::optional<Storage> of(const Pickle& pickle, const Pickle::Value& value) {
+    static const std::map<std::string, at::ScalarType> types = {
+        {"Double", at::kDouble},     {"Float", at::kFloat}, {"Half", at::kHalf},
+        {"BFloat16", at::kBFloat16}, {"Long", at::kLong},   {"Int", at::kInt},
+        {"Short", at::kShort}};
+    if (value.kind != Pickle::Kind::persistent || value.items.size() < 5) return std::nullopt;
+    Storage storage{pickle[value.items[2]].text, at::kByte};
+    for (const auto& [name, type] : types) {
+      if (pickle[value.items[1]].text.ends_with("." + name + "Storage")) storage.type = type;
+    }
+    return storage;
+  }
+};
+
+class Collector {
+ public:
+  Collector(const Pickle& pickle, const Storages& storages) : pickle_(pickle), storages_(storages) {
+    collect(pickle.root(), "", 0);
+  }
+  [[nodiscard]] const NamedTensors& tensors() const { return tensors_; }
+
+ private:
+  void collect(Pickle::Id id, const std::string& name, int depth) {
+    constexpr int kDeepest = 64;
+    constexpr std::size_t kLongestName = 500;
+    const Pickle::Value& value = pickle_[id];
+    if (depth > kDeepest || name.size() > kLongestName || !seen_.insert(id).second) return;
+    if (value.text.starts_with("torch._utils._rebuild_tensor")) add_tensor(value, name);
+    if (value.text.starts_with("torch._utils._rebuild_parameter") && !value.items.empty())
+      collect(value.items[0], name, depth + 1);
+    for (std::size_t i = 0; i + 1 < value.entries.size(); i += 2) {
+      const std::string& key = pickle_[value.entries[i]].text;
+      const bool is_inner =
+          key.empty() || key == "_modules" || key == "_parameters" || key == "_buffers";
+      collect(value.entries[i + 1], is_inner ? name : fmt::format("{}.{}", name, key), depth + 1);
+    }
+  }
+
+  // The arguments are the storage, the offset, the sizes and the strides.
+  void add_tensor(const Pickle::Value& call, const std::string& name) {
+    require(call.items.size() >= 4);
+    const std::optional<Storage> storage = Storage::of(pickle_, pickle_[call.items[0]]);
+    if (name.empty() || !storage || !c10::isFloatingType(storage->type)) return;
+    require(storages_.contains(storage->key));
+    const auto numbers = [&](std::size_t argument) {
+      Ints all;
+      for (const Pickle::Id item : pickle_[call.items[argument]].items)
+        all.push_back(pickle_[item].number);
+      return all;
+    };
+    at::Tensor& all = converted_[storage->key];
+    if (!all.defined()) all = floats_in(storages_.at(storage->key), storage->type);
+    tensors_[name.substr(1)] =
+        all.as_strided(numbers(2), numbers(3), pickle_[call.items[1]].number);
+  }
+
+  const Pickle& pickle_;
+  const Storages& storages_;
+  std::set<Pickle::Id> seen_;
+  NamedTensors converted_;
+  NamedTensors tensors_;
+};
+
+// By their names below the archive's one folder.
+std::map<std::string, std::string> members_of(std::string_view bytes) {
+  zip_source_t* source = zip_source_buffer_create(bytes.data(), bytes.size(), 0, nullptr);
+  const std::unique_ptr<zip_t, decltype(&zip_discard)> archive(
+      zip_open_from_source(source, ZIP_RDONLY, nullptr), zip_discard);
+  if (!archive) zip_source_free(source);
+  require(archive != nullptr);
+  std::map<std::string, std::string> members;
+  std::uint64_t room = kMaxFileBytes;
+  for (zip_int64_t index = 0; index < zip_get_num_entries(archive.get(), 0); ++index) {
+    zip_stat_t member{};
+    require(zip_stat_index(archive.get(), index, 0, &member) == 0 && member.size <= room);
+    room -= member.size;
+    const std::string name = member.name;
+    std::string& content = members[name.substr(name.find('/') + 1)] = std::string(member.size, 0);
+    const std::unique_ptr<zip_file_t, decltype(&zip_fclose)> file(
+        zip_fopen_index(archive.get(), index, 0), zip_fclose);
+    require(file && zip_fread(file.get(), content.data(), content.size()) == std::ssize(content));
+  }
+  return members;
+}
+
+NamedTensors parse_archive(std::string_view bytes) {
+  constexpr std::string_view kFolder = "data/";
+  const std::map<std::string, std::string> members = members_of(bytes);
+  if (!members.contains("data.pkl"))
+    throw InputError("it is an archive, but not one of torch.save");
+  Storages storages;
+  for (const auto& [name, content] : members) {
+    if (name.starts_with(kFolder)) storages[name.substr(kFolder.size())] = content;
+  }
+  std::string_view pickled = members.at("data.pkl");
+  return Collector(Pickle(pickled), storages).tensors();
+}
+
+// Before PyTorch 1.6: three pickles about the format, the object, the storages' keys, and those.
+NamedTensors parse_stream(std::string_view bytes) {
+  for (int i = 0; i < 3; ++i) const Pickle passed(bytes);
+  const Pickle object(bytes);
+  const Pickle keys(bytes);
+  std::map<std::string, std::size_t> widths;
+  for (const Pickle::Value& value : object.values()) {
+    if (const std::optional<Storage> storage = Storage::of(object, value))
+      widths[storage->key] = c10::elementSize(storage->type);
+  }
+  Storages storages;
+  for (const Pickle::Id key : keys[keys.root()].items) {
+    const std::uint64_t elements = take_length(bytes);
+    storages[keys[key].text] = take(bytes, elements * widths[keys[key].text]);
+  }
+  return Collector(object, storages).tensors();
+}
+
+}  // namespace
+
+NamedTensors parse_tensor_file(std::string_view bytes) {
+  try {
+    if (bytes.starts_with("PK\3\4")) return parse_archive(bytes);
+    if (bytes.size() > 8 && bytes[8] == '{') return parse_safetensors(bytes);
+    if (bytes.starts_with('\x80')) return parse_stream(bytes);
+  } catch (const nlohmann::json::exception&) {
+    require(false);
+  } catch (const c10::Error&) {
+    require(false);
+  }
+  throw InputError("it is no safetensors file, and none that torch.save wrote");
+}
+
+}  // namespace bitflock
