@@ -175,11 +175,12 @@ void open_maps(Subject& subject, const Tensors& outputs, const std::function<Nam
         graph.outputs[0].name, graph.outputs[0].shape_text());
   if (heads.empty()) return;
   const Names roles = find_targets ? find_targets() : Names{};
-  if (!roles.empty() || looks_like_segmenter(heads)) settings.fill("task", "dense");
+  const bool crops = settings.find("data.resize") == Settings::Value("crop");
+  if (!roles.empty() || (looks_like_segmenter(heads) && !crops)) settings.fill("task", "dense");
   if (!has_task(settings, "dense")) return;
   name_heads(heads, graph, roles, settings);
   settings.fill("data.resize", "stretch");
-  if (settings.text("data.resize") == "crop")
+  if (crops)
     throw InputError(
         "data.resize=crop would leave a part of each map out; use stretch or letterbox");
   const auto first = std::ranges::find(heads, MapKind::segmentation, &DenseHead::kind);
