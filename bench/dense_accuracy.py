@@ -36,10 +36,7 @@ def normalized(files: list[Path]) -> Array:
 
 
 def outputs_of(model: Path, images: Array) -> Array:
-    # A file for TIDL does not guard against the saturation of CPUs without VNNI.
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    session = onnxruntime.InferenceSession(model, options)
+    session = onnxruntime.InferenceSession(model)
     return np.concatenate([session.run(None, {"input": image[None]})[0] for image in images])
 
 

@@ -29,6 +29,7 @@ const Target& Target::named(std::string_view name) {
       {.name = "tidl",
        .activations = Codes::signed_if_need_be,
        .results = Results::all,
+       .pairs = Pairs::along_filter,
        .most_bias_steps = 32767,
        .power_of_two = true,
        .transposed_per_tensor = true,
