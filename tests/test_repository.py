@@ -48,7 +48,18 @@ def test_the_settings_page_is_current():
 
 @pytest.mark.parametrize(
     "command",
-    ["train", "calibrate", "qat", "run", "resume", "eval", "predict", "inspect", "doctor"],
+    [
+        "train",
+        "calibrate",
+        "qat",
+        "codebook",
+        "run",
+        "resume",
+        "eval",
+        "predict",
+        "inspect",
+        "doctor",
+    ],
 )
 def test_help_shows_an_example_and_the_settings(command):
     assert re.search(

@@ -5,7 +5,16 @@
 namespace bitflock {
 
 /// What a random number is for. The values are part of every result: only append.
-enum class Purpose : std::uint8_t { initialize, shuffle, augment, holdout, subset, probe, compute };
+enum class Purpose : std::uint8_t {
+  initialize,
+  shuffle,
+  augment,
+  holdout,
+  subset,
+  probe,
+  compute,
+  cluster
+};
 
 /// Names one stream of random numbers by a path of counters, so that a number never depends on
 /// which thread or worker drew it, or on what was drawn before.

@@ -38,6 +38,20 @@ Number parse_number(const SettingSpec& spec, std::string_view text) {
   return number;
 }
 
+std::int64_t parse_bytes(const SettingSpec& spec, std::string_view text) {
+  static const std::map<std::string, double> units = {
+      {"", 1},     {"b", 1},        {"k", 1e3}, {"kb", 1e3}, {"kib", 0x1p10}, {"m", 1e6},
+      {"mb", 1e6}, {"mib", 0x1p20}, {"g", 1e9}, {"gb", 1e9}, {"gib", 0x1p30}};
+  constexpr double kMost = 1e15;
+  const std::string_view bare = unwrapped(text, {"''", "\"\""});
+  double number = 0;
+  const auto [end, error] = std::from_chars(bare.begin(), bare.end(), number);
+  const auto unit = units.find(lower_case(trimmed({end, bare.end()})));
+  const double bytes = error == std::errc{} && unit != units.end() ? number * unit->second : 0;
+  if (!std::isfinite(bytes) || bytes < 1 || bytes > kMost) refuse(spec, text);
+  return std::llround(bytes);
+}
+
 bool parse_boolean(const SettingSpec& spec, std::string_view text) {
   const std::string word = lower_case(text);
   if (word == "true" || word == "yes" || word == "on" || word == "1") return true;
@@ -97,6 +111,8 @@ std::string SettingSpec::accepts() const {
       return min == max ? spell(min) : "a whole number" + range;
     case SettingType::real:
       return "a number" + range;
+    case SettingType::bytes:
+      return "a size such as 110000, 110kB, 1.5MB or 1.5MiB";
     case SettingType::boolean:
       return "true or false";
     case SettingType::integers:
@@ -125,6 +141,7 @@ Settings::Value Settings::parse(std::string_view key, std::string_view text) {
   const SettingSpec& spec = spec_of(key);
   text = trimmed(text);
   if (spec.type == SettingType::integer) return parse_number<std::int64_t>(spec, text);
+  if (spec.type == SettingType::bytes) return parse_bytes(spec, text);
   if (spec.type == SettingType::real) return parse_number<double>(spec, text);
   if (spec.type == SettingType::boolean) return parse_boolean(spec, text);
   if (spec.type == SettingType::text) return parse_text(spec, text);

@@ -14,7 +14,16 @@
 
 namespace bitflock {
 
-enum class SettingType : std::uint8_t { integer, real, boolean, text, integers, reals, texts };
+enum class SettingType : std::uint8_t {
+  integer,
+  real,
+  boolean,
+  text,
+  integers,
+  reals,
+  texts,
+  bytes
+};
 
 /// The one declaration of a setting. Parsing, help, recipes and the reference page derive from it.
 struct SettingSpec {

@@ -31,13 +31,16 @@ struct Command {
   }
 };
 
-constexpr std::array<Command, 9> kCommands = {{
+constexpr std::array<Command, 10> kCommands = {{
     {"train", "Train or fine-tune a model in float",
      "zoo:resnet20 --data cifar10 --out run train.epochs=30", Operand::model, Need::required, true},
     {"calibrate", "Quantize a model to int8 without training", "model.onnx --data images --out run",
      Operand::model, Need::required, true},
     {"qat", "Calibrate if needed, then train the int8 model",
      "model.onnx --data images --out run --workers 2", Operand::model, Need::required, true},
+    {"codebook", "Shrink a model 20 to 40 times by product quantization, then fine-tune it",
+     "model.onnx --data images --out run codebook.size=1.5MB", Operand::model, Need::required,
+     true},
     {"run", "Run the stages of a recipe, one after the other",
      "recipe.yaml --model model.onnx --data images --out run", Operand::recipe, Need::optional,
      true},

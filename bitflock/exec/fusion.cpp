@@ -4,9 +4,12 @@
 
 #include <set>
 
+#include <ATen/ops/zeros.h>
+#include <algorithm>
 #include "bitflock/exec/float_conv.h"
 #include "bitflock/exec/float_norm.h"
 #include "bitflock/exec/integer/steps.h"
+#include "bitflock/graph/builder.h"
 #include "bitflock/graph/flow.h"
 #include "bitflock/graph/layers.h"
 #include "bitflock/kernels/max_pool.h"
@@ -39,7 +42,7 @@ class Fuser {
   /// Likewise, for a float Conv.
   std::unique_ptr<const Step> fuse_float(const Node& node, bool for_training) {
     if (node.op != "Conv" || graph_.constant(node, 0).defined()) return nullptr;
-    const at::Tensor weights = graph_.constant(node, 1);
+    const at::Tensor weights = node.has_input(1) ? shaped_like(node.inputs[1]) : at::Tensor();
     if (!weights.defined() || weights.dim() != 4 || weights.scalar_type() != at::kFloat ||
         weights.numel() == 0 || (node.has_input(2) && !graph_.constant(node, 2).defined()) ||
         !suits_float_conv(node, weights.sizes(), runtime_, for_training)) {
@@ -98,17 +101,30 @@ class Fuser {
            flow_.varies(node->inputs[0]);
   }
 
-  // The initializer that it quantizes, perhaps times the gains of a batch normalization.
-  [[nodiscard]] at::Tensor weights_under(const Node& quantizer) const {
-    const Node* gain = links_.producer(quantizer.inputs[0]);
-    const bool gained = gain != nullptr && gain->op == "Mul" && !flow_.varies(gain->outputs[0]);
-    return graph_.constant(gained ? *gain : quantizer, 0);
+  // A tensor of the shape and type of these weights: an initializer, or what training makes from
+  // one by gains or a look-up. Else undefined.
+  [[nodiscard]] at::Tensor shaped_like(const std::string& weights) const {
+    if (graph_.initializers.contains(weights)) return graph_.initializers.at(weights);
+    const Node* node = links_.producer(weights);
+    if (node == nullptr || flow_.varies(weights) ||
+        !node->is_any_of({"Gather", "Mul", "Reshape", "Transpose"}))
+      return {};
+    at::Tensor source = shaped_like(node->inputs[0]);
+    if (!source.defined() || node->op == "Mul") return source;
+    if (node->op == "Gather") return source.flatten();  // only its type counts
+    const Ints sizes = node->op == "Reshape" ? to_ints(graph_.constant(*node, 1))
+                                             : node->attribute<Ints>("perm", Ints{});
+    if (node->op == "Transpose")
+      return std::ssize(sizes) == source.dim() ? source.permute(sizes) : at::Tensor();
+    return !sizes.empty() && std::ranges::min(sizes) > 0
+               ? at::zeros({}, source.options()).expand(sizes)
+               : at::Tensor();
   }
 
   [[nodiscard]] bool quantizes_weights(const Node* node) const {
     if (node == nullptr || node->op != kQuantizer) return false;
     const QuantizerSpec spec = QuantizerSpec::of(*node);
-    const at::Tensor weights = weights_under(*node);
+    const at::Tensor weights = shaped_like(node->inputs[0]);
     return spec.code_type() == at::kChar && spec.zero_point == 0 && weights.defined() &&
            (spec.axis == 0 || (spec.axis == 1 && weights.dim() == 2)) &&
            weights.scalar_type() == at::kFloat && weights.dim() > 1 && weights.numel() > 0 &&
@@ -130,7 +146,7 @@ class Fuser {
                                                          const Tail* tail) const {
     const Node* quantizer = node.has_input(1) ? links_.producer(node.inputs[1]) : nullptr;
     if (!quantizes_weights(quantizer) || node.op == "ConvTranspose") return nullptr;
-    const at::Tensor weights = weights_under(*quantizer);
+    const at::Tensor weights = shaped_like(quantizer->inputs[0]);
     const std::int64_t axis = output_axis(node, weights);
     const bool by_filter =
         QuantizerSpec::of(*quantizer).axis == axis || graph_.constant(*quantizer, 1).numel() == 1;

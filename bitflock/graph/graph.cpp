@@ -78,6 +78,7 @@ void rename_tensor(Graph& graph, const std::string& from, const std::string& to)
     std::ranges::replace(node.outputs, from, to);
   }
   if (auto entry = graph.initializers.extract(from)) graph.initializers[to] = entry.mapped();
+  if (auto entry = graph.codebooks.extract(from)) graph.codebooks[to] = entry.mapped();
 }
 
 void prune(Graph& graph) {
@@ -94,6 +95,7 @@ void prune(Graph& graph) {
   std::erase_if(graph.nodes,
                 [&](const Node& node) { return std::ranges::none_of(node.outputs, is_needed); });
   std::erase_if(graph.initializers, [&](const auto& entry) { return !is_needed(entry.first); });
+  std::erase_if(graph.codebooks, [&](const auto& entry) { return !is_needed(entry.first); });
 }
 
 Graph part_between(Graph graph, const Names& inputs, const Names& outputs) {

@@ -91,6 +91,14 @@ struct Port {
   [[nodiscard]] std::string shape_text() const;
 };
 
+/// Weights whose filters are cut into blocks, each of which is one of a few codewords.
+struct Codebook {
+  at::Tensor codewords;   // [count, a block's length]
+  at::Tensor indices;     // int64, one for each block
+  at::Tensor gain;        // a factor for each filter, or undefined
+  std::int64_t axis = 0;  // of the weights, along which the filters lie
+};
+
 /// A model. Copies share their tensors, so a pass replaces a tensor and never writes into one.
 struct Graph {
   std::string name;
@@ -101,6 +109,8 @@ struct Graph {
   std::vector<Port> outputs;
   std::vector<Node> nodes;  // each after those that it reads from
   std::map<std::string, at::Tensor> initializers;
+  /// By the initializers that they spell. Passes may ignore them: see graph/codebooks.h.
+  std::map<std::string, Codebook> codebooks;
   std::map<std::string, std::string> metadata;
 
   [[nodiscard]] Names output_names() const;

@@ -31,4 +31,18 @@ bool has_own_filters(const Node& layer) {
 
 std::int64_t channel_axis(const at::Tensor& weights) { return 1 - weights.dim(); }
 
+std::string own_bias(const Node& layer, const Graph& graph, const Links& links) {
+  const Node* next = links.sole_reader(layer.outputs[0]);
+  std::string name = layer.has_input(2) ? layer.inputs[2] : "";
+  if (layer.op == "MatMul" && next != nullptr && next->op == "Add")
+    name = next->inputs[graph.constant(*next, 0).defined() ? 0 : 1];
+  if (!graph.initializers.contains(name) || links.sole_reader(name) == nullptr ||
+      !has_own_filters(layer))
+    return "";
+  const at::Tensor weights = graph.constant(layer, 1);
+  const bool fits =
+      graph.initializers.at(name).sizes() == Ints{weights.size(output_axis(layer, weights))};
+  return fits && layer.attribute<float>("beta", 1) == 1 ? name : "";
+}
+
 }  // namespace bitflock

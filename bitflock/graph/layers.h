@@ -20,4 +20,7 @@ bool has_own_filters(const Node& layer);
 /// Counted from the end: the axis of the channels in the layer's input and output.
 std::int64_t channel_axis(const at::Tensor& weights);
 
+/// The initializer that is added to the layer's channels and to nothing else; else empty.
+std::string own_bias(const Node& layer, const Graph& graph, const Links& links);
+
 }  // namespace bitflock

@@ -5,6 +5,7 @@
 #include "bitflock/graph/flow.h"
 #include "bitflock/graph/nibbles.h"
 #include "bitflock/graph/onnx_file.h"
+#include "bitflock/passes/lookups.h"
 #include "bitflock/passes/passes.h"
 
 namespace bitflock {
@@ -40,6 +41,7 @@ Graph fold_once(Graph graph) {
     return std::ranges::count(outputs, name) > 0;
   };
   std::map<std::string, std::string> passed_on;
+  std::vector<Node> folded;
   for (Node& node : std::exchange(graph.nodes, {})) {
     const bool casts_float_to_float = node.op == "Cast" && node.has_input(0) &&
                                       flow.is_activation(node.inputs[0]) &&
@@ -50,12 +52,14 @@ Graph fold_once(Graph graph) {
     const bool makes_output = std::ranges::any_of(node.outputs, is_output);
     if (!makes_output && is_foldable(node, graph)) {
       fold(node, graph);
+      folded.push_back(std::move(node));
     } else if (!makes_output && (node.op == "Identity" || casts_float_to_float)) {
       passed_on[node.outputs[0]] = node.inputs.at(0);
     } else {
       graph.nodes.push_back(std::move(node));
     }
   }
+  note_codebooks(graph, folded);
   prune(graph);
   return graph;
 }

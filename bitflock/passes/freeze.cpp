@@ -4,8 +4,10 @@
 #include "bitflock/exec/fusion.h"
 #include "bitflock/exec/quantizer.h"
 #include "bitflock/graph/builder.h"
+#include "bitflock/graph/codebooks.h"
 #include "bitflock/graph/nibbles.h"
 #include "bitflock/graph/onnx_file.h"
+#include "bitflock/passes/lookups.h"
 #include "bitflock/passes/passes.h"
 
 namespace bitflock {
@@ -52,8 +54,10 @@ class Freezer {
     // load.
     const std::string zero = builder_.constant(
         node.inputs[0] + "_z", at::full(scale.sizes(), spec.zero_point, spec.code_type()));
-    const std::string codes = graph_.constant(node, 0).defined() ? stored_codes(node, spec)
-                                                                 : computed_codes(node, spec, zero);
+    // A runtime quantizes weights that it has looked up as it loads them.
+    const bool stored =
+        graph_.constant(node, 0).defined() && !codebook_of(working_, node.inputs[0]);
+    const std::string codes = stored ? stored_codes(node, spec) : computed_codes(node, spec, zero);
     make_dequantize(node, {codes, node.inputs[1], zero}, scale, spec.axis);
   }
 
@@ -125,6 +129,7 @@ std::string codes_suffix(int bits) { return bits % 4 == 0 ? "_q" : fmt::format("
 Graph freeze(Graph graph) {
   const bool more_codes = Freezer(graph).run();
   prune(graph);
+  graph = store_lookups(std::move(graph));
   return more_codes ? upgrade_opset(std::move(graph), kMoreCodesOpset) : graph;
 }
 

@@ -26,7 +26,8 @@ std::optional<Graph> lower_opset(Graph graph);
 Graph widen_halves(Graph graph);
 
 /// Computes the nodes that depend on no input, and drops those that only pass a tensor on.
-/// Nothing that depends on an input's size is folded, so dynamic sizes stay dynamic.
+/// Nothing that depends on an input's size is folded, so dynamic sizes stay dynamic. Weights that
+/// were looked up keep their codebooks.
 Graph fold_constants(Graph graph);
 
 /// Merges each BatchNormalization, and each Mul or Add by a constant for each channel, into the
@@ -36,7 +37,7 @@ Graph fold_batch_norm(Graph graph);
 /// Makes the chosen BatchNormalization nodes use the statistics of each slice.
 Graph make_batch_norm_live(Graph graph, const std::function<bool(const Node&)>& chosen);
 
-/// Standard ONNX: quantizers become Q/DQ pairs and integer weights.
+/// Standard ONNX: quantizers become Q/DQ pairs and integer weights, and codebooks look-ups.
 Graph freeze(Graph graph);
 /// Ends the name of stored codes. It records their bits where their type does not.
 std::string codes_suffix(int bits);

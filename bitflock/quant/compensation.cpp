@@ -1,17 +1,15 @@
 #include "bitflock/quant/compensation.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/index.h>
 #include <ATen/ops/linalg_cholesky.h>
 #include <ATen/ops/linalg_inv.h>
 #include <ATen/ops/zeros.h>
 
 #include "bitflock/device/gpu.h"
+#include "bitflock/exec/patches.h"
 #include "bitflock/exec/quantizer.h"
-#include "bitflock/exec/window.h"
 #include "bitflock/graph/layers.h"
 #include "bitflock/quant/saturation.h"
 
@@ -20,33 +18,7 @@ namespace {
 
 // The work grows with the cube of a filter's length, and long filters average their errors anyway.
 constexpr std::int64_t kLongestFilter = 800;
-constexpr std::int64_t kPatchesPerImage = 128;
 constexpr double kDamping = 0.01;
-
-// What some of the outputs read, as [groups, outputs, filter's length], taps before channels.
-at::Tensor patches_of(const Node& layer, const at::Tensor& input, at::IntArrayRef weights) {
-  if (layer.op != "Conv") return input.reshape({1, -1, input.size(-1)});
-  const kernels::ConvShape shape = conv_shape(layer, input.sizes(), weights);
-  const TorchWindow window(shape, true);
-  at::Tensor windows = window.padded(input, 0);
-  for (const std::int64_t axis : {0, 1}) {
-    const std::int64_t dilation = window.dilation[axis];
-    windows =
-        windows.unfold(2 + axis, (window.kernel[axis] - 1) * dilation + 1, window.stride[axis])
-            .slice(-1, 0, INT64_MAX, dilation);
-  }
-  const std::int64_t stride =
-      shape.output_pixels() / kPatchesPerImage | 1;  // odd, to miss no column
-  const at::Tensor pixels =
-      at::arange(stride / 2, shape.output_pixels(), stride, input.options().dtype(at::kLong));
-  const at::Tensor row = pixels.div(shape.columns.output, "floor");
-  return at::index(windows.permute({2, 3, 0, 4, 5, 1}),
-                   c10::List<std::optional<at::Tensor>>({row, pixels - row * shape.columns.output}))
-      .unflatten(4, {shape.groups, -1})
-      .movedim(4, 0)
-      .flatten(3)
-      .flatten(1, 2);
-}
 
 // The products are of whole numbers, so their sums are exact however the samples are sliced.
 at::Tensor input_covariance(const Node& layer, const Node& input, const Graph& twin,

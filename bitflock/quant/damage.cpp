@@ -59,7 +59,8 @@ std::vector<Damage> rank_layers(const Model& quantized, const Names& ends,
       total([&](Walk::Front& front) { return power_between(front.ends = whole(front.exact), {}); });
 
   const std::vector<const Node*> layers = quantizable_layers(walk.graph());
-  progress.begin("ranking the layers", std::ssize(layers) * slices.samples.size(), 0);
+  progress.begin("ranking the layers", std::ssize(layers), 0);
+  progress.count_in("layers");
   std::vector<Damage> ranking;
   for (std::int64_t done = 0; const Node* layer : layers) {
     const std::string& output = layer->outputs[0];
@@ -73,7 +74,7 @@ std::vector<Damage> rank_layers(const Model& quantized, const Names& ends,
       ranking.push_back({layer->label(), output,
                          std::isfinite(noise) ? noise / std::max(signal, 1e-30) : HUGE_VAL});
     }
-    progress.advance(++done * slices.samples.size(), "");
+    progress.advance(++done, "");
   }
   std::ranges::stable_sort(ranking, std::greater(), &Damage::noise);
   return ranking;

@@ -17,21 +17,6 @@ namespace {
 // A mean of errors needs few images, and each holds its activations in memory.
 constexpr std::int64_t kImages = 64;
 
-// The initializer that is added to the layer's channels and to nothing else; else empty.
-std::string bias_of(const Node& layer, const Graph& graph, const Links& links) {
-  const Node* next = links.sole_reader(layer.outputs[0]);
-  std::string name = layer.has_input(2) ? layer.inputs[2] : "";
-  if (layer.op == "MatMul" && next != nullptr && next->op == "Add")
-    name = next->inputs[graph.constant(*next, 0).defined() ? 0 : 1];
-  if (!graph.initializers.contains(name) || links.sole_reader(name) == nullptr ||
-      !has_own_filters(layer))
-    return "";
-  const at::Tensor weights = graph.constant(layer, 1);
-  const bool fits =
-      graph.initializers.at(name).sizes() == Ints{weights.size(output_axis(layer, weights))};
-  return fits && layer.attribute<float>("beta", 1) == 1 ? name : "";
-}
-
 // In whole steps, whose sum is exact however the samples are sliced.
 at::Tensor mean_shortfall(Walk& walk, const Node& layer, const Graph& twin, const at::Tensor& step,
                           Fleet& fleet) {
@@ -77,10 +62,10 @@ Graph correct_layers(const Model& exact, Graph twin, const Workshop& shop) {
   const Links links(walk.graph());
   const Links twin_links(twin);
   const std::vector<const Node*> layers = quantizable_layers(walk.graph());
-  const std::int64_t images = walk.batches().samples.size();
-  shop.progress.begin("correcting layers", images, 0);
+  shop.progress.begin("correcting layers", std::ssize(layers), 0);
+  shop.progress.count_in("layers");
   for (std::int64_t done = 0; const Node* layer : layers) {
-    shop.progress.advance(images * done++ / std::ssize(layers), "");
+    shop.progress.advance(done++, "");
     const Node& own = *twin_links.producer(layer->outputs[0]);
     const Node* weights = twin_links.producer(own.inputs[1]);
     if (weights == nullptr) continue;
@@ -89,7 +74,7 @@ Graph correct_layers(const Model& exact, Graph twin, const Workshop& shop) {
       const at::Tensor rounded = compensated_weights(own, twin, walk, options, shop.fleet);
       if (rounded.defined()) twin.initializers[weights->inputs[0]] = rounded;
     }
-    const std::string name = bias_of(*layer, walk.graph(), links);
+    const std::string name = own_bias(*layer, walk.graph(), links);
     if (name.empty() || options.correct_bias != true) continue;
     walk.advance_exact(walk.place_of(*layer));
     const at::Tensor step =
@@ -99,7 +84,7 @@ Graph correct_layers(const Model& exact, Graph twin, const Workshop& shop) {
     const at::Tensor most = step * options.target.most_bias_steps;
     if (own.has_input(2) && own.inputs[2] != name) bias = bias.clamp(-most, most);
   }
-  shop.progress.advance(images, "");
+  shop.progress.advance(std::ssize(layers), "");
   return twin;
 }
 

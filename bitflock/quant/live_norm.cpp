@@ -125,6 +125,7 @@ std::vector<Trainable> LiveNorm::trainables(std::vector<Trainable> trainable) co
 
 Graph LiveNorm::fold(const Graph& trained) const {
   Graph graph = folded_;
+  graph.codebooks = trained.codebooks;
   const auto learnt = [&](const std::string& name) { return trained.initializers.at(name); };
   for (auto& [name, value] : graph.initializers) {
     if (trained.initializers.contains(name)) value = learnt(name);

@@ -7,10 +7,12 @@
 
 #include "bitflock/exec/quantizer.h"
 #include "bitflock/exec/step.h"
+#include "bitflock/graph/codebooks.h"
 #include "bitflock/graph/flow.h"
 #include "bitflock/graph/layers.h"
 #include "bitflock/quant/placement.h"
 #include "bitflock/quant/saturation.h"
+#include "bitflock/quant/scales.h"
 
 namespace bitflock {
 namespace {
@@ -67,6 +69,14 @@ float reach_of(const Node& quantizer) {
   return static_cast<float>(std::max<std::int64_t>(1, (spec.high - spec.low) / 2));
 }
 
+bool must_limit_pairs(const LayerWeight& weight, const Graph& graph, const QuantOptions& options) {
+  const Node& layer = *weight.layer;
+  const at::Tensor& values = graph.initializers.at(weight.name);
+  return options.avoid_saturation && multiplies(layer) &&
+         QuantizerSpec::of(*weight.quantizer).low < -64 &&
+         can_saturate(layer, values, options.target) && knows_pairs(layer, values, options.target);
+}
+
 // A weight's unit is its range.
 void fit_weights(Trainable& trainable, const LayerWeight& weight, const Graph& graph,
                  const QuantOptions& options) {
@@ -77,8 +87,7 @@ void fit_weights(Trainable& trainable, const LayerWeight& weight, const Graph& g
   const Node& layer = *weight.layer;
   const at::Tensor& values = graph.initializers.at(weight.name);
   // A file from elsewhere that can saturate would be damaged by forcing its pairs.
-  if (options.avoid_saturation && multiplies(layer) && spec.low < -64 &&
-      can_saturate(layer, values, options.target) && knows_pairs(layer, values, options.target) &&
+  if (must_limit_pairs(weight, graph, options) &&
       is_safe(layer, graph, quantizer, options.target)) {
     trainable.constrain = [names = quantizer.inputs,
                            axis = output_axis(layer, values)](const Executor& executor) {
@@ -117,6 +126,8 @@ std::vector<Trainable> qat_trainables(const Graph& graph, const FrozenLayers& fr
     if (entry == trainable.end()) continue;
     if (weight.quantizer != nullptr && weight.quantizer->op == kQuantizer) {
       fit_weights(*entry, weight, graph, options.quant);
+      if (codebook_of(graph, weight.name) && must_limit_pairs(weight, graph, options.quant))
+        continue;
       scales[weight.quantizer->inputs[1]] = trainable_scale(graph, weight.quantizer->inputs[1]);
     } else if (multiplies(*weight.layer)) {
       fit_bias(*entry, *weight.layer, graph, links, options);
@@ -139,6 +150,21 @@ std::vector<Trainable> qat_trainables(const Graph& graph, const FrozenLayers& fr
     trainable.push_back(std::move(scale));
   }
   return trainable;
+}
+
+Graph with_safe_codebooks(Graph trained, const QuantOptions& options) {
+  for (const LayerWeight& weight : layer_weights(trained)) {
+    if (weight.quantizer == nullptr || !codebook_of(trained, weight.name) ||
+        !must_limit_pairs(weight, trained, options) ||
+        is_safe(*weight.layer, trained, *weight.quantizer, options.target))
+      continue;
+    const at::Tensor& values = trained.initializers.at(weight.name);
+    at::Tensor& scale = trained.initializers.at(weight.quantizer->inputs[1]);
+    const at::Tensor least = smallest_safe_scales(values, output_axis(*weight.layer, values));
+    scale = scale.maximum(scale.sizes() == least.sizes() ? least : least.max());
+    if (options.target.power_of_two) scale = power_of_two_above(scale);
+  }
+  return trained;
 }
 
 }  // namespace bitflock

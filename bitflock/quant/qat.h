@@ -20,4 +20,8 @@ struct QatOptions {
 std::vector<Trainable> qat_trainables(const Graph& graph, const FrozenLayers& frozen,
                                       const QatOptions& options);
 
+/// Filters share their codewords, so training cannot hold a codebook's pairs of weights to their
+/// limit. This raises the scales of those that have passed it.
+Graph with_safe_codebooks(Graph trained, const QuantOptions& options);
+
 }  // namespace bitflock

@@ -15,10 +15,6 @@ namespace {
 // The product of two scales, which is a bias's step, is then still a normal float.
 constexpr double kSmallestScale = 0x1p-50;
 
-at::Tensor power_of_two_above(const at::Tensor& values) {
-  return values.to(at::kDouble).log2().ceil().exp2().to(at::kFloat);
-}
-
 // What the widest scale is multiplied by, to see whether clipping pays.
 std::vector<double> shrinkings(bool power_of_two, int count) {
   if (power_of_two) return {1, 0.5, 0.25, 0.125, 0.0625};
@@ -80,6 +76,10 @@ at::Tensor least_error_scales(const at::Tensor& rows, const at::Tensor& widest, 
 }
 
 }  // namespace
+
+at::Tensor power_of_two_above(const at::Tensor& values) {
+  return values.to(at::kDouble).log2().ceil().exp2().to(at::kFloat);
+}
 
 Scale activation_scale(const Histogram& histogram, const ScaleGroup& group,
                        const QuantOptions& options) {

@@ -24,4 +24,6 @@ Scale weight_scale(const Node& layer, const at::Tensor& weights, int bits, const
 /// TI's rule for weights that share one scale: a few far beyond the rest are clipped.
 at::Tensor constrained(const at::Tensor& weights);
 
+at::Tensor power_of_two_above(const at::Tensor& values);
+
 }  // namespace bitflock

@@ -59,8 +59,9 @@ Facts command_facts(const Job& job, const Resources& resources) {
 [[noreturn]] void work(const Job& job, const Resources& resources, const Limits& limits) {
   static const std::map<std::string, std::string (*)(const Job&, Fleet&, Progress&)> commands = {
       {"train", run_stages},    {"calibrate", run_stages}, {"qat", run_stages},
-      {"run", run_stages},      {"resume", run_resume},    {"eval", run_eval},
-      {"predict", run_predict}, {"inspect", run_inspect},  {"doctor", run_doctor},
+      {"codebook", run_stages}, {"run", run_stages},       {"resume", run_resume},
+      {"eval", run_eval},       {"predict", run_predict},  {"inspect", run_inspect},
+      {"doctor", run_doctor},
   };
   keep_freed_memory();
   ProgressDisplay display;

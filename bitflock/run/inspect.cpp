@@ -3,7 +3,10 @@
 #include <cmath>
 #include <set>
 
+#include "bitflock/codebook/counting.h"
 #include "bitflock/exec/operators.h"
+#include "bitflock/graph/codebooks.h"
+#include "bitflock/passes/lookups.h"
 #include "bitflock/passes/passes.h"
 #include "bitflock/quant/violations.h"
 #include "bitflock/run/commands.h"
@@ -46,8 +49,23 @@ void describe_layers(const Graph& graph, Json& facts) {
          {"shape", values.sizes().vec()},
          {"bits", bits_of(weight.quantizer)},
          {"activation_bits", bits_of(links.producer(weight.layer->inputs[0]))}});
+    if (graph.codebooks.empty()) continue;
+    Json& layer = facts["layers"].back();
+    std::int64_t stored = 4 * values.numel();
+    if (const std::optional<Codebook> codebook = codebook_of(graph, weight.name)) {
+      layer["block"] = codebook->codewords.size(1);
+      layer["codewords"] = codebook->codewords.size(0);
+      stored = stored_bytes(*codebook);
+    } else if (weight.quantizer != nullptr) {
+      stored /= bits_of(weight.quantizer) > 4 ? 4 : 8;
+    }
+    layer["stored_bytes"] = stored;
+    layer["counted_bytes"] = counted_bytes(graph, weight.name);
   }
   facts["parameters"] = parameters;
+  if (graph.codebooks.empty()) return;
+  facts["counted_bytes"] = counted_bytes(graph);
+  facts["counted_mb"] = std::round(1e4 * papers_megabytes(counted_bytes(graph))) / 1e4;
 }
 
 void describe_violations(const Graph& graph, Settings settings, Json& facts) {
@@ -90,7 +108,11 @@ std::string plain(const Json& value) {
 std::string cell_text(const std::string& key, const Json& value) {
   static const std::map<std::string, std::string> units = {{"activation_bits", "-bit input"},
                                                            {"bits", "-bit weights,"},
+                                                           {"block", " in a block,"},
+                                                           {"codewords", " codewords,"},
+                                                           {"counted_bytes", " as papers count"},
                                                            {"sqnr", " dB"},
+                                                           {"stored_bytes", " bytes,"},
                                                            {"where", ":"}};
   return plain(value) + (units.contains(key) ? units.at(key) : "");
 }

@@ -21,6 +21,7 @@ std::string clock_time(double seconds) {
 
 void ProgressDisplay::begin(std::string_view activity, std::int64_t total, std::int64_t done) {
   activity_ = activity;
+  unit_ = "images";
   total_ = total;
   done_before_ = done;
   began_ = shown_ = Clock::now();
@@ -38,8 +39,8 @@ void ProgressDisplay::advance(std::int64_t done, std::string_view detail) {
                                ? "took " + clock_time(elapsed)
                                : clock_time(static_cast<double>(total_ - done) / rate) + " left";
   const std::string figures =
-      fmt::format("{}/{} images, {:.{}f}/s, {}{}{}", done, total_, rate, rate < 100 ? 1 : 0, time,
-                  detail.empty() ? "" : ", ", detail);
+      fmt::format("{}/{} {}, {:.{}f}/s, {}{}{}", done, total_, unit_, rate, rate < 100 ? 1 : 0,
+                  time, detail.empty() ? "" : ", ", detail);
   if (finished || !terminal_) {
     note(fmt::format("{}: {}", activity_, figures));
     return;

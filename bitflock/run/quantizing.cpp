@@ -12,6 +12,21 @@ Model folded_model(const Workspace& work) {
   return {fold_batch_norm(work.subject.model.graph), work.subject.model.runtime};
 }
 
+// Without the corrections that move weights singly, which would undo a codebook.
+QuantOptions options_for(const Graph& graph, const Settings& settings, Progress& progress) {
+  QuantOptions options = QuantOptions::of(settings);
+  if (graph.codebooks.empty()) return options;
+  if (options.equalize == true || options.constrain_weights == true ||
+      options.rounding.value_or("nearest") != "nearest") {
+    progress.note(
+        "warning: the model keeps its codebooks, so quant.equalize, quant.constrain_weights and "
+        "quant.rounding have no effect");
+  }
+  options.equalize = options.constrain_weights = false;
+  options.rounding = "nearest";
+  return options;
+}
+
 }  // namespace
 
 PlainSlices drawn_slices(const Workspace& work, std::int64_t count) {
@@ -66,7 +81,7 @@ Graph calibrate(const Workspace& work, const std::function<double(const Graph&)>
   Calibration calibration(
       model, precisions,
       {drawn_slices(work, settings.integer("quant.images")), work.task->loss_tensors(model.graph),
-       QuantOptions::of(settings), fleet, progress});
+       options_for(model.graph, settings, progress), fleet, progress});
   if (!settings.has("quant.max_drop")) return calibration.finished(precisions);
   return quantize_within(
       {settings.real("quant.max_drop"), settings.integer("quant.ranking_images"), drop_of},

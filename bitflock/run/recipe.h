@@ -8,7 +8,7 @@
 
 namespace bitflock {
 
-inline constexpr std::array kStageNames = {"train", "calibrate", "qat", "eval"};
+inline constexpr std::array kStageNames = {"train", "calibrate", "qat", "codebook", "eval"};
 
 /// All that decides a run's result: its inputs, and its stages with their settings.
 struct Recipe {

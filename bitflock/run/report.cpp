@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include "bitflock/codebook/counting.h"
 
 namespace bitflock {
 namespace {
@@ -32,18 +33,23 @@ std::string before_and_after_table(const Outcome& outcome) {
     if (!is_of_class(name))
       table += row(label_of(name), cell(outcome.baseline, name), cell(outcome.metrics, name));
   }
-  return table + row("size (bytes)", outcome.baseline_size_bytes, outcome.size_bytes);
+  table += row("size (bytes)", outcome.baseline_size_bytes, outcome.size_bytes);
+  if (outcome.counted_bytes == 0) return table;
+  return table + row("as papers count (MB)", "",
+                     fmt::format("{:.3f}", papers_megabytes(outcome.counted_bytes)));
 }
 
 Json figures_of(const Outcome& outcome) {
   const double speed =
       outcome.seconds > 0 ? static_cast<double>(outcome.images) / outcome.seconds : 0;
-  return {{"steps", outcome.steps},
-          {"images_per_second", speed},
-          {"metrics", to_json(outcome.metrics)},
-          {"baseline", to_json(outcome.baseline)},
-          {"size_bytes", outcome.size_bytes},
-          {"baseline_size_bytes", outcome.baseline_size_bytes}};
+  Json figures = {{"steps", outcome.steps},
+                  {"images_per_second", speed},
+                  {"metrics", to_json(outcome.metrics)},
+                  {"baseline", to_json(outcome.baseline)},
+                  {"size_bytes", outcome.size_bytes},
+                  {"baseline_size_bytes", outcome.baseline_size_bytes}};
+  if (outcome.counted_bytes > 0) figures["counted_bytes"] = outcome.counted_bytes;
+  return figures;
 }
 
 Metrics metrics_in(const Json& json) {
@@ -124,7 +130,8 @@ Outcome Outcome::from_stored(const Json& json) {
           json.at("baseline_size_bytes"),
           json.at("steps"),
           json.at("images"),
-          json.at("seconds")};
+          json.at("seconds"),
+          json.value("counted_bytes", std::int64_t{0})};
 }
 
 Json summary_of(std::string_view status, const std::vector<Outcome>& stages,
@@ -132,7 +139,8 @@ Json summary_of(std::string_view status, const std::vector<Outcome>& stages,
   Outcome whole{.metrics = stages.back().metrics,
                 .baseline = stages.front().baseline,
                 .size_bytes = stages.back().size_bytes,
-                .baseline_size_bytes = stages.front().baseline_size_bytes};
+                .baseline_size_bytes = stages.front().baseline_size_bytes,
+                .counted_bytes = stages.back().counted_bytes};
   Json listed = Json::array();
   for (const Outcome& stage : stages) {
     whole.steps += stage.steps;

@@ -22,6 +22,8 @@ struct Outcome {
   std::int64_t images = 0;  // that those steps trained on, and
   double seconds = 0;       // the time that they took
 
+  std::int64_t counted_bytes = 0;  // of a float model with codebooks, as the papers count
+
   /// For checkpoints.
   [[nodiscard]] Json stored() const;
   static Outcome from_stored(const Json& json);

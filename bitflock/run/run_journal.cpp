@@ -9,7 +9,7 @@
 #include "bitflock/base/text.h"
 #include "bitflock/fleet/console.h"
 #include "bitflock/fleet/machine.h"
-#include "bitflock/graph/onnx_file.h"
+#include "bitflock/graph/codebooks.h"
 #include "bitflock/zoo/zoo.h"
 
 namespace bitflock {
@@ -229,22 +229,25 @@ void RunJournal::write_summary(std::string_view status) const {
 
 std::optional<Handover> RunJournal::handover() const {
   if (stage() == 0) return std::nullopt;
-  Handover handover{parse_onnx(kept_.at(kModel), kModel), outcomes_[stage() - 1].size_bytes};
-  if (kept_.contains(kOriginal)) handover.original = parse_onnx(kept_.at(kOriginal), kOriginal);
+  Handover handover{unpack_graph(kept_.at(kModel), kModel), outcomes_[stage() - 1].size_bytes};
+  if (kept_.contains(kOriginal)) handover.original = unpack_graph(kept_.at(kOriginal), kOriginal);
+  handover.quantized = std::ranges::any_of(
+      recipe_.stages | std::views::take(stage()),
+      [](const auto& earlier) { return earlier.name == "calibrate" || earlier.name == "qat"; });
   return handover;
 }
 
 Graph RunJournal::remember(const std::string& name, const std::function<Graph()>& make) {
   const std::string part = fmt::format("{}{}", kStage, name);
   if (!kept_.contains(part)) {
-    std::string bytes = serialize_working_graph(make());
+    std::string bytes = pack_graph(make());
     set_activity("saving the " + name);
     fleet_.unify(name, bytes);
     kept_[part] = std::move(bytes);
     save();
   }
   // Also when it was just made, so that a resumed run goes on from the very same graph.
-  return parse_onnx(kept_.at(part), name);
+  return unpack_graph(kept_.at(part), name);
 }
 
 fs::path RunJournal::model_path(std::size_t stage) const {
@@ -271,9 +274,9 @@ void RunJournal::next_stage(const Handover& handover) {
   std::erase_if(kept_, [](const auto& part) {
     return part.first.starts_with(kStage) || part.first == kOriginal;
   });
-  fleet_.unify("model", kept_[kModel] = serialize_working_graph(handover.graph));
+  fleet_.unify("model", kept_[kModel] = pack_graph(handover.graph));
   if (handover.original)
-    fleet_.unify("float model", kept_[kOriginal] = serialize_working_graph(*handover.original));
+    fleet_.unify("float model", kept_[kOriginal] = pack_graph(*handover.original));
   outcomes_.push_back({recipe_.stages[stage() + 1].name});
   save();
 }

@@ -13,8 +13,9 @@ namespace bitflock {
 struct Handover {
   Graph graph;
   std::int64_t size_bytes = 0;    // of its file
-  std::optional<Graph> original;  // in float, if the graph is quantized
-  std::optional<int> bits;        // of a stand-in, which has no quantizers to show them
+  std::optional<Graph> original;  // in float, if the graph is compressed
+  bool quantized = false;
+  std::optional<int> bits;  // of a stand-in, which has no quantizers to show them
 };
 
 /// How far a run has come, kept in its folder. All workers make the same calls, and one writes.

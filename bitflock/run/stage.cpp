@@ -1,5 +1,7 @@
 #include "bitflock/run/stage.h"
 
+#include "bitflock/codebook/counting.h"
+#include "bitflock/codebook/tuning.h"
 #include "bitflock/graph/onnx_file.h"
 #include "bitflock/passes/passes.h"
 #include "bitflock/quant/qat.h"
@@ -30,15 +32,20 @@ Stage::Stage(const Job& job, const std::optional<Handover>& earlier, bool trains
       progress_(progress),
       work_(Workspace::open(job, trains, inputs, progress, file_from(earlier))),
       follows_another_(earlier.has_value()),
-      input_is_quantized_(is_quantized(input().graph) || (earlier && earlier->original)),
+      input_is_quantized_(is_quantized(input().graph) || (earlier && earlier->quantized)),
+      quantizes_(name() == "calibrate" || name() == "qat" || (earlier && earlier->quantized)),
+      inherits_original_(earlier && earlier->original && name() != "train"),
       bits_(earlier && earlier->bits ? *earlier->bits : usual_bits(input().graph, settings())) {
-  if (earlier && earlier->original)
+  if (earlier && earlier->original && inherits_original_)
     original_ = work_.subject.counterpart(*earlier->original, "the float model", fleet_);
   if (name() == "eval") {
     work_.require_images_to_score();
   } else if (name() == "train") {
     require_float_input("qat trains it further");
     plan_float_training();
+  } else if (name() == "codebook") {
+    require_float_input("give the float model, and quantize the result");
+    plan_codebooks();
   } else {
     if (name() == "calibrate") require_float_input("give the float model");
     plan_calibration();
@@ -79,7 +86,7 @@ void Stage::note_missing_formats(Start from) const {
 
 void Stage::plan_calibration() {
   if (!input_is_quantized_) {
-    original_ = input();
+    if (!original_) original_ = input();
     check_precisions(work_);
   } else if (!follows_another_) {
     note_what_stays(work_, progress_);
@@ -125,15 +132,19 @@ void Stage::set_float_student(const Graph& graph, const FrozenLayers& frozen,
     if (std::ranges::count(work_.new_weights, trainable.name) > 0 && !work_.subject.head)
       trainable.rate_factor = kNewHeadRate;
   }
+  if (codebooks_) measure_in_own_sizes(training);
 }
 
-Graph Stage::train_in_float(Training& training, const FrozenLayers& frozen, RunJournal& journal) {
-  if (settings().text("train.batch_norm") == "keep")
-    return train(training, *work_.task, fleet_, progress_, journal);
-  set_float_student(
-      restore_batch_norm(input(), frozen, drawn_slices(work_, kMeasuredImages), fleet_, progress_),
-      frozen, training);
-  return fold_batch_norm(freeze(train(training, *work_.task, fleet_, progress_, journal)));
+Graph Stage::train_in_float(const Model& model, Training& training, const FrozenLayers& frozen,
+                            Journal& journal) {
+  const bool restores = settings().text("train.batch_norm") == "restore";
+  set_float_student(restores
+                        ? restore_batch_norm(model, frozen, drawn_slices(work_, kMeasuredImages),
+                                             fleet_, progress_)
+                        : model.graph,
+                    frozen, training);
+  Graph trained = train(training, *work_.task, fleet_, progress_, journal);
+  return restores ? fold_batch_norm(fold_constants(freeze(std::move(trained)))) : trained;
 }
 
 void Stage::plan_quantized_training() {
@@ -154,10 +165,13 @@ void Stage::plan_quantized_training() {
 }
 
 Training& Stage::plan(Start from, const Model& teacher) {
-  // Only a GPU has none yet. A teacher in bfloat16 can be further off than its int8 student.
-  work_.job.settings.fill("train.precision", from == Start::quantized
-                                                 ? "float32"
-                                                 : input().runtime.fastest_gradients());
+  // A teacher in bfloat16 can be further off than its int8 student, but not than codebooks.
+  const Runtime& runtime = input().runtime;
+  const bool may_narrow =
+      runtime.device.is_cpu() ? from > Start::quantized : from != Start::quantized;
+  work_.job.settings.fill("train.precision", fleet_.once([&] {
+    return std::string(may_narrow && runtime.has_bfloat16() ? "bfloat16" : "float32");
+  }));
   Samples judged;
   if (settings().text("train.keep") == "best") {
     std::tie(judged, work_.data.training) = hold_out(Samples(work_.data.training));
@@ -192,8 +206,9 @@ Training& Stage::plan(Start from, const Model& teacher) {
 Handover Stage::stand_in() const {
   Handover handover{input().graph, work_.size_bytes};
   if (name() != "eval") write_metadata(handover.graph, settings(), work_.subject.classes);
-  if (!original_) return handover;
-  handover.original = original_->graph;
+  if (original_) handover.original = original_->graph;
+  if (!quantizes_) return handover;
+  handover.quantized = true;
   handover.bits = bits_;
   write_target(handover.graph, settings());
   return handover;
@@ -240,8 +255,11 @@ double Stage::drop_of(const Graph& graph) {
   const PlainSlices slices = work_.slices(work_.data.scoring);
   const std::vector<Model> models = {as_shipped(file_of(graph))};
   const bool labelled = slices.samples.labelled();
+  // No precision would win back what an earlier stage's codebooks have lost.
+  const std::optional<Model> unquantized =
+      inherits_original_ && !input_is_quantized_ ? input() : reference();
   // Without labels the metric is the agreement, in which the float model has all 100 points.
-  const Scores scores = evaluate(models, labelled && float_score_ ? std::nullopt : reference(),
+  const Scores scores = evaluate(models, labelled && float_score_ ? std::nullopt : unquantized,
                                  *work_.task, slices, fleet_, progress_);
   if (!float_score_) float_score_ = labelled ? scores.reference.front().second : 100;
   return *float_score_ - scores.models[0].front().second;
@@ -276,13 +294,16 @@ void Stage::prepare_quantized_student(RunJournal& journal) {
 }
 
 Graph Stage::settled(const Graph& trained) const {
-  return live_norm_ ? live_norm_->fold(trained) : trained;
+  if (!quantizes_) return trained;
+  return with_safe_codebooks(live_norm_ ? live_norm_->fold(trained) : trained,
+                             QuantOptions::of(settings()));
 }
 
 Graph Stage::make(RunJournal& journal) {
   if (!training_ || !frozen_) return quantized_input(journal);
   Training& training = *training_;
-  if (name() == "train") return train_in_float(training, *frozen_, journal);
+  if (name() == "train") return train_in_float(input(), training, *frozen_, journal);
+  if (codebooks_) return make_codebooks(*codebooks_, training, *frozen_, journal);
   prepare_quantized_student(journal);
   Graph trained = settled(train(training, *work_.task, fleet_, progress_, journal));
   if (!settings().has("quant.max_drop")) return trained;
@@ -304,7 +325,8 @@ Graph Stage::make(RunJournal& journal) {
 }
 
 void Stage::score(const std::string& bytes, Outcome& outcome) {
-  const bool input_is_reference = original_ && !work_.teacher && !input_is_quantized_;
+  const bool input_is_reference =
+      original_ && !work_.teacher && !input_is_quantized_ && !inherits_original_;
   std::vector<Model> models = {as_shipped(bytes)};
   if (!input_is_reference) models.push_back(shipped_input());
   const Scores scores = evaluate(models, reference(), *work_.task, work_.slices(work_.data.scoring),
@@ -326,12 +348,14 @@ Handover Stage::run(RunJournal& journal) {
     std::string bytes = file_of(result.graph);
     fleet_.unify("model file", bytes);
     journal.write_model(bytes, [&](const std::string& stem) {
-      const bool wanted = original_ && settings().text("quant.target") == "tidl";
+      const bool wanted = quantizes_ && settings().text("quant.target") == "tidl";
       return wanted ? tidl_files(result.graph, stem, settings()) : State{};
     });
     result.size_bytes = std::ssize(bytes);
     // A float model goes on as its file would, and a quantized one keeps its unrounded weights.
-    if (!original_) result.graph = as_shipped(bytes).graph;
+    if (!quantizes_) result.graph = as_shipped(bytes).graph;
+    if (!quantizes_ && !result.graph.codebooks.empty())
+      outcome.counted_bytes = counted_bytes(result.graph);
     if (work_.data.scoring.size() > 0) score(bytes, outcome);
   }
   outcome.size_bytes = result.size_bytes;

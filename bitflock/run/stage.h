@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "bitflock/codebook/plan.h"
 #include "bitflock/quant/live_norm.h"
 #include "bitflock/run/run_journal.h"
 #include "bitflock/run/training_plan.h"
@@ -44,10 +45,16 @@ class Stage {
   void plan_calibration();
   void plan_float_training();
   void set_float_student(const Graph& graph, const FrozenLayers& frozen, Training& training) const;
-  Graph train_in_float(Training& training, const FrozenLayers& frozen, RunJournal& journal);
+  Graph train_in_float(const Model& model, Training& training, const FrozenLayers& frozen,
+                       Journal& journal);
   void plan_quantized_training();
   Graph quantized_input(RunJournal& journal);
   void prepare_quantized_student(RunJournal& journal);
+  void plan_codebooks();
+  Graph make_codebooks(const CodebookPlan& plan, Training& training, const FrozenLayers& frozen,
+                       RunJournal& journal);
+  Graph tune_layer(Graph graph, const Graph& exact, const std::vector<PlannedLayer>& layers,
+                   std::size_t index, Training training, Journal& journal);
   /// The result of training, from the graph that was trained.
   [[nodiscard]] Graph settled(const Graph& trained) const;
   /// How many points of its main metric the graph's file is below the float model.
@@ -60,10 +67,13 @@ class Stage {
   Workspace work_;
   bool follows_another_;
   bool input_is_quantized_;
+  bool quantizes_;  // or an earlier stage has
+  bool inherits_original_;
   int bits_;                       // that most of the result has, if it is quantized
-  std::optional<Model> original_;  // the float model behind a quantized result
+  std::optional<Model> original_;  // the float model behind a compressed result
   std::optional<Training> training_;
   std::optional<FrozenLayers> frozen_;
+  std::optional<CodebookPlan> codebooks_;
   std::optional<LiveNorm> live_norm_;
   std::optional<double> float_score_;
 };

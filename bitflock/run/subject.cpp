@@ -240,7 +240,6 @@ Runtime runtime_for(Settings& settings, Fleet& fleet) {
                   .cpu = kernels::this_cpu()};
   const std::string fastest = fleet.once([&] { return std::string(runtime.fastest_gradients()); });
   settings.fill("train.gradients", fastest);
-  if (runtime.device.is_cpu()) settings.fill("train.precision", "float32");
   static const std::map<std::string, Gradients> formats = {{"float32", Gradients::float32},
                                                            {"bfloat16", Gradients::bfloat16},
                                                            {"int8", Gradients::int8}};

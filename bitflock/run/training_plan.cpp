@@ -15,10 +15,10 @@ struct Defaults {
 };
 
 // By Start.
-constexpr std::array<Defaults, 3> kAdamW = {
-    {{"0.003", "0.05"}, {"0.0002", "0.05"}, {"0.00002", "0"}}};
-constexpr std::array<Defaults, 3> kSgd = {
-    {{"0.1", "0.0005"}, {"0.003", "0.0005"}, {"0.00001", "0"}}};
+constexpr std::array<Defaults, 4> kAdamW = {
+    {{"0.003", "0.05"}, {"0.0002", "0.05"}, {"0.00002", "0"}, {"0.002", "0"}}};
+constexpr std::array<Defaults, 4> kSgd = {
+    {{"0.1", "0.0005"}, {"0.003", "0.0005"}, {"0.00001", "0"}, {"0.001", "0"}}};
 
 struct TaskDefaults {
   const char* epochs;
@@ -47,14 +47,22 @@ std::int64_t fill_length(Start start, Settings& settings, std::int64_t steps_per
     settings.fill("train.steps",
                   std::to_string(std::clamp<std::int64_t>(3 * steps_per_epoch, 150, 2000)));
   }
+  if (start == Start::codebook && !settings.has("train.epochs")) {
+    settings.fill("train.steps",
+                  std::to_string(std::clamp<std::int64_t>(8 * steps_per_epoch, 150, 5000)));
+  }
+  for (const char* key : {"train.steps", "train.epochs"}) {
+    if (start != Start::codebook && settings.has(key) && settings.integer(key) == 0)
+      throw InputError("setting {} must be at least 1; only codebook can do without training", key);
+  }
   if (settings.has("train.steps")) return settings.integer("train.steps");
   settings.fill("train.epochs", defaults_of_task(settings).epochs);
   return settings.integer("train.epochs") * steps_per_epoch;
 }
 
 double fill_teacher_share(Start start, Settings& settings, const Samples& samples) {
-  const bool has_teacher = start == Start::quantized || settings.has("train.teacher") ||
-                           settings.text("task") == "distill";
+  const bool has_teacher = start == Start::quantized || start == Start::codebook ||
+                           settings.has("train.teacher") || settings.text("task") == "distill";
   settings.fill("train.distill", has_teacher ? "1" : "0");
   const double share = settings.real("train.distill");
   if (share < 1 && !samples.labelled()) {
@@ -75,7 +83,7 @@ void fill_for_task(Start start, Settings& settings, const Samples& samples) {
     settings.fill("train.lr", defaults.adamw_rate);
   settings.fill("data.augment", defaults.augment);
   settings.fill("train.layerwise", detects ? "1" : "0");
-  settings.fill("train.average", detects && start != Start::quantized ? "0.999" : "0");
+  settings.fill("train.average", detects && start < Start::quantized ? "0.999" : "0");
   if (Augmentation::of(settings).mosaic && settings.text("task") == "classify")
     throw InputError("data.augment has mosaic, which would mix the classes of task classify");
   if (Augmentation::of(settings).mosaic && samples.maps() != nullptr)

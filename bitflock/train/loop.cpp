@@ -6,6 +6,7 @@
 
 #include "bitflock/base/activity.h"
 #include "bitflock/train/learner.h"
+#include "bitflock/train/tied_codebooks.h"
 
 namespace bitflock {
 namespace {
@@ -24,7 +25,11 @@ void copy_into(const NamedTensors& live, const NamedTensors& saved) {
 class Loop {
  public:
   Loop(const Training& training, const Task& task, Fleet& fleet, Journal& journal)
-      : training_(training), fleet_(fleet), journal_(journal), learner_(training, task, fleet) {
+      : tied_(training),
+        training_(tied_.training()),
+        fleet_(fleet),
+        journal_(journal),
+        learner_(training_, task, fleet) {
     if (const State saved = journal.take_saved_training(); !saved.empty()) restore(saved);
   }
 
@@ -54,7 +59,7 @@ class Loop {
       throw;
     }
     save();
-    return graph_with(best_.empty() ? learner_.weights() : best_);
+    return tied_.student_with(best_.empty() ? learner_.weights() : best_);
   }
 
  private:
@@ -75,12 +80,6 @@ class Loop {
             std::chrono::duration<double>(Clock::now() - began).count()};
   }
 
-  [[nodiscard]] Graph graph_with(const NamedTensors& weights) const {
-    Graph graph = training_.student.graph;
-    for (const auto& [name, value] : weights) graph.initializers[name] = value;
-    return graph;
-  }
-
   void judge_if_due() {
     const auto judgements_by = [&](std::int64_t step) {
       return step * kJudgements / training_.schedule.steps;
@@ -88,7 +87,7 @@ class Loop {
     if (!training_.judge || step_ == 0 || judgements_by(step_) == judgements_by(step_ - 1)) return;
     learner_.check();
     NamedTensors candidate = learner_.weights();
-    const double rating = training_.judge(graph_with(candidate));
+    const double rating = training_.judge(tied_.student_with(candidate));
     if (!best_.empty() && !(rating >= best_rating_)) return;
     best_ = std::move(candidate);
     best_rating_ = rating;
@@ -121,6 +120,7 @@ class Loop {
     best_rating_ = position.at("best rating").item<double>();
   }
 
+  const TiedCodebooks tied_;
   const Training& training_;
   Fleet& fleet_;
   Journal& journal_;

@@ -61,6 +61,7 @@ FrozenLayers::FrozenLayers(const Graph& graph, Names patterns, Names exempt)
 }
 
 bool FrozenLayers::contains(const Node& layer, const std::string& initializer) const {
+  if (std::ranges::count(added_, initializer) > 0) return true;
   return std::ranges::count(exempt_, initializer) == 0 &&
          std::ranges::any_of(patterns_, [&](const auto& pattern) {
            return names_layer(pattern, layer, initializer);

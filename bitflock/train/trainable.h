@@ -30,11 +30,14 @@ class FrozenLayers {
  public:
   /// Throws if a pattern matches nothing. The `exempt` initializers train in any case.
   FrozenLayers(const Graph& graph, Names patterns, Names exempt = {});
+  /// Freezes one more initializer.
+  void add(const std::string& initializer) { added_.push_back(initializer); }
   [[nodiscard]] bool contains(const Node& layer, const std::string& initializer) const;
 
  private:
   Names patterns_;
   Names exempt_;
+  Names added_;
 };
 
 /// A weight or bias of a layer.

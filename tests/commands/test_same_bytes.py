@@ -93,6 +93,19 @@ CASES = {
         "train.keep=best",
     ],
     "qat-arrays-4-bits": ["qat", *STEPS, "quant.weight_bits=4", "quant.activation_bits=4"],
+    "codebook": ["codebook", *STEPS, "codebook.blocks=large", "codebook.layer_steps=3"],
+    "codebook-wide-budget": [
+        "codebook",
+        *STEPS,
+        "codebook.size=300kB",
+        "codebook.iterations=3",
+        "codebook.error=weights",
+        "codebook.clustering=plain",
+        "train.batch_norm=restore",
+        "train.distill=0.5",
+        "train.keep=best",
+    ],
+    "codebook-recipe": ["run", *STEPS, "codebook.layers=[block=d18k8]", "codebook.images=9"],
     "recipe": ["run", *STEPS],
     "detect": ["train", *STEPS, "train.steps=20", "train.batch=8"],
     "detect-tiles-balanced": [
@@ -177,7 +190,8 @@ def command_of(case, model, data, out):
     source = [built_in if "zoo" in case else model]
     if command == "run":
         recipe = out.with_suffix(".yaml")
-        recipe.write_text("stages: [train, eval, calibrate, qat, eval]")
+        stages = "codebook, qat" if "codebook" in case else "train, eval, calibrate, qat, eval"
+        recipe.write_text(f"stages: [{stages}]")
         source = [recipe, "--model", model]
     return [command, *source, "--data", data, "--out", out, *settings, "checkpoint.steps=2"]
 
