@@ -31,6 +31,7 @@ find_package(nlohmann_json REQUIRED)
 find_package(yaml-cpp REQUIRED)
 find_package(CLI11 REQUIRED)
 find_library(HIGHWAY_LIBRARY hwy REQUIRED)
+find_library(WEBP_LIBRARY webp REQUIRED)
 find_library(ZIP_LIBRARY zip REQUIRED)
 find_library(XXHASH_LIBRARY xxhash REQUIRED)
 find_library(ONNX_PROTO_LIBRARY onnx_proto REQUIRED)
@@ -57,7 +58,7 @@ target_link_libraries(
   PUBLIC bitflock_core libtorch nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS}
          MPI::MPI_CXX
          "${ONNX_PROTO_LIBRARY}" protobuf::libprotobuf JPEG::JPEG PNG::PNG TIFF::TIFF ZLIB::ZLIB
-         "${ZIP_LIBRARY}" pugixml::pugixml yaml-cpp)
+         "${WEBP_LIBRARY}" "${ZIP_LIBRARY}" pugixml::pugixml yaml-cpp)
 target_precompile_headers(
   bitflock_library PRIVATE <ATen/core/Tensor.h> <ATen/TensorOperators.h> <fmt/format.h>
   <fmt/ranges.h> <filesystem> <future> <map> <set> <span> <variant>)

@@ -15,7 +15,7 @@ JOBS ?= $(shell nproc)
 VENV := .venv/bin
 BENCHMARKS ?= training_speed.py chart.py "training_speed.py --avx2" training_memory.py \
   calibration_speed.py calibration_memory.py scaling.py data_scale.py detection_speed.py \
-  codebook_speed.py
+  codebook_speed.py codec_speed.py
 
 .PHONY: all configure demo test lint format bench bench-faults gpu-check clean
 .NOTPARALLEL:

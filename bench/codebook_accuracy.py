@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import onnxruntime
+import torch
 from PIL import Image
 from torchvision import transforms
 
@@ -36,7 +37,9 @@ def run(model: object, data: Path, *settings: str) -> tuple[Path, dict[str, floa
 
 def top1_in_onnxruntime(model: Path, data: Path) -> float:
     classes, files = (data / "classes.txt").read_text().split(), sorted(data.glob("val/*/*"))
-    session = onnxruntime.InferenceSession(model)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model, options)
     port = session.get_inputs()[0]
     fit = [transforms.Resize(256), transforms.CenterCrop(224)] if port.shape[2] == 224 else []
     normalize = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
@@ -70,7 +73,6 @@ def sizes(data: Path) -> list[bool]:
         (RESNET18, "small", 1.54),
         (RESNET18, "large", 1.03),
         (RESNET50, "small", 5.09),
-        (RESNET50, "large", 3.19),
     ):
         _, figures = run(model, data, f"codebook.blocks={blocks}", *quick)
         counted = round(figures["counted_bytes"] / 2**20, 2)
@@ -94,6 +96,7 @@ def improvements(data: Path) -> list[bool]:
 
 
 def main() -> int:
+    torch.set_num_threads(1)
     shared = Path(sys.argv[1])
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -58,6 +58,9 @@ def test_the_settings_page_is_current():
         "eval",
         "predict",
         "inspect",
+        "encode",
+        "decode",
+        "report",
         "doctor",
     ],
 )

@@ -5,13 +5,13 @@ cd "$(dirname "$0")/.."
 
 tools/install-packages.sh ca-certificates cmake curl g++ iproute2 libcli11-dev libfmt-dev libgmock-dev libgtest-dev \
   libhwy-dev libjpeg-dev libonnx-dev libopenmpi-dev libpng-dev libprotobuf-dev libpugixml-dev \
-  libtiff-dev libxxhash-dev libyaml-cpp-dev libzip-dev ninja-build nlohmann-json3-dev \
+  libtiff-dev libwebp-dev libxxhash-dev libyaml-cpp-dev libzip-dev ninja-build nlohmann-json3-dev \
   openmpi-bin python3 python3-venv time zlib1g-dev
 
 # A copy of each list marks it as installed.
 install_requirements() {
   cmp -s "tools/$1" ".venv/$1" && return
-  .venv/bin/python -m pip install --quiet --requirement "tools/$1"
+  .venv/bin/python -m pip install --quiet "${@:2}" --requirement "tools/$1"
   cp "tools/$1" ".venv/$1"
 }
 
@@ -25,6 +25,7 @@ else
   rm -f build/torch-root
   [[ -f .venv/requirements-torch.txt ]] || echo "Downloading PyTorch (3 GB); TORCH_ROOT=DIR would use your own"
   install_requirements requirements-torch.txt
+  install_requirements requirements-codecs.txt --no-deps
   TORCH_ROOT=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/torch
 fi
 

@@ -25,13 +25,15 @@ struct Command {
   Operand operand;
   Need data;
   bool writes_run;
+  const char* inputs = nullptr;  // what follows the operand
+  const char* out = nullptr;     // what it writes, if that is no run
 
   [[nodiscard]] const char* operand_name() const {
     return kOperandNames.at(static_cast<std::size_t>(operand));
   }
 };
 
-constexpr std::array<Command, 10> kCommands = {{
+constexpr std::array<Command, 13> kCommands = {{
     {"train", "Train or fine-tune a model in float",
      "zoo:resnet20 --data cifar10 --out run train.epochs=30", Operand::model, Need::required, true},
     {"calibrate", "Quantize a model to int8 without training", "model.onnx --data images --out run",
@@ -49,7 +51,16 @@ constexpr std::array<Command, 10> kCommands = {{
     {"eval", "Score a model", "run/model.onnx --data images --json", Operand::model, Need::required,
      false},
     {"predict", "Run a model on images, folders or .npy arrays",
-     "run/model.onnx cat.jpg photos --out predictions", Operand::model, Need::none, false},
+     "run/model.onnx cat.jpg photos --out predictions", Operand::model, Need::none, false,
+     "images, folders or .npy files", "DIR"},
+    {"encode", "Compress an image with a codec", "run/model.onnx cat.png --out cat.bfc",
+     Operand::model, Need::none, false, "one image", "FILE"},
+    {"decode", "Restore an image that encode has compressed",
+     "run/model.onnx cat.bfc --out cat.png", Operand::model, Need::none, false, "one coded file",
+     "IMAGE"},
+    {"report", "Chart the rate and distortion of codecs, against JPEG, WebP and published curves",
+     "low high mbt2018.json --data kodak --out report.html", Operand::none, Need::optional, false,
+     "run folders, codecs or CompressAI's .json curves", "FILE"},
     {"inspect",
      "Describe a model, check it against a target, and with data rank its layers by error",
      "model.onnx --data images quant.target=tensorrt", Operand::model, Need::optional, false},
@@ -91,9 +102,12 @@ void declare(CLI::App& app, const Command& command, Job& job, Resources& resourc
   CLI::App& parser = *app.add_subcommand(name, command.help);
   std::string words_help = kOperandHelp.at(static_cast<std::size_t>(command.operand));
   if (name == "train") words_help += " or zoo:NAME";
-  if (name == "predict") words_help += ", then the inputs";
+  if (command.inputs != nullptr)
+    words_help += fmt::format("{}{}", words_help.empty() ? "The " : ", then ", command.inputs);
   words_help += words_help.empty() ? "Any" : ", then any";
-  parser.add_option(command.operand_name(), words, words_help + " key=value settings")
+  parser
+      .add_option(name == "report" ? "RUN" : command.operand_name(), words,
+                  words_help + " key=value settings")
       ->required(command.operand != Operand::none)
       ->type_name("");
   if (command.operand == Operand::recipe || resumes) {
@@ -107,8 +121,9 @@ void declare(CLI::App& app, const Command& command, Job& job, Resources& resourc
         ->required(command.data == Need::required);
   }
   const bool starts_run = command.writes_run && !resumes;
-  if (starts_run || name == "predict")
-    add_path(parser, "--out", job.out, "DIR", "The folder to write")->required();
+  if (starts_run || command.out != nullptr)
+    add_path(parser, "--out", job.out, starts_run ? "DIR" : command.out, "Where to write")
+        ->required();
   if (starts_run) parser.add_flag("--force", job.force, "Overwrite the run in that folder");
   if (name == "eval" || name == "inspect") parser.add_flag("--json", job.json, "Print JSON");
   declare_resources(parser, command, resources);
@@ -130,7 +145,7 @@ void sort_words(const std::vector<std::string>& words, const Command& command, J
   for (const std::string& word : words) {
     if (!is_setting(word) && operand != nullptr && operand->empty()) {
       *operand = word;
-    } else if (!is_setting(word) && job.command == "predict") {
+    } else if (!is_setting(word) && command.inputs != nullptr) {
       job.inputs.push_back(word);
     } else {
       auto [key, value] = Settings::parse_assignment(word);
@@ -141,8 +156,11 @@ void sort_words(const std::vector<std::string>& words, const Command& command, J
   if (operand != nullptr && operand->empty())
     throw InputError("{} is required; see 'bitflock {} --help'", command.operand_name(),
                      job.command);
-  if (job.command == "predict" && job.inputs.empty())
-    throw InputError("predict needs an image, a folder or a .npy file after the model");
+  if (command.inputs == nullptr) return;
+  if (job.inputs.empty() ||
+      (job.inputs.size() > 1 && std::string_view(command.inputs).starts_with("one ")))
+    throw InputError("{} needs {}{}", job.command, command.inputs,
+                     operand != nullptr ? " after the model" : "");
 }
 
 void require_known_command(const std::string& word) {

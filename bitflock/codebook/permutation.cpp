@@ -59,7 +59,7 @@ class Reader {
     for (std::int64_t place = 0; place < std::ssize(products_); ++place)
       replace(place, products_at(order, place));
     // A floor, for blocks that span fewer dimensions than they have.
-    const double trace = powers().sum().item<double>();
+    const auto trace = powers().sum().item<double>();
     for (std::int64_t i = 0; i < length_; ++i)
       total_[i * (length_ + 1)] += 1e-4 * trace / static_cast<double>(length_);
     return cost();

@@ -9,7 +9,6 @@
 #include "bitflock/graph/codebooks.h"
 #include "bitflock/graph/layers.h"
 #include "bitflock/quant/precision.h"
-#include "bitflock/quant/walk.h"
 #include "bitflock/train/sweep.h"
 
 namespace bitflock {
@@ -57,15 +56,17 @@ void measure_in_own_sizes(Training& training) {
   }
 }
 
-bool is_worse(const Graph& tuned, const Graph& before, const Model& exact, const Names& outputs,
+bool is_worse(const Graph& tuned, const Graph& before, const Model& exact, const Losses& task,
               const PlainSlices& slices, Fleet& fleet) {
+  const Names outputs = task.loss_tensors(before);
   const FixedModel original(exact, fleet.lanes(), outputs);
   const FixedModel first({before, exact.runtime}, fleet.lanes(), outputs);
   const FixedModel second({tuned, exact.runtime}, fleet.lanes(), outputs);
   const auto growth_in = [&](const Slice& slice) {
     const Tensors wanted = original(slice.inputs);
-    return std::vector{power_between(wanted, second(slice.inputs)) -
-                       power_between(wanted, first(slice.inputs))};
+    return std::vector{(task.teacher_loss(second(slice.inputs), wanted) -
+                        task.teacher_loss(first(slice.inputs), wanted))
+                           .item<double>()};
   };
   double growth = 0;
   Progress silence;

@@ -54,7 +54,7 @@ struct Image {
 /// image `name`. A JPEG file is decoded at a half, a quarter or an eighth of its size, if that
 /// leaves the `least` size.
 Image decode_image(std::string_view bytes, const std::string& name, Size least = {});
-std::string encode_jpeg(const Image& image);
+std::string encode_jpeg(const Image& image, int quality = 90);
 
 /// Throws the error for an image that cannot be decoded.
 [[noreturn]] void refuse_image(const std::string& name, std::string_view reason);

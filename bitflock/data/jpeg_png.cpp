@@ -182,8 +182,7 @@ struct JpegWriter {
     std::free(bytes);  // NOLINT(*-no-malloc)
   }
 
-  bool write(const Image& image) {
-    constexpr int kQuality = 90;
+  bool write(const Image& image, int quality) {
     if (setjmp(on_failure) != 0) return false;
     jpeg_create_compress(&info);
     jpeg_mem_dest(&info, &bytes, &size);
@@ -192,7 +191,7 @@ struct JpegWriter {
     info.input_components = static_cast<int>(image.channels);
     info.in_color_space = image.channels == 1 ? JCS_GRAYSCALE : JCS_RGB;
     jpeg_set_defaults(&info);
-    jpeg_set_quality(&info, kQuality, TRUE);
+    jpeg_set_quality(&info, quality, TRUE);
     jpeg_start_compress(&info, TRUE);
     while (info.next_scanline < info.image_height) {
       auto* row = const_cast<JSAMPROW>(image.at(info.next_scanline, 0));  // only read
@@ -256,9 +255,9 @@ std::string encode_png(Size size, std::int64_t channels, int bits, const std::ui
   return bytes.substr(0, length);
 }
 
-std::string encode_jpeg(const Image& image) {
+std::string encode_jpeg(const Image& image, int quality) {
   JpegWriter writer;
-  if (!writer.write(image))
+  if (!writer.write(image, quality))
     throw RunError("cannot encode a picture of {} x {} pixels", image.width, image.height);
   return {reinterpret_cast<const char*>(writer.bytes), writer.size};
 }

@@ -106,12 +106,15 @@ Preprocessing Preprocessing::of(const Settings& settings) {
 }
 
 Size Preprocessing::resized() const {
+  if (resize == "none") return {};
   const double kept = resize == "crop" ? crop_ratio : 1;
   return {nearest(static_cast<double>(height) / kept), nearest(static_cast<double>(width) / kept)};
 }
 
 Box Preprocessing::place_of(Size image) const {
   if (image == size() || resize == "stretch") return size().whole();
+  if (resize == "none")
+    return {(height - image.height) / 2, (width - image.width) / 2, image.height, image.width};
   if (resize == "crop") {
     // Sizes and offsets are rounded as by torchvision's Resize and CenterCrop.
     Size full = resized();
@@ -148,13 +151,35 @@ Augmentation Augmentation::of(const Settings& settings) {
           settings.real("data.shear")};
 }
 
+Image crop_in_own_scale(const Image& image, const Preprocessing& how, bool at_random, Key key) {
+  Random random(key);
+  const auto start = [&](std::int64_t side, std::int64_t wanted) {
+    return side > wanted && at_random ? random.below(side - wanted + 1) : (side - wanted) / 2;
+  };
+  const std::int64_t top = start(image.height, how.height);
+  const std::int64_t left = start(image.width, how.width);
+  if (image.height >= how.height && image.width >= how.width)
+    return cropped(image, {top, left, how.height, how.width});
+  Image padded = Image::blank(how.height, how.width, image.channels);
+  for (std::int64_t row = 0; row < how.height; ++row) {
+    const std::int64_t from = std::clamp<std::int64_t>(top + row, 0, image.height - 1);
+    for (std::int64_t column = 0; column < how.width; ++column)
+      std::copy_n(image.at(from, std::clamp<std::int64_t>(left + column, 0, image.width - 1)),
+                  image.channels, padded.at(row, column));
+  }
+  return padded;
+}
+
 void preprocess(Image image, const Preprocessing& how, Augmentation augmentation, Key key,
                 std::span<float> input) {
   const std::int64_t channels = how.channel_count();
   if (channels == 1) image = to_gray(std::move(image));
   Random random(key);
   const bool flip = random.below(2) == 1 && augmentation.flip;
-  const Placed placed = fit(std::move(image), how, augmentation.crop ? &random : nullptr);
+  const Placed placed =
+      how.resize == "none"
+          ? Placed{crop_in_own_scale(image, how, augmentation.crop, key.with(Purpose::subset))}
+          : fit(std::move(image), how, augmentation.crop ? &random : nullptr);
   if (channels == 1) {
     normalize<1>(placed, how, flip, input);
   } else {

@@ -52,6 +52,9 @@ struct Augmentation {
   [[nodiscard]] bool is_simple() const { return !(vflip || turn || color || mosaic || affine); }
 };
 
+/// Of the input's size. Where the image is too small, its edges go on.
+Image crop_in_own_scale(const Image& image, const Preprocessing& how, bool at_random, Key key);
+
 /// Writes [height, width, channels] values. `key` draws the augmentation.
 void preprocess(Image image, const Preprocessing& how, Augmentation augmentation, Key key,
                 std::span<float> input);

@@ -109,7 +109,10 @@ Slice load_slice(const Samples& samples, const std::vector<Pick>& picks, const P
       return;
     }
     std::vector<Piece> pieces;
-    pieces.push_back(piece_of(samples, pick, how));
+    pieces.push_back(how.resize == "none" ? Piece{crop_in_own_scale(samples.image(pick.index), how,
+                                                                    augmentation.crop,
+                                                                    pick.key.with(Purpose::subset))}
+                                          : piece_of(samples, pick, how));
     for (const Pick& companion : pick.companions)
       pieces.push_back(piece_of(samples, companion, how));
     Piece made = collage(std::move(pieces), how.size(), augmentation, pick.key);

@@ -40,7 +40,8 @@ class FloatConvStep : public Step {
 
   [[nodiscard]] std::unique_ptr<const Packed> pack(std::span<const Value> inputs,
                                                    bool for_training) const override {
-    const at::Tensor weights = inputs[kWeights].tensor.detach().to(runtime_.precision);
+    const at::Tensor weights =
+        channels_last(inputs[kWeights].tensor.detach().to(runtime_.precision));
     const ConvShape shape = filter_shape(node(), weights.sizes());
     auto packed = std::make_unique<PackedConv>();
     const at::Tensor& bias = inputs[kBias].tensor;

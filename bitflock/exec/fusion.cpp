@@ -6,9 +6,12 @@
 
 #include <ATen/ops/zeros.h>
 #include <algorithm>
+#include "bitflock/exec/coding_ops.h"
 #include "bitflock/exec/float_conv.h"
 #include "bitflock/exec/float_norm.h"
+#include "bitflock/exec/gdn.h"
 #include "bitflock/exec/integer/steps.h"
+#include "bitflock/exec/transposed_conv.h"
 #include "bitflock/graph/builder.h"
 #include "bitflock/graph/flow.h"
 #include "bitflock/graph/layers.h"
@@ -41,19 +44,50 @@ class Fuser {
 
   /// Likewise, for a float Conv.
   std::unique_ptr<const Step> fuse_float(const Node& node, bool for_training) {
-    if (node.op != "Conv" || graph_.constant(node, 0).defined()) return nullptr;
+    if (!node.is_any_of({"Conv", "ConvTranspose"}) || graph_.constant(node, 0).defined())
+      return nullptr;
     const at::Tensor weights = node.has_input(1) ? shaped_like(node.inputs[1]) : at::Tensor();
     if (!weights.defined() || weights.dim() != 4 || weights.scalar_type() != at::kFloat ||
-        weights.numel() == 0 || (node.has_input(2) && !graph_.constant(node, 2).defined()) ||
-        !suits_float_conv(node, weights.sizes(), runtime_, for_training)) {
+        weights.numel() == 0 || (node.has_input(2) && !shaped_like(node.inputs[2]).defined())) {
       return nullptr;
     }
+    if (node.op == "ConvTranspose")
+      return suits_transposed_conv(node, weights.sizes(), runtime_)
+                 ? transposed_conv_step(node, runtime_)
+                 : nullptr;
+    if (!suits_float_conv(node, weights.sizes(), runtime_, for_training)) return nullptr;
     const Node* next = links_.sole_reader(node.outputs[0]);
     const std::optional<Bounds> bounds = for_training ? std::nullopt : bounds_of(graph_, next);
     Node fused = node;
     fused.name = node.label();
     if (bounds) fused.outputs = (*absorbed_.insert(next).first)->outputs;
     return float_conv_step(std::move(fused), bounds.value_or(Bounds{}), runtime_);
+  }
+
+  /// Likewise, for x / sqrt(a 1x1 layer of x * x), or x times that root.
+  std::unique_ptr<const Step> fuse_gdn(const Node& node) {
+    if (node.op != "Mul" || !runtime_.device.is_cpu() || node.inputs.size() != 2 ||
+        node.inputs[0] != node.inputs[1])
+      return nullptr;
+    const Node* layer = links_.sole_reader(node.outputs[0]);
+    if (layer == nullptr || layer->op != "Conv" || !layer->has_input(2) ||
+        !layer->attributes.empty() || flow_.varies(layer->inputs[1]) ||
+        flow_.varies(layer->inputs[2]))
+      return nullptr;
+    const Node* root = links_.sole_reader(layer->outputs[0]);
+    const Node* last =
+        root != nullptr && root->op == "Sqrt" ? links_.sole_reader(root->outputs[0]) : nullptr;
+    const at::Tensor gamma = shaped_like(layer->inputs[1]);
+    if (last == nullptr || !last->is_any_of({"Div", "Mul"}) || last->inputs[0] != node.inputs[0] ||
+        !gamma.defined() || gamma.scalar_type() != at::kFloat || gamma.dim() != 4 ||
+        gamma.sizes() != Ints{gamma.size(0), gamma.size(0), 1, 1})
+      return nullptr;
+    absorbed_.insert({layer, root, last});
+    return gdn_step({"GDN",
+                     layer->label(),
+                     {node.inputs[0], layer->inputs[1], layer->inputs[2]},
+                     last->outputs},
+                    last->op == "Mul", runtime_);
   }
 
   /// Likewise, for batch normalization in float training.
@@ -102,15 +136,15 @@ class Fuser {
   }
 
   // A tensor of the shape and type of these weights: an initializer, or what training makes from
-  // one by gains or a look-up. Else undefined.
+  // one by gains, bounds or a look-up. Else undefined.
   [[nodiscard]] at::Tensor shaped_like(const std::string& weights) const {
     if (graph_.initializers.contains(weights)) return graph_.initializers.at(weights);
     const Node* node = links_.producer(weights);
     if (node == nullptr || flow_.varies(weights) ||
-        !node->is_any_of({"Gather", "Mul", "Reshape", "Transpose"}))
+        !node->is_any_of({"Gather", "Max", "Mul", "Reshape", "Sub", "Transpose", kLowerBound}))
       return {};
     at::Tensor source = shaped_like(node->inputs[0]);
-    if (!source.defined() || node->op == "Mul") return source;
+    if (!source.defined() || node->is_any_of({"Max", "Mul", "Sub", kLowerBound})) return source;
     if (node->op == "Gather") return source.flatten();  // only its type counts
     const Ints sizes = node->op == "Reshape" ? to_ints(graph_.constant(*node, 1))
                                              : node->attribute<Ints>("perm", Ints{});
@@ -227,6 +261,7 @@ Steps plan_steps(const Graph& graph, const Runtime& runtime, bool for_training) 
     std::unique_ptr<const Step> fused = runtime.integer ? fuser.fuse_integer(node) : nullptr;
     if (!fused) fused = fuser.fuse_float(node, for_training);
     if (!fused) fused = fuser.fuse_norm(node);
+    if (!fused) fused = fuser.fuse_gdn(node);
     steps.push_back(fused ? std::move(fused) : plain_step(node, runtime));
   }
   return steps;

@@ -35,6 +35,7 @@ inline constexpr std::size_t kAnyNumber = SIZE_MAX;
 
 // The table's parts, one for each file in ops/.
 std::vector<Operator> arithmetic_operators();
+std::vector<Operator> coding_operators();
 std::vector<Operator> control_operators();
 std::vector<Operator> grid_operators();
 std::vector<Operator> indexing_operators();

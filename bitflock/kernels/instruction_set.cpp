@@ -23,7 +23,7 @@ Cpu find_cpu() {
     // To oneDNN, "default" is no limit; to ATen it is the lowest.
     const bool lowest = limit == "default" && variable[0] == 'A';
     if (lowest || limit == "sse41" || limit == "avx" || limit.starts_with("avx2")) {
-      hwy::DisableTargets(HWY_AVX3);
+      hwy::DisableTargets(lowest ? HWY_AVX3 | HWY_AVX2 | HWY_SSE4 : HWY_AVX3);
       return {};
     }
     if (limit == "avx512_core") cpu.vnni = false;

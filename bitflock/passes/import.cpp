@@ -11,6 +11,8 @@ Graph import_graph(Graph graph, const std::string& source) {
   prune(graph);
   graph = widen_halves(upgrade_opset(std::move(graph)));
   require_supported(graph, source);
+  // A codec trains on weights that its graph computes others from.
+  if (graph.metadata.contains("bitflock.codec")) return graph;
   return thaw(fold_constants(std::move(graph)));
 }
 

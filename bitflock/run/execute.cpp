@@ -61,7 +61,8 @@ Facts command_facts(const Job& job, const Resources& resources) {
       {"train", run_stages},    {"calibrate", run_stages}, {"qat", run_stages},
       {"codebook", run_stages}, {"run", run_stages},       {"resume", run_resume},
       {"eval", run_eval},       {"predict", run_predict},  {"inspect", run_inspect},
-      {"doctor", run_doctor},
+      {"doctor", run_doctor},   {"encode", run_encode},    {"decode", run_decode},
+      {"report", run_report},
   };
   keep_freed_memory();
   ProgressDisplay display;

@@ -27,7 +27,7 @@ Pretrained Inputs::weights(const std::string& source) {
       fleet_.once([&] { return read_file(fetch_weights(source), "weights"); });
   const std::string name = name_of("zoo.weights", source);
   if (vouched_.insert(name).second && witness_) witness_(name, facts_of_file(bytes));
-  return Pretrained::parse(bytes, source);
+  return Pretrained::among(parse_weights(bytes, source), source);
 }
 
 const Listing& Inputs::listing(const std::string& path, const Sought& sought) {

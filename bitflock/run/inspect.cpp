@@ -86,6 +86,7 @@ void describe_data(const Job& job, Fleet& fleet, Progress& progress, Json& facts
                    {"scoring_images", work.data.scoring.size()},
                    {"scoring_split", settings.text("eval.split")},
                    {"classes", work.data.scoring.labelled() ? work.subject.classes.size() : 0}};
+  if (settings.text("task") == "codec") return;
   if (is_quantized(work.subject.model.graph))
     progress.note(
         "note: the weights are rounded already, so the ranking shows only the activations' errors; "
@@ -159,7 +160,7 @@ std::string run_inspect(const Job& job, Fleet& fleet, Progress& progress) {
   // What cannot run can still be checked against a target.
   const Graph graph = unsupported.empty() ? import_graph(file.graph, job.model)
                                           : thaw(fold_constants(upgrade_opset(file.graph)));
-  describe_layers(graph, facts);
+  describe_layers(fold_constants(graph), facts);
   describe_violations(graph, job.settings, facts);
   if (!job.data.empty()) describe_data(job, fleet, progress, facts);
   return job.json ? json_text(facts) : as_text(facts);

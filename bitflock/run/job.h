@@ -13,7 +13,7 @@ namespace bitflock {
 struct Job {
   std::string command;
   std::string model;                // a file, or zoo:NAME
-  std::vector<std::string> inputs;  // of predict
+  std::vector<std::string> inputs;  // of predict, encode, decode and report
   std::string data;
   std::string recipe;  // of run
   std::string out;     // the run folder, also of resume

@@ -12,6 +12,7 @@
 #include "bitflock/graph/flow.h"
 #include "bitflock/graph/onnx_file.h"
 #include "bitflock/passes/passes.h"
+#include "bitflock/zoo/codecs.h"
 #include "bitflock/zoo/darknet.h"
 #include "bitflock/zoo/hub.h"
 #include "bitflock/zoo/zoo.h"
@@ -24,11 +25,11 @@ constexpr const char* kFormatKey = "bitflock.format";
 constexpr const char* kClassesKey = "bitflock.classes";
 constexpr const char* kTarget = "quant.target";
 constexpr std::array kStoredSettings = {
-    "task",        "data.mean",        "data.std",          "data.channels",
-    "data.size",   "data.resize",      "data.crop_ratio",   "data.white",
-    "data.ignore", "data.depth_scale", "dense.heads",       kTarget,
-    "detect.head", "detect.anchors",   "detect.grid_scale", "detect.class_ids",
-    "detect.tile", "detect.tile_above"};
+    "task",        "data.mean",         "data.std",          "data.channels",
+    "data.size",   "data.resize",       "data.crop_ratio",   "data.white",
+    "data.ignore", "data.depth_scale",  "dense.heads",       kTarget,
+    "detect.head", "detect.anchors",    "detect.grid_scale", "detect.class_ids",
+    "detect.tile", "detect.tile_above", "codec.metric",      "codec.lambda"};
 
 std::string metadata_key(const char* setting) { return fmt::format("bitflock.{}", setting); }
 
@@ -39,9 +40,8 @@ bool exists_here(const std::string& path) {
 }
 
 // For any size, until one is chosen.
-Graph classifier_of(const std::string& source) {
+Graph classifier_of(const Pretrained& weights, const std::string& source) {
   constexpr std::int64_t kUsualSide = 224;
-  const Pretrained weights = Pretrained::parse(read_file(fetch_weights(source), "model"), source);
   if (weights.classes() == 0)
     throw InputError(
         "weights '{}' lack the last layer; give them as zoo.weights to 'bitflock train zoo:{}'",
@@ -53,8 +53,19 @@ Graph classifier_of(const std::string& source) {
   return graph;
 }
 
+Graph graph_of_weights(const std::string& source) {
+  const NamedTensors tensors = parse_weights(read_file(fetch_weights(source), "model"), source);
+  try {
+    if (std::optional<Graph> codec = import_codec(tensors)) return *codec;
+  } catch (const InputError& error) {
+    throw InputError("weights '{}' are not those of CompressAI's {}: {}", source,
+                     fmt::join(kCodecNames, ", "), error.what());
+  }
+  return classifier_of(Pretrained::among(tensors, source), source);
+}
+
 std::string onnx_bytes_of(const std::string& path) {
-  if (names_weights(path)) return serialize_onnx(classifier_of(path));
+  if (names_weights(path)) return serialize_onnx(graph_of_weights(path));
   return is_darknet_file(path) ? serialize_onnx(read_darknet(path)) : read_onnx_bytes(path);
 }
 
@@ -79,9 +90,10 @@ Facts facts_of_file(const std::string& bytes) {
 }
 
 std::string model_source(const Job& job) {
-  const bool has_weights = job.model.starts_with(kZooPrefix) && job.settings.has("zoo.weights") &&
-                           Architecture::named(job.model.substr(kZooPrefix.size())).is_encoder;
-  return has_weights ? job.settings.text("zoo.weights") : job.model;
+  if (!job.model.starts_with(kZooPrefix) || !job.settings.has("zoo.weights")) return job.model;
+  const Architecture& architecture = Architecture::named(job.model.substr(kZooPrefix.size()));
+  return architecture.is_encoder || architecture.task == "codec" ? job.settings.text("zoo.weights")
+                                                                 : job.model;
 }
 
 ModelFile read_model(const std::string& path, Fleet& fleet) {

@@ -19,7 +19,7 @@ struct ModelFile {
 
 Facts facts_of_file(const std::string& bytes);
 
-/// The job's model; for a built-in classifier with `zoo.weights`, those.
+/// The job's model; for a built-in classifier or codec with `zoo.weights`, those.
 std::string model_source(const Job& job);
 
 /// The graph as the file has it. Only worker 0 needs the file; others that have it must agree.

@@ -9,6 +9,7 @@
 #include "bitflock/data/npy.h"
 #include "bitflock/graph/flow.h"
 #include "bitflock/passes/passes.h"
+#include "bitflock/run/coding.h"
 #include "bitflock/run/commands.h"
 #include "bitflock/run/detector.h"
 #include "bitflock/run/model_file.h"
@@ -140,6 +141,9 @@ Json predict_slice(const Slice& slice, const FixedModel& model, const Graph& gra
 std::string predict_images(const Job& job, const Names& inputs, Graph graph, ArrayWriter& writer,
                            Fleet& fleet, Progress& progress) {
   Settings settings = job.settings;
+  if (is_codec(graph))
+    return predict_codec(job, {std::move(graph), runtime_for(settings, fleet)},
+                         find_images(inputs, fleet), fleet, progress);
   const Subject subject = Subject::open(std::move(graph), settings, fleet);
   const Names files = find_images(inputs, fleet);
   if (subject.head) {

@@ -13,15 +13,20 @@ bool is_count(const std::string& name) { return name == "images"; }
 
 bool is_of_class(const std::string& name) { return name.find(kOfClass) != std::string::npos; }
 
+bool is_plain_number(const std::string& name) {
+  return name.ends_with("bpp") || name.ends_with("_seconds") || name == "ms_ssim";
+}
+
 std::string label_of(const std::string& name) {
-  if (is_count(name)) return name;
+  if (is_count(name) || is_plain_number(name)) return name;
   return name + (name == "sqnr" || name.ends_with("psnr") ? " (dB)" : " (%)");
 }
 
 std::string cell(const Metrics& metrics, const std::string& name) {
   const auto found = std::ranges::find(metrics, name, &Metrics::value_type::first);
-  return found == metrics.end() ? "-"
-                                : fmt::format("{:.{}f}", found->second, is_count(name) ? 0 : 2);
+  if (found == metrics.end()) return "-";
+  if (is_plain_number(name)) return fmt::format("{:.4f}", found->second);
+  return fmt::format("{:.{}f}", found->second, is_count(name) ? 0 : 2);
 }
 
 std::string before_and_after_table(const Outcome& outcome) {

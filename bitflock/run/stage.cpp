@@ -2,6 +2,7 @@
 
 #include "bitflock/codebook/counting.h"
 #include "bitflock/codebook/tuning.h"
+#include "bitflock/codec/layout.h"
 #include "bitflock/graph/onnx_file.h"
 #include "bitflock/passes/passes.h"
 #include "bitflock/quant/qat.h"
@@ -40,6 +41,8 @@ Stage::Stage(const Job& job, const std::optional<Handover>& earlier, bool trains
     original_ = work_.subject.counterpart(*earlier->original, "the float model", fleet_);
   if (name() == "eval") {
     work_.require_images_to_score();
+  } else if (is_codec(input().graph)) {
+    plan_codec();
   } else if (name() == "train") {
     require_float_input("qat trains it further");
     plan_float_training();
@@ -173,9 +176,11 @@ Training& Stage::plan(Start from, const Model& teacher) {
     return std::string(may_narrow && runtime.has_bfloat16() ? "bfloat16" : "float32");
   }));
   Samples judged;
-  if (settings().text("train.keep") == "best") {
+  if (needs_judge(settings())) {
     std::tie(judged, work_.data.training) = hold_out(Samples(work_.data.training));
-    if (judged.size() == 0) throw InputError("train.keep=best needs at least two training images");
+    if (judged.size() == 0)
+      throw InputError(
+          "train.keep=best, plateau and train.stop_patience need at least two training images");
   }
   Training& training = training_.emplace(
       plan_training(from, work_.job.settings,
@@ -294,12 +299,14 @@ void Stage::prepare_quantized_student(RunJournal& journal) {
 }
 
 Graph Stage::settled(const Graph& trained) const {
+  if (is_codec(trained)) return learnt_codec(trained);
   if (!quantizes_) return trained;
   return with_safe_codebooks(live_norm_ ? live_norm_->fold(trained) : trained,
                              QuantOptions::of(settings()));
 }
 
 Graph Stage::make(RunJournal& journal) {
+  if (training_ && is_codec(input().graph)) return train_codec(*training_, journal);
   if (!training_ || !frozen_) return quantized_input(journal);
   Training& training = *training_;
   if (name() == "train") return train_in_float(input(), training, *frozen_, journal);
@@ -325,6 +332,10 @@ Graph Stage::make(RunJournal& journal) {
 }
 
 void Stage::score(const std::string& bytes, Outcome& outcome) {
+  if (is_codec(input().graph)) {
+    score_codecs(bytes, outcome);
+    return;
+  }
   const bool input_is_reference =
       original_ && !work_.teacher && !input_is_quantized_ && !inherits_original_;
   std::vector<Model> models = {as_shipped(bytes)};

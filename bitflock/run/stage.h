@@ -50,6 +50,11 @@ class Stage {
   void plan_quantized_training();
   Graph quantized_input(RunJournal& journal);
   void prepare_quantized_student(RunJournal& journal);
+  void plan_codec();
+  Graph train_codec(const Training& training, RunJournal& journal);
+  /// The input codec with the weights of its training form.
+  [[nodiscard]] Graph learnt_codec(const Graph& trained) const;
+  void score_codecs(const std::string& bytes, Outcome& outcome);
   void plan_codebooks();
   Graph make_codebooks(const CodebookPlan& plan, Training& training, const FrozenLayers& frozen,
                        RunJournal& journal);

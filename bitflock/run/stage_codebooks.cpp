@@ -138,8 +138,8 @@ Graph Stage::make_codebooks(const CodebookPlan& plan, Training& training,
       Graph trained = train_in_float({graph, exact.runtime}, training, frozen, phases);
       // Labels or another teacher may rightly lead away from the float model.
       if (training.teacher_share < 1 || work_.teacher ||
-          !is_worse(trained, graph, exact, work_.task->loss_tensors(graph),
-                    drawn_slices(work_, kRefreshImages), fleet_))
+          !is_worse(trained, graph, exact, *work_.task, drawn_slices(work_, kRefreshImages),
+                    fleet_))
         return trained;
       progress_.note(
           "warning: fine-tuning did harm, so the model from before it is kept; try a lower "

@@ -251,6 +251,8 @@ Runtime runtime_for(Settings& settings, Fleet& fleet) {
 Subject Subject::open(Graph graph, Settings& settings, Fleet& fleet, const ArraySamples* arrays,
                       const std::function<Names()>& find_targets) {
   set_activity("trying the model");
+  if (has_task(settings, "codec") || settings.find("data.resize") == Settings::Value("none"))
+    throw InputError("task codec and data.resize=none need a codec, such as zoo:mbt2018-mean");
   if (settings.has("detect.tile"))
     settings.fill("detect.tile_above", std::to_string(settings.integer("detect.tile") * 3 / 2));
   fill_from_metadata(settings, graph);

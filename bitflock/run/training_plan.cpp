@@ -15,10 +15,10 @@ struct Defaults {
 };
 
 // By Start.
-constexpr std::array<Defaults, 4> kAdamW = {
-    {{"0.003", "0.05"}, {"0.0002", "0.05"}, {"0.00002", "0"}, {"0.002", "0"}}};
-constexpr std::array<Defaults, 4> kSgd = {
-    {{"0.1", "0.0005"}, {"0.003", "0.0005"}, {"0.00001", "0"}, {"0.001", "0"}}};
+constexpr std::array<Defaults, 5> kAdamW = {
+    {{"0.003", "0.05"}, {"0.0002", "0.05"}, {"0.00002", "0"}, {"0.002", "0"}, {"0.0001", "0"}}};
+constexpr std::array<Defaults, 5> kSgd = {
+    {{"0.1", "0.0005"}, {"0.003", "0.0005"}, {"0.00001", "0"}, {"0.001", "0"}, {"0.0001", "0"}}};
 
 struct TaskDefaults {
   const char* epochs;
@@ -31,6 +31,7 @@ TaskDefaults defaults_of_task(const Settings& settings) {
   if (settings.text("task") == "detect")
     return {"100", "[mosaic,affine,flip,color]", "boxes in YOLO, COCO, Pascal VOC or xView form",
             "0.002"};
+  if (settings.text("task") == "codec") return {"100", "[crop,flip]", ""};
   if (settings.text("task") != "dense") return {"10", "[crop,flip]", "one folder for each class"};
   // Scaling would blur a picture that is to be sharpened, and its target keeps its colours.
   const bool draws =
@@ -52,8 +53,9 @@ std::int64_t fill_length(Start start, Settings& settings, std::int64_t steps_per
                   std::to_string(std::clamp<std::int64_t>(8 * steps_per_epoch, 150, 5000)));
   }
   for (const char* key : {"train.steps", "train.epochs"}) {
-    if (start != Start::codebook && settings.has(key) && settings.integer(key) == 0)
-      throw InputError("setting {} must be at least 1; only codebook can do without training", key);
+    if (start < Start::codebook && settings.has(key) && settings.integer(key) == 0)
+      throw InputError(
+          "setting {} must be at least 1; only codebook and a codec can do without training", key);
   }
   if (settings.has("train.steps")) return settings.integer("train.steps");
   settings.fill("train.epochs", defaults_of_task(settings).epochs);
@@ -65,7 +67,7 @@ double fill_teacher_share(Start start, Settings& settings, const Samples& sample
                            settings.has("train.teacher") || settings.text("task") == "distill";
   settings.fill("train.distill", has_teacher ? "1" : "0");
   const double share = settings.real("train.distill");
-  if (share < 1 && !samples.labelled()) {
+  if (share < 1 && !samples.labelled() && start != Start::codec) {
     throw InputError(
         "training with train.distill={} needs labels, and {}; use {}, or train.distill=1", share,
         settings.text("task") == "distill" ? "task distill reads none"
@@ -86,13 +88,33 @@ void fill_for_task(Start start, Settings& settings, const Samples& samples) {
   settings.fill("train.average", detects && start < Start::quantized ? "0.999" : "0");
   if (Augmentation::of(settings).mosaic && settings.text("task") == "classify")
     throw InputError("data.augment has mosaic, which would mix the classes of task classify");
-  if (Augmentation::of(settings).mosaic && samples.maps() != nullptr)
-    throw InputError("data.augment has mosaic, which task dense does not take");
+  if (Augmentation::of(settings).mosaic && (samples.maps() != nullptr || start == Start::codec))
+    throw InputError("data.augment has mosaic, which task {} does not take", settings.text("task"));
+  if (start == Start::codec) settings.fill("train.clip", "1");
   if (settings.text("train.sampling") == "balanced" && !samples.has_objects())
     throw InputError("train.sampling=balanced needs a detector and labelled boxes");
 }
 
+bool needs_patience(const Settings& settings) {
+  return settings.text("train.schedule") == "plateau" || settings.has("train.stop_patience");
+}
+
+Judging judging_for(Settings& settings, std::int64_t steps_per_epoch) {
+  Judging judging{.keeps_best = settings.text("train.keep") == "best"};
+  if (needs_patience(settings)) settings.fill("train.judge_steps", std::to_string(steps_per_epoch));
+  if (settings.has("train.judge_steps")) judging.every = settings.integer("train.judge_steps");
+  if (settings.text("train.schedule") == "plateau")
+    judging.cut_patience = settings.integer("train.patience");
+  if (settings.has("train.stop_patience"))
+    judging.stop_patience = settings.integer("train.stop_patience");
+  return judging;
+}
+
 }  // namespace
+
+bool needs_judge(const Settings& settings) {
+  return settings.text("train.keep") == "best" || needs_patience(settings);
+}
 
 void fill_rate_for_bits(Settings& settings, int bits) {
   constexpr std::array kRates = {"0.002", "0.002", "0.001", "0.0005", "0.0002", "0.00005"};
@@ -124,6 +146,7 @@ Training plan_training(Start start, Settings& settings, const Samples& samples,
   // The last steps show images as the model will meet them.
   constexpr double kMosaicShare = 0.85;
   batches.mosaic_steps = std::llround(std::ceil(kMosaicShare * static_cast<double>(steps)));
+  batches.feeds_keys = start == Start::codec;
   return {.teacher_share = teacher_share,
           .layerwise = settings.real("train.layerwise"),
           // An average of quantized weights would break their target's rules.
@@ -135,7 +158,9 @@ Training plan_training(Start start, Settings& settings, const Samples& samples,
           .batches = batches,
           .optimizer = OptimizerOptions::of(settings),
           .schedule = Schedule::of(settings, steps),
-          .fresh_statistics = start == Start::scratch};
+          .fresh_statistics = start == Start::scratch,
+          .clip = settings.has("train.clip") ? settings.real("train.clip") : 0,
+          .judging = judging_for(settings, batches.steps_per_epoch())};
 }
 
 }  // namespace bitflock

@@ -7,7 +7,10 @@
 namespace bitflock {
 
 /// Where training starts from, which decides its defaults. The values key its random numbers.
-enum class Start : std::uint8_t { scratch, pretrained, quantized, codebook };
+enum class Start : std::uint8_t { scratch, pretrained, quantized, codebook, codec };
+
+/// Whether training goes by the ratings of held-out images.
+bool needs_judge(const Settings& settings);
 
 /// Fills QAT's `train.lr` for few bits, which leave the weights much further to go.
 void fill_rate_for_bits(Settings& settings, int bits);

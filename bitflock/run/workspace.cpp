@@ -1,7 +1,9 @@
 #include "bitflock/run/workspace.h"
 
+#include "bitflock/codec/layout.h"
 #include "bitflock/data/maps/map_listing.h"
 #include "bitflock/run/box_classes.h"
+#include "bitflock/run/codec.h"
 #include "bitflock/run/dense.h"
 #include "bitflock/run/detector.h"
 #include "bitflock/run/zoo_models.h"
@@ -48,6 +50,12 @@ std::optional<ArraySamples> arrays_in(const Listing& listing, const Graph& model
   return ArraySamples(FileList(files), model);
 }
 
+// A codec's pretrained weights are all of it, and are read as a file.
+bool builds_model(const Job& job) {
+  return job.command == "train" && job.model.starts_with(kZooPrefix) &&
+         (!names_zoo_codec(job.model) || !job.settings.has("zoo.weights"));
+}
+
 std::string preprocessing_text(const Settings& settings) {
   return fmt::format("{} {}, mean {}, std {}", settings.spelled("data.size"),
                      settings.text("data.channels"), settings.spelled("data.mean"),
@@ -59,7 +67,7 @@ std::string preprocessing_text(const Settings& settings) {
 Workspace Workspace::open(Job job, bool trains, Inputs& inputs, Progress& progress,
                           const std::optional<ModelFile>& earlier) {
   Fleet& fleet = inputs.fleet();
-  const bool from_zoo = !earlier && job.command == "train" && job.model.starts_with(kZooPrefix);
+  const bool from_zoo = !earlier && builds_model(job);
   const Settings given = job.settings;
   const bool new_head = given.find("train.head") == Settings::Value("new") && !from_zoo;
   if (new_head && job.command != "train") {
@@ -70,6 +78,10 @@ Workspace Workspace::open(Job job, bool trains, Inputs& inputs, Progress& progre
   ModelFile file = earlier.value_or(ModelFile{});
   if (!earlier && !from_zoo) file = inputs.model("model", model_source(job));
   if (!earlier) require_trained(file.graph, job);
+  if (is_codec(file.graph))
+    return open_codec(std::move(job), std::move(file), trains, inputs, progress);
+  if (names_zoo_codec(job.model))
+    return open_codec(std::move(job), std::nullopt, trains, inputs, progress);
   // What the model turns out to be may still change which labels are read.
   Sought sought = sought_for(job, file.graph, from_zoo);
   Listing listing = list_job_data(job, sought, inputs);
@@ -124,6 +136,7 @@ void Workspace::require_images_to_score() const {
 
 Metrics Workspace::score(const Model& model, const std::optional<Model>& original, Fleet& fleet,
                          Progress& progress) const {
+  if (is_codec(model.graph)) return score_codec(model, data.scoring, false, fleet, progress);
   if (!data.scoring.labelled() && !original) {
     progress.note(
         "note: without labels there is no accuracy; train.teacher=FLOAT.onnx compares with a float "

@@ -19,6 +19,9 @@ std::unique_ptr<Task> detect_task(Head head, Names classes, Thresholds threshold
 /// Values for each pixel, from one head for each output.
 std::unique_ptr<Task> dense_task(std::vector<DenseHead> heads);
 
+/// Bits for each pixel, and so much of the distortion: by MS-SSIM, or else by the squared error.
+std::unique_ptr<Task> codec_task(double lambda, bool by_ssim);
+
 /// Any model, without labels: all that counts is staying close to the float model's outputs.
 std::unique_ptr<Task> distill_task();
 

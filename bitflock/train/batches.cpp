@@ -1,6 +1,7 @@
 #include "bitflock/train/batches.h"
 
 #include <map>
+#include "bitflock/graph/builder.h"
 
 namespace bitflock {
 
@@ -42,6 +43,11 @@ Slice TrainingBatches::load(std::int64_t step, std::int64_t slice) const {
   }
   Slice loaded = load_slice(samples, picks, how, augmentation);
   loaded.key = key.with(Purpose::compute).with(step).with(cut.begin(slice));
+  if (!feeds_keys) return loaded;
+  Ints keys;
+  for (const Pick& pick : picks)
+    keys.push_back(static_cast<std::int64_t>(pick.key.with(Purpose::compute).bits()));
+  loaded.inputs.push_back(int_tensor(keys));
   return loaded;
 }
 

@@ -28,6 +28,7 @@ struct TrainingBatches {
   std::int64_t slice_size;
   std::shared_ptr<const ClassBalance> balance;  // else an epoch takes each sample once
   std::int64_t mosaic_steps = INT64_MAX;        // after which images are shown singly
+  bool feeds_keys = false;  // a last input holds a key for each sample's random numbers
 
   [[nodiscard]] std::int64_t steps_per_epoch() const {
     return (samples.size() + batch_size - 1) / batch_size;

@@ -6,6 +6,7 @@
 
 #include <cmath>
 
+#include <ATen/ops/stack.h>
 #include "bitflock/train/flat_layout.h"
 
 namespace bitflock {
@@ -57,7 +58,7 @@ Learner::Learner(const Training& training, const Losses& task, Fleet& fleet)
     average_[name] = executor_.initializer(name).detach().clone();
 }
 
-double Learner::step(const Batch<Slice>& batch, std::int64_t number) {
+double Learner::step(const Batch<Slice>& batch, std::int64_t number, double rate_factor) {
   const bool settled = number >= training_.norm_steps;
   for (const Node& node : training_.student.graph.nodes) {
     if (node.op == kLiveBatchNorm && node.has_input(5))
@@ -80,8 +81,9 @@ double Learner::step(const Batch<Slice>& batch, std::int64_t number) {
   for (std::size_t i = 0; i < running.size() && !settled; ++i)
     running[i].lerp_(sums[parameters.leaves().size() + i], momentum);
   sums.resize(parameters.leaves().size());
-  optimizer_.step(executor_.backward(parameters, sums, fleet_.lanes()), number,
-                  training_.schedule.rate(number), fleet_.lanes());
+  const Tensors gradients = executor_.backward(parameters, sums, fleet_.lanes());
+  if (training_.clip > 0) clip(gradients);
+  optimizer_.step(gradients, number, training_.schedule.rate(number) * rate_factor, fleet_.lanes());
   fleet_.lanes().for_each(std::ssize(training_.trainable), [&](std::int64_t index) {
     if (const auto& constrain = training_.trainable[index].constrain) constrain(executor_);
   });
@@ -91,6 +93,16 @@ double Learner::step(const Batch<Slice>& batch, std::int64_t number) {
   for (const auto& [name, mean] : average_)
     mean.lerp_(executor_.initializer(name).detach(), 1 - decay);
   return loss;
+}
+
+void Learner::clip(const Tensors& gradients) {
+  Tensors lengths(gradients.size());
+  fleet_.lanes().for_each(std::ssize(gradients),
+                          [&](std::int64_t i) { lengths[i] = gradients[i].norm(); });
+  const double factor = training_.clip / at::stack(lengths).norm().item<double>();
+  if (factor >= 1) return;
+  fleet_.lanes().for_each(std::ssize(gradients),
+                          [&](std::int64_t i) { gradients[i].mul_(factor); });
 }
 
 std::vector<double> Learner::count_known(const Batch<Slice>& batch) {

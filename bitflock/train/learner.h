@@ -16,7 +16,7 @@ class Learner {
   Learner(const Training& training, const Losses& task, Fleet& fleet);
 
   /// Steps count from 0. Returns the batch's loss.
-  double step(const Batch<Slice>& batch, std::int64_t number);
+  double step(const Batch<Slice>& batch, std::int64_t number, double rate_factor = 1);
 
   /// A copy of what has trained so far, or of its average, running statistics included.
   [[nodiscard]] NamedTensors weights() const;
@@ -27,6 +27,7 @@ class Learner {
 
  private:
   [[nodiscard]] Tensors initializers(const Names& names) const;
+  void clip(const Tensors& gradients);
   /// How many pixels of the batch have a target, for each head.
   std::vector<double> count_known(const Batch<Slice>& batch);
   /// The sums over all slices of what `learn_from` gives.

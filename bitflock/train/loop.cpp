@@ -4,7 +4,9 @@
 
 #include <chrono>
 
+#include <cmath>
 #include "bitflock/base/activity.h"
+#include "bitflock/graph/builder.h"
 #include "bitflock/train/learner.h"
 #include "bitflock/train/tied_codebooks.h"
 
@@ -44,21 +46,24 @@ class Loop {
         step_);
     progress.begin("training", batches.images_before(steps), batches.images_before(step_));
     try {
-      // A run that was stopped while it was being judged is judged again, which changes nothing.
-      for (judge_if_due(); step_ < steps;) {
+      // A run that was stopped while it was being judged is judged now.
+      for (judge_if_due(); step_ < steps && !is_stale();) {
         if (fleet_.stop_signal() != 0) throw Stopped(fleet_.stop_signal());
         const StepRecord record = take_step(stream.next());
         journal_.log(record);
         progress.advance(batches.images_before(step_),
                          fmt::format("step {}/{}, loss {:.4g}", step_, steps, record.loss));
         judge_if_due();
-        if (step_ < steps && journal_.checkpoint_due(step_)) save();
+        if (step_ < steps && !is_stale() && journal_.checkpoint_due(step_)) save();
       }
     } catch (const Stopped&) {
       save();
       throw;
     }
     save();
+    if (step_ < steps)
+      progress.note(fmt::format(
+          "note: training ends after step {}, since the held-out images no longer improve", step_));
     return tied_.student_with(best_.empty() ? learner_.weights() : best_);
   }
 
@@ -68,28 +73,38 @@ class Loop {
     const TrainingBatches& batches = training_.batches;
     set_activity(fmt::format("training step {}", step_ + 1));
     const Clock::time_point began = Clock::now();
-    const double loss = learner_.step(batch, step_);
+    const double loss = learner_.step(batch, step_, rate_factor());
     const std::int64_t done = step_++;
     return {step_,
             training_.schedule.steps,
             static_cast<double>(batches.images_before(step_)) /
                 static_cast<double>(batches.samples.size()),
             loss,
-            training_.schedule.rate(done),
+            training_.schedule.rate(done) * rate_factor(),
             batches.slicing(done).images,
             std::chrono::duration<double>(Clock::now() - began).count()};
   }
 
+  [[nodiscard]] double rate_factor() const { return std::pow(0.1, cuts_); }
+  [[nodiscard]] bool is_stale() const { return stale_ >= training_.judging.stop_patience; }
+
   void judge_if_due() {
+    const Judging& judging = training_.judging;
     const auto judgements_by = [&](std::int64_t step) {
-      return step * kJudgements / training_.schedule.steps;
+      return judging.every > 0 ? step / judging.every
+                               : step * kJudgements / training_.schedule.steps;
     };
-    if (!training_.judge || step_ == 0 || judgements_by(step_) == judgements_by(step_ - 1)) return;
+    if (!training_.judge || step_ == judged_step_ ||
+        judgements_by(step_) == judgements_by(step_ - 1))
+      return;
     learner_.check();
     NamedTensors candidate = learner_.weights();
     const double rating = training_.judge(tied_.student_with(candidate));
-    if (!best_.empty() && !(rating >= best_rating_)) return;
-    best_ = std::move(candidate);
+    const bool is_first = std::exchange(judged_step_, step_) == 0 && best_.empty();
+    stale_ = is_first || rating > best_rating_ ? 0 : stale_ + 1;
+    if (stale_ > 0 && stale_ % judging.cut_patience == 0) ++cuts_;
+    if (!is_first && !(rating >= best_rating_)) return;
+    if (judging.keeps_best) best_ = std::move(candidate);
     best_rating_ = rating;
   }
 
@@ -102,6 +117,7 @@ class Loop {
         {"best", serialize_tensors(best_)},
         {"position",
          serialize_tensors({{"step", at::scalar_tensor(step_, at::kLong)},
+                            {"judging", int_tensor({judged_step_, stale_, cuts_})},
                             {"best rating", at::scalar_tensor(best_rating_, at::kDouble)}})}};
     for (const auto& [group, tensors] : learner_.state()) state[group] = serialize_tensors(tensors);
     bool replaced = false;
@@ -118,6 +134,11 @@ class Loop {
     const NamedTensors position = parse_tensors(state.at("position"));
     saved_step_ = step_ = position.at("step").item<std::int64_t>();
     best_rating_ = position.at("best rating").item<double>();
+    if (!position.contains("judging")) return;
+    const Ints judging = to_ints(position.at("judging"));
+    judged_step_ = judging.at(0);
+    stale_ = judging.at(1);
+    cuts_ = judging.at(2);
   }
 
   const TiedCodebooks tied_;
@@ -129,6 +150,9 @@ class Loop {
   std::int64_t saved_step_ = 0;
   NamedTensors best_;
   double best_rating_ = 0;
+  std::int64_t judged_step_ = 0;
+  std::int64_t stale_ = 0;  // ratings since the best
+  std::int64_t cuts_ = 0;
 };
 
 }  // namespace

@@ -22,6 +22,14 @@ struct StepRecord {
   double seconds;  // by this worker's clock, so it must not decide anything
 };
 
+/// What the ratings of a judge decide. Patience counts ratings without a new best.
+struct Judging {
+  std::int64_t every = 0;  // steps; else eight times in all
+  bool keeps_best = false;
+  std::int64_t cut_patience = INT64_MAX;   // after which the rate falls to a tenth
+  std::int64_t stop_patience = INT64_MAX;  // after which training ends
+};
+
 /// Everything that decides the result of training. Float training and QAT differ only in this.
 struct Training {
   Model student;
@@ -37,8 +45,10 @@ struct Training {
   Schedule schedule;
   bool fresh_statistics = false;        // batch normalization has seen no image yet
   std::int64_t norm_steps = INT64_MAX;  // after which one with a switch keeps its statistics
-  /// If set, it rates the graph at fixed steps, and the best one is kept. Higher is better.
+  double clip = 0;                      // the longest gradient, unless it is 0
+  /// If set, it rates the graph at fixed steps. Higher is better.
   std::function<double(const Graph&)> judge;
+  Judging judging;
 };
 
 /// Training has left the finite numbers, and would do so again from any checkpoint.

@@ -65,7 +65,7 @@ fs::path fetch_weights(const std::string& source) {
       throw InputError("cannot download {} ({}); fetch {} yourself, and give that file instead",
                        source, problem, address);
     }
-    Pretrained::parse(read_file(partial, "weights"), source);  // a proxy's page must not be kept
+    parse_weights(read_file(partial, "weights"), source);  // a proxy's page must not be kept
   } catch (const InputError&) {
     fs::remove(partial, ignored);
     throw;

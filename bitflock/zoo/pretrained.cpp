@@ -61,13 +61,15 @@ NamedTensors below(const NamedTensors& tensors, const std::string& prefix, bool 
 
 }  // namespace
 
-Pretrained Pretrained::parse(std::string_view bytes, const std::string& source) {
-  NamedTensors all;
+NamedTensors parse_weights(std::string_view bytes, const std::string& source) {
   try {
-    all = parse_tensor_file(bytes);
+    return parse_tensor_file(bytes);
   } catch (const InputError& error) {
     throw InputError("cannot read weights '{}': {}", source, error.what());
   }
+}
+
+Pretrained Pretrained::among(const NamedTensors& all, const std::string& source) {
   // Checkpoints put such words as "state_dict.module." in front.
   for (const Signature& signature : kSignatures) {
     for (const auto& [key, tensor] : all) {
@@ -81,7 +83,7 @@ Pretrained Pretrained::parse(std::string_view bytes, const std::string& source) 
   }
   throw InputError(
       "weights '{}' are not those of a ResNet-18, ResNet-50 or MobileNetV2 from torchvision or "
-      "timm; export any other model to ONNX",
+      "timm, nor of a codec from CompressAI; export any other model to ONNX",
       source);
 }
 
@@ -102,7 +104,8 @@ Names Pretrained::missing_from(const Graph& graph) const {
 bool names_weights(const std::string& path) {
   const std::string extension = lower_case(fs::path(path).extension().string());
   return path.starts_with(kHubPrefix) ||
-         std::ranges::count(Names{".safetensors", ".pth", ".pt", ".bin", ".ckpt"}, extension) > 0;
+         std::ranges::count(Names{".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar"},
+                            extension) > 0;
 }
 
 }  // namespace bitflock

@@ -30,7 +30,7 @@ struct ZooRequest {
 };
 
 struct Architecture {
-  Graph (*build)(const ZooRequest&);
+  Graph (*build)(const ZooRequest&);  // null for those of zoo/codecs.h
   std::string_view task;
   bool is_encoder = false;  // such a one is made for ImageNet's images
 

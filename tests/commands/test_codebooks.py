@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+import maps
 from running import Running, file_fault
 from support import (
     PLAIN,
@@ -226,14 +227,22 @@ def test_a_recipe_compares_every_stage_with_the_float_original(varied, data, ima
     assert "Gather" in operators_in(tmp_path / "run/model.onnx")
 
 
-@pytest.mark.parametrize(
-    ("names", "metric"), [(("detector", "box_data"), "ap50"), (("segmenter", "map_data"), "miou")]
-)
-def test_detectors_and_segmenters_keep_their_accuracy(names, metric, request, tmp_path):
-    model, data = map(request.getfixturevalue, names)
-    summary = run_stage("codebook", model, data, tmp_path, "train.steps=100")
-    assert summary["metrics"][metric] > summary["baseline"][metric] - 8
-    assert summary["size_bytes"] < summary["baseline_size_bytes"] / 1.5
+def test_a_detector_keeps_most_of_its_accuracy(detector, box_data, tmp_path):
+    summary = run_stage("codebook", detector, box_data, tmp_path, "train.steps=100")
+    assert summary["metrics"]["ap50"] > 80
+    assert summary["size_bytes"] < summary["baseline_size_bytes"] / 5
+
+
+def test_a_segmenter_keeps_its_accuracy(map_data, tmp_path):
+    net = Net(("N", 3, maps.HEIGHT, maps.WIDTH))
+    x = net.node("Relu", net.conv(net.node("Relu", net.conv("x", 3, 32, "stem")), 32, 32, "body"))
+    fresh = net.save(tmp_path / "fresh.onnx", net.conv(x, 32, 4, "head", 1))
+    (tmp_path / "recipe.yaml").write_text("stages: [train: {train.lr: 0.01}, codebook]")
+    arguments = ["--model", fresh, *PLAIN, "train.steps=60"]
+    summary = run_stage("run", tmp_path / "recipe.yaml", map_data, tmp_path / "run", *arguments)
+    before, after = summary["stages"]
+    assert after["metrics"]["miou"] > before["metrics"]["miou"] - 5 > 50
+    assert after["size_bytes"] < before["size_bytes"] / 3
 
 
 def test_a_signal_while_it_clusters_loses_no_finished_layer(varied, data, tmp_path):

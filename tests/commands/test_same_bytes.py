@@ -106,6 +106,29 @@ CASES = {
         "train.keep=best",
     ],
     "codebook-recipe": ["run", *STEPS, "codebook.layers=[block=d18k8]", "codebook.images=9"],
+    "codec-zoo-plateau": [
+        "train",
+        *STEPS,
+        "codec.widths=[6,8]",
+        "data.size=64",
+        "data.augment=[crop,flip,color]",
+        "train.schedule=plateau",
+        "train.judge_steps=1",
+        "train.patience=1",
+        "train.stop_patience=3",
+        "train.lr=0.1",
+        "eval.images=4",
+    ],
+    "codec-zoo-ssim": [
+        "train",
+        "train.steps=3",
+        "train.batch=3",
+        "train.precision=float32",
+        "codec.widths=[4,4]",
+        "codec.metric=ms-ssim",
+        "data.size=192",
+        "eval.images=4",
+    ],
     "recipe": ["run", *STEPS],
     "detect": ["train", *STEPS, "train.steps=20", "train.batch=8"],
     "detect-tiles-balanced": [
@@ -186,7 +209,8 @@ def command_of(case, model, data, out):
         data = out.parent / "arrays.npz"
         if not data.exists():
             np.savez(data, x=load_images(files), labels=np.arange(len(files)) % 3)
-    built_in = "zoo:deeplabv3lite" if "dense" in case else "zoo:resnet20"
+    by_task = {"dense": "zoo:deeplabv3lite", "codec": "zoo:mbt2018"}
+    built_in = by_task.get(case.split("-")[0], "zoo:resnet20")
     source = [built_in if "zoo" in case else model]
     if command == "run":
         recipe = out.with_suffix(".yaml")

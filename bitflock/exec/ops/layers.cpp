@@ -8,6 +8,7 @@
 #include <ATen/ops/max_pool2d.h>
 #include <ATen/ops/ones.h>
 
+#include <algorithm>
 #include "bitflock/exec/operators.h"
 #include "bitflock/exec/quantizer.h"
 #include "bitflock/exec/window.h"
@@ -31,16 +32,24 @@ Tensors conv_transpose(Call call) {
     return call.node.attribute<Ints>(key, Ints(size, fallback));
   };
   const Ints strides = list("strides", axes, 1);
-  const at::Tensor whole =
-      at::convolution(call[0], call[1], {}, strides, Ints(axes, 0), list("dilations", axes, 1),
-                      true, Ints(axes, 0), call.node.integer("group", 1));
   const auto automatic = call.node.attribute<std::string>("auto_pad", "NOTSET");
   const Ints wanted = list("output_shape", 0, 0);
+  const auto convolve = [&](const at::Tensor& bias, const Ints& padding, const Ints& extra) {
+    return at::convolution(call[0], call[1], bias, strides, padding, list("dilations", axes, 1),
+                           true, extra, call.node.integer("group", 1));
+  };
+  // LibTorch crops by itself where both ends are alike, which saves two passes.
+  const Ints pads = list("pads", 2 * axes, 0);
+  const Ints ahead = at::IntArrayRef(pads).slice(0, axes).vec();
+  if (wanted.empty() && automatic == "NOTSET" && at::IntArrayRef(pads).slice(axes) == ahead &&
+      std::ranges::equal(list("output_padding", axes, 0), strides, std::less()))
+    return {convolve(call[2], ahead, list("output_padding", axes, 0))};
+  const at::Tensor whole = convolve({}, Ints(axes, 0), Ints(axes, 0));
   Ints last_axis_first;
   for (std::size_t axis = axes; axis-- > 0;) {
     const std::int64_t extra = list("output_padding", axes, 0).at(axis);
-    std::int64_t before = list("pads", 2 * axes, 0).at(axis);
-    std::int64_t after = list("pads", 2 * axes, 0).at(axes + axis);
+    std::int64_t before = pads.at(axis);
+    std::int64_t after = pads.at(axes + axis);
     if (!wanted.empty() || automatic.starts_with("SAME")) {
       const std::int64_t size = wanted.empty() ? call[0].sizes()[axis + 2] * strides.at(axis)
                                                : wanted.at(wanted.size() - axes + axis);
