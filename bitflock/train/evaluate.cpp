@@ -52,22 +52,19 @@ struct Account {
   }
 };
 
-}  // namespace
+Forward forward_of(const Model& model, Lanes& lanes) {
+  const auto fixed =
+      std::make_shared<FixedModel>(Model{fold_batch_norm(model.graph), model.runtime}, lanes);
+  return [fixed](const Tensors& inputs) { return (*fixed)(inputs); };
+}
 
-Scores evaluate(const std::vector<Model>& models, const std::optional<Model>& reference,
-                const Task& task, const PlainSlices& slices, Fleet& fleet, Progress& progress) {
-  const auto ready = [&](const Model& model) {
-    return FixedModel({fold_batch_norm(model.graph), model.runtime}, fleet.lanes());
-  };
-  std::vector<FixedModel> scored;
-  for (const Model& model : models) scored.push_back(ready(model));
-  const std::optional<FixedModel> original =
-      reference ? std::optional(ready(*reference)) : std::nullopt;
-
+Scores score(const std::vector<Forward>& models, const std::optional<Model>& reference,
+             const Task& task, const PlainSlices& slices, Fleet& fleet, Progress& progress) {
+  const Forward original = reference ? forward_of(*reference, fleet.lanes()) : nullptr;
   const auto tally_slice = [&](const Slice& slice) {
     Tally tally;
-    const Tensors exact = original ? (*original)(slice.inputs) : Tensors{};
-    for (const FixedModel& model : scored)
+    const Tensors exact = original ? original(slice.inputs) : Tensors{};
+    for (const Forward& model : models)
       Account::append(tally, task, model(slice.inputs), exact, slice);
     if (original) Account::append(tally, task, exact, {}, slice);
     return tally;
@@ -82,9 +79,24 @@ Scores evaluate(const std::vector<Model>& models, const std::optional<Model>& re
 
   Scores scores;
   for (std::size_t i = 0; i < models.size(); ++i)
-    scores.models.push_back(accounts[i].metrics(task, original.has_value()));
+    scores.models.push_back(accounts[i].metrics(task, reference.has_value()));
   if (original) scores.reference = accounts.back().metrics(task, false);
   return scores;
+}
+
+}  // namespace
+
+Scores evaluate(const std::vector<Model>& models, const std::optional<Model>& reference,
+                const Task& task, const PlainSlices& slices, Fleet& fleet, Progress& progress) {
+  std::vector<Forward> forwards;
+  for (const Model& model : models) forwards.push_back(forward_of(model, fleet.lanes()));
+  return score(forwards, reference, task, slices, fleet, progress);
+}
+
+Metrics evaluate_forward(const Forward& forward, const std::optional<Model>& reference,
+                         const Task& task, const PlainSlices& slices, Fleet& fleet,
+                         Progress& progress) {
+  return score({forward}, reference, task, slices, fleet, progress).models.front();
 }
 
 }  // namespace bitflock

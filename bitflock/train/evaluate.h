@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -17,5 +18,13 @@ struct Scores {
 /// and the others are compared with it.
 Scores evaluate(const std::vector<Model>& models, const std::optional<Model>& reference,
                 const Task& task, const PlainSlices& slices, Fleet& fleet, Progress& progress);
+
+/// From a slice's inputs to a network's outputs.
+using Forward = std::function<Tensors(const Tensors& inputs)>;
+
+/// The same for one model that something other than our executor runs.
+Metrics evaluate_forward(const Forward& forward, const std::optional<Model>& reference,
+                         const Task& task, const PlainSlices& slices, Fleet& fleet,
+                         Progress& progress);
 
 }  // namespace bitflock
