@@ -68,6 +68,7 @@ add_executable(bitflock ${cli_sources})
 target_link_libraries(bitflock PRIVATE bitflock_library CLI11::CLI11)
 
 include(cmake/Cuda.cmake)
+include(cmake/Install.cmake)
 
 if(BITFLOCK_TESTS)
   find_package(GTest REQUIRED)

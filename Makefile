@@ -2,6 +2,8 @@
 # make demo   trains and quantizes a small model on Fashion-MNIST
 # make test   runs all tests
 # make lint   checks format, clang-tidy, ruff and mypy; `make format` rewrites the format
+# make wheel  packs the built program and the Python package into dist/
+# make fuzz   fuzzes the parsers under sanitizers
 # make gpu-check  packs a folder that checks the CUDA path on a machine with a GPU
 # make bench  measures speed and memory; `make bench-faults` disturbs runs and times their ends
 #
@@ -15,9 +17,9 @@ JOBS ?= $(shell nproc)
 VENV := .venv/bin
 BENCHMARKS ?= training_speed.py chart.py "training_speed.py --avx2" training_memory.py \
   calibration_speed.py calibration_memory.py scaling.py data_scale.py detection_speed.py \
-  codebook_speed.py codec_speed.py
+  codebook_speed.py codec_speed.py limits.py
 
-.PHONY: all configure demo test lint format bench bench-faults gpu-check clean
+.PHONY: all configure demo test lint format wheel fuzz bench bench-faults gpu-check clean
 .NOTPARALLEL:
 
 all: configure
@@ -47,6 +49,14 @@ format: configure
 	$(VENV)/clang-format -i $(CXX_FILES)
 	$(VENV)/ruff format
 
+wheel: all
+	$(VENV)/python -m pip wheel . --quiet --no-deps --no-build-isolation --wheel-dir dist \
+	  --config-settings cmake.define.BITFLOCK_BUILT="$(CURDIR)/build"
+	@ls dist/*.whl
+
+fuzz: all
+	$(VENV)/python tools/fuzz.py
+
 bench: export CUDA_VISIBLE_DEVICES =
 bench: all
 	@tools/install-packages.sh linux-perf
@@ -63,6 +73,6 @@ gpu-check: all
 	$(VENV)/python bench/pack_gpu_check.py
 
 clean:
-	rm -rf build
+	rm -rf build dist
 
-CXX_FILES = $$(find bitflock tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')
+CXX_FILES = $$(find bitflock cpp examples fuzz tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')

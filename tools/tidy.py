@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -33,10 +34,10 @@ def with_own_headers(source: Path) -> list[Path]:
 
 def check(source: Path, flags: list[str]) -> bool:
     rules = [ROOT / ".clang-tidy", *ROOT.glob("*/.clang-tidy"), *ROOT.glob("*/*/.clang-tidy")]
-    digest = hashlib.sha256(str(source.relative_to(ROOT)).encode())
+    digest = hashlib.sha256(f"{version('clang-tidy')} {source.relative_to(ROOT)}".encode())
     for file in [
         *sorted(rules),
-        *sorted(ROOT.glob("tools/requirements*")),
+        ROOT / "tools/requirements-torch.txt",
         *with_own_headers(source),
     ]:
         digest.update(file.read_bytes())
@@ -59,7 +60,7 @@ def main() -> int:
     flags = {Path(entry["file"]).resolve(): clang_flags(entry["command"]) for entry in entries}
     sources = [Path(name).resolve() for name in sys.argv[1:]] or [
         source
-        for folder in ("bitflock", "tests")
+        for folder in ("bitflock", "cpp", "tests")
         for source in sorted((ROOT / folder).rglob("*.cpp"))
         if source in flags  # the CUDA module is not, without a toolkit
     ]

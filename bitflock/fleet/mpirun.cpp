@@ -50,10 +50,20 @@ void remove_abandoned_sessions(const fs::path& parent) {
   }
 }
 
-// A packed program brings its own.
+// A packed program brings its own. The PATH comes last, since its first may be another MPI's.
 std::string mpirun_path() {
-  const fs::path beside = fs::read_symlink("/proc/self/exe").replace_filename("mpirun");
-  return fs::exists(beside) ? beside.string() : BITFLOCK_MPIRUN;
+  std::vector<fs::path> places = {fs::read_symlink("/proc/self/exe").replace_filename("mpirun"),
+                                  BITFLOCK_MPIRUN};
+  const char* folders = std::getenv("PATH");
+  for (const std::string& folder : split(folders != nullptr ? folders : "", ":")) {
+    if (folder.starts_with('/')) places.push_back(fs::path(folder) / "mpirun");
+  }
+  for (const fs::path& place : places) {
+    if (::access(place.c_str(), X_OK) == 0) return place;
+  }
+  throw RunError(
+      "several workers need mpirun, which is not on the PATH; install Open MPI (on Debian: apt "
+      "install openmpi-bin)");
 }
 
 // Other hosts inherit no variables.
@@ -62,7 +72,7 @@ std::vector<std::string> variables_to_pass_on() {
   for (char** entry = ::environ; *entry != nullptr; ++entry) {
     const std::string name(*entry, std::strcspn(*entry, "="));
     if (std::ranges::count(kKernelVariables, name) > 0 || name.starts_with("NCCL_") ||
-        name == "CUDA_VISIBLE_DEVICES" || name == kCudaModuleVariable)
+        name == "CUDA_VISIBLE_DEVICES" || name == kCudaModuleVariable || name == "LD_LIBRARY_PATH")
       names.push_back(name);
   }
   return names;
@@ -79,8 +89,6 @@ std::string word_after(std::string_view line, std::string_view phrase) {
 }  // namespace
 
 std::string check_engine() {
-  if (::access(mpirun_path().c_str(), X_OK) != 0)
-    throw RunError("cannot run {}: {}; install Open MPI", mpirun_path(), last_error());
   std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
   int length = 0;
   MPI_Get_library_version(text.data(), &length);

@@ -1,0 +1,28 @@
+"""Trains and compresses vision models, with the same result on any number of workers.
+
+Each function runs the `bitflock` command of its name, and passes its progress on to `sys.stderr`.
+"""
+
+from bitflock._error import Error
+from bitflock._runs import calibrate, codebook, qat, resume, run, train
+from bitflock._summary import Summary
+from bitflock._uses import decode, encode, eval, inspect, predict, report
+from bitflock._verify import verify
+
+__all__ = [
+    "Error",
+    "Summary",
+    "calibrate",
+    "codebook",
+    "decode",
+    "encode",
+    "eval",
+    "inspect",
+    "predict",
+    "qat",
+    "report",
+    "resume",
+    "run",
+    "train",
+    "verify",
+]
