@@ -77,6 +77,9 @@ if(BITFLOCK_TESTS)
   add_library(file_faults MODULE EXCLUDE_FROM_ALL tests/shim/file_faults.cpp)
   add_executable(unit_tests EXCLUDE_FROM_ALL ${test_sources})
   target_link_libraries(unit_tests PRIVATE bitflock_library GTest::gmock GTest::gtest_main)
+  # As a file, so that its include folder does not part these flags from those of gpu_tests.
+  target_link_libraries(unit_tests PRIVATE "$<TARGET_FILE:bitflock_interface>")
+  add_dependencies(unit_tests bitflock_interface)
   target_precompile_headers(unit_tests PRIVATE <ATen/ATen.h> <gmock/gmock.h> <gtest/gtest.h>)
 
   # A program of their own, since a GPU must be opened before any other use of LibTorch.

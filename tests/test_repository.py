@@ -42,6 +42,11 @@ def test_libraries_stay_in_their_folders(headers, allowed):
     ] == []
 
 
+def test_the_public_header_needs_only_the_standard_library():
+    (header,) = (ROOT / "cpp/include").rglob("*.h")
+    assert re.findall(r"^#include (?!<\w+>).*", header.read_text(), re.MULTILINE) == []
+
+
 def test_the_settings_page_is_current():
     assert (ROOT / "docs/settings.md").read_text() == bitflock("settings", "--markdown").stdout
 

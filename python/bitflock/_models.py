@@ -30,11 +30,12 @@ def named(model: Model, options: Mapping[str, Any], run: Path | None = None) -> 
     with tempfile.TemporaryDirectory() if run is None else contextlib.nullcontext(run) as folder:
         # By content, so that it cannot replace the input of a run that is there already.
         file = Path(folder, f"input-{hashlib.sha256(content).hexdigest()[:12]}.onnx")
+        was_there, earlier_run = file.exists(), run_mark(file.parent)
         try:
             write_whole(file, content)
             yield str(file)
         finally:
-            if file.exists() and not is_input_of_run(file):
+            if not was_there and run_mark(file.parent) == earlier_run and file.exists():
                 file.unlink()
 
 
@@ -48,6 +49,7 @@ def write_whole(file: Path, content: bytes) -> None:
         raise Error(f"cannot write '{file}': {error.strerror}", FAILED) from error
 
 
-def is_input_of_run(file: Path) -> bool:
-    recipe = file.with_name("recipe.yaml")
-    return recipe.exists() and file.name.encode() in recipe.read_bytes()
+def run_mark(folder: Path) -> int | None:
+    """Changes when a run begins in the folder."""
+    recipe = folder / "recipe.yaml"
+    return recipe.stat().st_mtime_ns if recipe.exists() else None

@@ -39,7 +39,8 @@ def open_session(file: Path, wanted: list[str]) -> Any:
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
-def serve(file: Path, requests: BinaryIO, replies: BinaryIO) -> None:
+def serve(file: Path, requests: BinaryIO, replies: BinaryIO) -> bool:
+    """Until the program ends. Returns whether it asked for anything."""
     session = None
     while header := receive(requests):
         names = json.loads(header)
@@ -47,3 +48,4 @@ def serve(file: Path, requests: BinaryIO, replies: BinaryIO) -> None:
         session = session or open_session(file, names["outputs"])
         for output in session.run(names["outputs"], feeds):
             send(replies, output)
+    return session is not None

@@ -24,16 +24,20 @@ def verify(
 
     `data` says where the images are now, and `settings` replace those of the run's last stage.
     """
+    from yaml import YAMLError
+
     from bitflock._recipe import read_scoring
 
     folder = Path(run).absolute()
-    for name in ("summary.json", "recipe.yaml", "model.onnx"):
-        if not (folder / name).is_file():
-            raise Error(f"'{folder}' has no {name}; verify takes a finished run", BAD_INPUT)
-    summary = read_summary(folder)
-    if summary["status"] != "done":
-        raise Error(f"the run in '{folder}' is {summary['status']}; resume it first", BAD_INPUT)
-    scoring = read_scoring(folder)
+    try:
+        summary = read_summary(folder)
+        if summary["status"] != "done":
+            raise Error(f"the run in '{folder}' is {summary['status']}, not done", BAD_INPUT)
+        scoring = read_scoring(folder)
+    except OSError as error:
+        raise Error(f"cannot read '{error.filename}': {error.strerror}", BAD_INPUT) from error
+    except (LookupError, TypeError, ValueError, YAMLError) as error:
+        raise Error(f"'{folder}' has a damaged summary.json or recipe.yaml", BAD_INPUT) from error
     used = {**scoring.settings, "train.teacher": scoring.original, **(settings or {})}
     teacher = used["train.teacher"]
     if teacher == scoring.original and scoring.original and is_gone(scoring.original):
@@ -59,16 +63,16 @@ def execute_with_onnxruntime(words: list[str], model: Path) -> str:
     their_replies, replies = os.pipe()
     theirs = (their_requests, their_replies)
 
-    def answer() -> None:
+    def answer() -> bool:
         # Closing them is what ends the program if ONNX Runtime fails.
         with open(requests, "rb") as reading, open(replies, "wb") as writing:
-            serve(model, reading, writing)
+            return serve(model, reading, writing)
 
     with ThreadPoolExecutor(1) as thread:
         answering = thread.submit(answer)
         try:
             try:
-                return execute(words, {VARIABLE: f"{their_requests} {their_replies}"}, theirs)
+                output = execute(words, {VARIABLE: f"{their_requests} {their_replies}"}, theirs)
             finally:
                 for end in theirs:
                     os.close(end)
@@ -77,3 +81,6 @@ def execute_with_onnxruntime(words: list[str], model: Path) -> str:
             if cause is None or error.exit_status != FAILED or isinstance(cause, BrokenPipeError):
                 raise
             raise Error(f"ONNX Runtime cannot run '{model}': {cause}", FAILED) from cause
+    if not answering.result():
+        raise Error("the program did not use ONNX Runtime; build or install it again", FAILED)
+    return output
