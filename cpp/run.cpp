@@ -68,8 +68,7 @@ std::map<std::string, double> metrics_in(const std::string& text, bool is_whole)
 }  // namespace
 }  // namespace bitflock::api
 
-namespace bitflock {
-inline namespace v1 {
+namespace bitflock::inline v1 {
 
 const char* version() noexcept { return BITFLOCK_VERSION; }
 
@@ -85,5 +84,4 @@ Result run(const Job& job) {
   return result;
 }
 
-}  // namespace v1
-}  // namespace bitflock
+}  // namespace bitflock::inline v1

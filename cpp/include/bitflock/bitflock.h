@@ -16,7 +16,7 @@
 #define BITFLOCK_PROGRAM "bitflock"
 #endif
 
-namespace bitflock {
+namespace bitflock {  // NOLINT(modernize-concat-nested-namespaces): that would need C++20
 inline namespace v1 {
 
 /// Such as "0.1.0".
