@@ -37,7 +37,7 @@ Codebook cluster_layer(const Graph& graph, const PlannedLayer& layer, const at::
   const std::int64_t groups = covariance.defined() ? covariance.size(0) / places : 1;
   at::Tensor weights = at::ones({layer.filters});
   if (covariance.defined() && lengths.defined())
-    weights = (lengths / lengths.max()).square().clamp_min(1e-6);
+    weights = (lengths / lengths.max().clamp_min(1e-30)).square().clamp_min(1e-6);
   const Blocks blocks{
       filters.view({groups, -1, places, length}).transpose(1, 2).flatten(0, 1).contiguous(),
       covariance.defined() ? damped(covariance) : at::eye(length).expand({places, length, length}),

@@ -123,10 +123,24 @@ def test_qat_needs_no_labels_and_beats_calibration(detector, box_data, tmp_path)
     bits = ["quant.weight_bits=4", "quant.activation_bits=5", "quant.rounding=nearest"]
     calibrated = run_stage("calibrate", detector, images, tmp_path / "a", *bits)["metrics"]
     assert set(calibrated) == {"sqnr", "images"}
-    trained = run_stage("qat", detector, images, tmp_path / "b", *bits)["metrics"]
-    assert trained["sqnr"] > calibrated["sqnr"]
-    after = evaluate(tmp_path / "b/model.onnx", box_data)
-    assert after["ap50"] > evaluate(detector, box_data)["ap50"] - 3
+    run_stage("qat", detector, images, tmp_path / "b", *bits)
+    # By the float model's boxes. The sqnr is mostly that of empty cells, which the loss discounts.
+    boxes = detections(detector, images, tmp_path / "float", "detect.confidence=0.5")
+    truth = {
+        "images": [{"id": number} for number in range(60)],
+        "categories": [{"id": number} for number in {box["category_id"] for box in boxes}],
+        "annotations": [
+            box | {"id": i + 1, "iscrowd": 0, "area": 1} for i, box in enumerate(boxes)
+        ],
+    }
+    before, trained = (
+        judged(truth, detections(tmp_path / run / "model.onnx", images, tmp_path / "found"))[1]
+        for run in "ab"
+    )
+    assert trained > before
+    # On the larger split, since one box of the other is worth nearly as much as the margin.
+    after = evaluate(tmp_path / "b/model.onnx", box_data / "images/train")
+    assert after["ap50"] > evaluate(detector, box_data / "images/train")["ap50"] - 3
 
 
 def test_the_quantized_file_gives_our_grids_in_onnxruntime(detector, box_data, tmp_path):

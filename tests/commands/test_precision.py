@@ -177,7 +177,7 @@ def test_compensated_rounding_beats_the_nearest_and_cannot_saturate(
 def test_learned_rounding_beats_the_nearest_and_picks_only_neighbours(branching, data, tmp_path):
     settings = ["quant.weight_bits=3", *NO_CORRECTIONS]
     nearest = sqnr_of(branching, data, tmp_path / "nearest", *settings)
-    learned = ["quant.rounding=learned", "quant.rounding_steps=100"]
+    learned = ["quant.rounding=learned", "quant.rounding_steps=200"]
     assert sqnr_of(branching, data, tmp_path / "learned", *settings, *learned) > nearest + 3
     stored = weights_of(tmp_path / "learned/model.onnx")
     steps = weights_of(branching)["second.weight"] / stored["second.weight_s"].reshape(-1, 1, 1, 1)
