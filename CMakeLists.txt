@@ -34,6 +34,7 @@ find_library(HIGHWAY_LIBRARY hwy REQUIRED)
 find_library(WEBP_LIBRARY webp REQUIRED)
 find_library(ZIP_LIBRARY zip REQUIRED)
 find_library(XXHASH_LIBRARY xxhash REQUIRED)
+find_library(UTF8PROC_LIBRARY utf8proc REQUIRED)
 find_library(ONNX_PROTO_LIBRARY onnx_proto REQUIRED)
 
 # The folders that need no LibTorch.
@@ -44,7 +45,8 @@ endif()
 add_library(bitflock_core STATIC ${avx512_sources} ${core_sources})
 target_include_directories(bitflock_core PUBLIC "${PROJECT_SOURCE_DIR}")
 target_compile_definitions(bitflock_core PUBLIC BITFLOCK_VERSION="${PROJECT_VERSION}")
-target_link_libraries(bitflock_core PUBLIC fmt::fmt "${HIGHWAY_LIBRARY}" "${XXHASH_LIBRARY}")
+target_link_libraries(bitflock_core PUBLIC fmt::fmt "${HIGHWAY_LIBRARY}" "${XXHASH_LIBRARY}"
+                                           "${UTF8PROC_LIBRARY}")
 file(GLOB kernel_sources bitflock/kernels/*.cpp)
 set_source_files_properties(${kernel_sources} ${avx512_sources} PROPERTIES COMPILE_OPTIONS -O3)
 

@@ -56,7 +56,7 @@ def results_in(out):
     summary = summary_of(out)
     for figures in (summary, *summary.get("stages", [])):
         del figures["images_per_second"]
-    files = ("model.onnx", "metrics.jsonl", "recipe.yaml")
+    files = ("model.onnx", "metrics.jsonl", "recipe.yaml", "findings.json")
     return {"summary": summary} | {name: (out / name).read_bytes() for name in files}
 
 

@@ -50,6 +50,9 @@ std::span<const SettingSpec> setting_specs() {
      .help = "The degrees by which affine shears, at most.", .min = 0, .max = 30},
     {.key = "data.val", .type = text, .derived = "none",
      .help = "Another folder to score on."},
+    {.key = "data.on_error", .type = text, .fallback = "fail",
+     .help = "What a damaged image does. With skip, all images are tried first, and those that cannot be read are listed and left out.",
+     .choices = {"fail", "skip"}},
     {.key = "data.cache", .type = integer, .fallback = "512",
      .help = "MiB of decoded images that each worker keeps, if training takes over one epoch.",
      .min = 0, .max = 100000000, .changes_result = false},
@@ -251,6 +254,10 @@ std::span<const SettingSpec> setting_specs() {
      .choices = {"val", "test", "train", "holdout"}},
     {.key = "eval.images", .type = integer, .derived = "all",
      .help = "How many of them are scored; 0 skips scoring.", .min = 0},
+
+    {.key = "report.images", .type = integer, .fallback = "8",
+     .help = "How many of the scored images give the report its samples, ranges and errors by layer; 0 leaves those out.",
+     .min = 0, .max = 256, .changes_result = false},
 
     {.key = "checkpoint.steps", .type = integer,
      .derived = "by time: each minute, or rarer if that would cost over 2%",

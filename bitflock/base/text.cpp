@@ -2,9 +2,11 @@
 
 #include <iconv.h>
 
+#include <utf8proc.h>
 #include <algorithm>
 #include <bit>
 #include <cctype>
+#include <memory>
 
 namespace bitflock {
 namespace {
@@ -105,6 +107,30 @@ std::string decode_text(std::string_view bytes) {
   iconv(converter, &from, &unread, &to, &room);
   iconv_close(converter);
   return unread == 0 ? text.substr(0, text.size() - room) : as_utf8(bytes);
+}
+
+std::string composed(std::string_view name) {
+  if (std::ranges::all_of(name, [](unsigned char byte) { return byte < 0x80; }))
+    return std::string(name);
+  std::string text = as_utf8(name);
+  const std::unique_ptr<utf8proc_uint8_t, decltype(&std::free)> joined(
+      utf8proc_NFC(reinterpret_cast<const utf8proc_uint8_t*>(text.c_str())), std::free);
+  if (joined) text = reinterpret_cast<const char*>(joined.get());
+  return text;
+}
+
+std::string indented_by_spaces(std::string_view text, std::size_t tab_width) {
+  std::string spaced;
+  std::size_t column = 0;
+  bool indenting = true;
+  for (const char letter : text) {
+    const bool expands = indenting && letter == '\t';
+    const std::size_t width = expands ? tab_width - column % tab_width : 1;
+    spaced.append(width, expands ? ' ' : letter);
+    column = letter == '\n' ? 0 : column + width;
+    indenting = column == 0 || (indenting && (expands || letter == ' ' || letter == '-'));
+  }
+  return spaced;
 }
 
 }  // namespace bitflock

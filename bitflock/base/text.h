@@ -26,4 +26,10 @@ std::string as_utf8(std::string_view text);
 /// Latin-1.
 std::string decode_text(std::string_view bytes);
 
+/// A name as UTF-8 with its accents joined to their letters. macOS keeps them apart in file names.
+std::string composed(std::string_view name);
+
+/// The text with the tabs that indent its lines turned into spaces, which YAML insists on.
+std::string indented_by_spaces(std::string_view text, std::size_t tab_width = 4);
+
 }  // namespace bitflock

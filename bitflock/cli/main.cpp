@@ -5,7 +5,9 @@
 
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
+#include "bitflock/cli/completion.h"
 #include "bitflock/run/job.h"
+#include "bitflock/run/variations.h"
 
 namespace bitflock {
 namespace {
@@ -58,9 +60,9 @@ constexpr std::array<Command, 13> kCommands = {{
     {"decode", "Restore an image that encode has compressed",
      "run/model.onnx cat.bfc --out cat.png", Operand::model, Need::none, false, "one coded file",
      "IMAGE"},
-    {"report", "Chart the rate and distortion of codecs, against JPEG, WebP and published curves",
-     "low high mbt2018.json --data kodak --out report.html", Operand::none, Need::optional, false,
-     "run folders, codecs or CompressAI's .json curves", "FILE"},
+    {"report", "Compare runs on one page; codecs also with JPEG, WebP and published curves",
+     "run1 run2 --out report.html", Operand::none, Need::optional, false,
+     "folders of runs or sweeps, codecs or CompressAI's .json curves", "FILE"},
     {"inspect",
      "Describe a model, check it against a target, and with data rank its layers by error",
      "model.onnx --data images quant.target=tensorrt", Operand::model, Need::optional, false},
@@ -95,6 +97,17 @@ void declare_resources(CLI::App& parser, const Command& command, Resources& reso
       ->check(CLI::Range(0, kMostRetries));
 }
 
+void declare_start(CLI::App& parser, Job& job) {
+  add_path(parser, "--out", job.out, "DIR", "Where to write (required, except for a dry run)");
+  parser.add_flag("--force", job.force, "Overwrite the run in that folder");
+  parser.add_option("--sweep", job.sweeps, "A run for each value, in folders below --out")
+      ->type_name("KEY=A,B")
+      ->allow_extra_args(false);
+  CLI::Option* dry = parser.add_flag(
+      "--dry-run", job.dry_run, "Check everything, run two steps, and estimate time and memory");
+  parser.add_flag("--json", job.json, "Print that estimate as JSON")->needs(dry);
+}
+
 void declare(CLI::App& app, const Command& command, Job& job, Resources& resources,
              std::vector<std::string>& words) {
   const std::string name = command.name;
@@ -121,10 +134,9 @@ void declare(CLI::App& app, const Command& command, Job& job, Resources& resourc
         ->required(command.data == Need::required);
   }
   const bool starts_run = command.writes_run && !resumes;
-  if (starts_run || command.out != nullptr)
-    add_path(parser, "--out", job.out, starts_run ? "DIR" : command.out, "Where to write")
-        ->required();
-  if (starts_run) parser.add_flag("--force", job.force, "Overwrite the run in that folder");
+  if (command.out != nullptr)
+    add_path(parser, "--out", job.out, command.out, "Where to write")->required();
+  if (starts_run) declare_start(parser, job);
   if (name == "eval" || name == "inspect") parser.add_flag("--json", job.json, "Print JSON");
   declare_resources(parser, command, resources);
   parser.footer(
@@ -156,6 +168,9 @@ void sort_words(const std::vector<std::string>& words, const Command& command, J
   if (operand != nullptr && operand->empty())
     throw InputError("{} is required; see 'bitflock {} --help'", command.operand_name(),
                      job.command);
+  if (command.writes_run && job.out.empty() && !job.dry_run)
+    throw InputError("--out is required; see 'bitflock {} --help'", job.command);
+  variations_of(job);  // a mistake shows before any worker starts
   if (command.inputs == nullptr) return;
   if (job.inputs.empty() ||
       (job.inputs.size() > 1 && std::string_view(command.inputs).starts_with("one ")))
@@ -164,7 +179,7 @@ void sort_words(const std::vector<std::string>& words, const Command& command, J
 }
 
 void require_known_command(const std::string& word) {
-  if (word.starts_with('-') || word == "settings") return;
+  if (word.starts_with('-') || word == "settings" || word == "completion") return;
   const Command nearest = std::ranges::min(kCommands, {}, [&](const Command& command) {
     return edit_distance(word.substr(0, 100), command.name);
   });
@@ -186,6 +201,11 @@ int run(const std::vector<std::string>& arguments) {
   for (const Command& command : kCommands) declare(app, command, job, resources, words);
   app.add_subcommand("settings", "List all key=value settings")
       ->add_flag("--markdown", markdown, "As a Markdown table");
+  std::string shell;
+  app.add_subcommand("completion", "Print a script that completes commands, flags and settings")
+      ->add_option("SHELL", shell)
+      ->required()
+      ->check(CLI::IsMember({"bash", "zsh", "fish"}));
   if (!arguments.empty()) require_known_command(arguments.front());
   try {
     app.parse(std::vector(arguments.rbegin(), arguments.rend()));
@@ -195,6 +215,10 @@ int run(const std::vector<std::string>& arguments) {
     const auto chosen = app.get_subcommands();
     throw InputError("{}; see 'bitflock {}--help'", error.what(),
                      chosen.empty() ? "" : chosen.front()->get_name() + " ");
+  }
+  if (!shell.empty()) {
+    std::cout << completion_script(app, shell);
+    return 0;
   }
   if (job.command.empty()) {
     std::cout << (markdown ? settings_reference() : settings_help());

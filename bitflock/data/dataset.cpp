@@ -17,7 +17,7 @@ ClassNames choose_classes(const Listing& listing, const ClassNames& model_classe
   std::set<std::string> folders;
   std::int64_t numbered = 0;
   for (const auto& [name, split] : listing.splits) {
-    for (const std::string& folder : split.folders) folders.insert(as_utf8(folder));
+    for (const std::string& folder : split.folders) folders.insert(composed(folder));
     if (split.folders.empty() && !split.labels.empty())
       numbered = std::max(numbered, std::ranges::max(split.labels) + 1);
   }
@@ -51,7 +51,7 @@ std::vector<std::int64_t> class_numbers(const SplitListing& split, const ClassNa
       labels.push_back(label);
       continue;
     }
-    const auto found = numbers.find(as_utf8(split.folders[label]));
+    const auto found = numbers.find(composed(split.folders[label]));
     if (found == numbers.end()) {
       throw InputError(
           "class folder '{}' (with '{}') is not in classes.txt; add it there or remove it",

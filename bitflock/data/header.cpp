@@ -1,20 +1,16 @@
 #include "bitflock/data/header.h"
 
 #include "bitflock/base/error.h"
+#include "bitflock/data/bmp.h"
+#include "bitflock/data/webp.h"
 
 namespace bitflock {
 namespace {
 
 constexpr std::uint64_t kLongestExif = 1U << 16U;
 
-// Zero beyond the end.
-std::int64_t number_in(std::string_view bytes, std::size_t at, std::size_t size,
-                       bool big_endian = true) {
-  if (at + size > bytes.size()) return 0;
-  std::int64_t number = 0;
-  for (std::size_t i = 0; i < size; ++i)
-    number = number * 256 + static_cast<unsigned char>(bytes[at + (big_endian ? i : size - 1 - i)]);
-  return number;
+std::int64_t number_in(std::string_view bytes, std::size_t at, std::size_t size) {
+  return number_at(bytes, at, size, true);
 }
 
 // Damaged EXIF data is common, and viewers show such an image as it is stored.
@@ -22,7 +18,7 @@ Orientation orientation_in(std::string_view exif) {
   constexpr std::int64_t kTag = 0x112;
   constexpr std::int64_t kEntryBytes = 12;
   const auto number = [&](std::int64_t at, std::size_t size) {
-    return number_in(exif, at, size, exif.starts_with("MM"));
+    return number_at(exif, at, size, exif.starts_with("MM"));
   };
   const std::int64_t directory = number(4, 4);
   for (std::int64_t entry = 0; entry < number(directory, 2); ++entry) {
@@ -68,7 +64,54 @@ ImageHeader png_header(const ReadBytes& read) {
   }
 }
 
+ImageHeader webp_header(const ReadBytes& read) {
+  const std::string start = read(0, 64);
+  ImageHeader header{.size = webp_size(start)};
+  constexpr std::int64_t kHasExif = 8;
+  if (start.substr(12, 4) != "VP8X" || (number_in(start, 20, 1) & kHasExif) == 0) return header;
+  for (std::uint64_t at = 12;;) {
+    const std::string chunk = read(at, 14);
+    if (chunk.size() < 14) return header;
+    const std::uint64_t length = number_at(chunk, 4, 4, false);
+    if (chunk.starts_with("EXIF")) {
+      // Some programs keep the mark that it has in a JPEG file.
+      const std::uint64_t from = at + (chunk.substr(8, 4) == "Exif" ? 14 : 8);
+      header.orientation = orientation_in(read(from, std::min(length, kLongestExif)));
+    }
+    at += 8 + length + length % 2;
+  }
+}
+
+ImageHeader stored_header(const ReadBytes& read) {
+  const std::string start = read(0, 26);
+  if (start.empty()) throw InputError("the file is empty");
+  switch (format_of(start)) {
+    case ImageFormat::jpeg:
+      return jpeg_header(read);
+    case ImageFormat::png:
+      return png_header(read);
+    case ImageFormat::webp:
+      return webp_header(read);
+    case ImageFormat::bmp:
+      return {bmp_size(start)};
+    case ImageFormat::gif:
+      throw InputError("it is a GIF file, which must be converted to PNG");
+    case ImageFormat::heif:
+      throw InputError("it is a HEIC or AVIF file, which must be converted to JPEG or PNG");
+    default:
+      throw InputError("it is no JPEG, PNG, WebP, BMP or TIFF file");
+  }
+}
+
 }  // namespace
+
+std::int64_t number_at(std::string_view bytes, std::size_t at, std::size_t size, bool big_endian) {
+  if (at + size > bytes.size()) return 0;
+  std::int64_t number = 0;
+  for (std::size_t i = 0; i < size; ++i)
+    number = number * 256 + static_cast<unsigned char>(bytes[at + (big_endian ? i : size - 1 - i)]);
+  return number;
+}
 
 Rect Orientation::upright(Rect box, Size stored) const {
   if (transposes()) box = {box.top, box.left, box.bottom, box.right};
@@ -95,11 +138,7 @@ Image Orientation::upright(Image stored) const {
 }
 
 ImageHeader read_header(const ReadBytes& read) {
-  const std::string start = read(0, 4);
-  if (start.empty()) throw InputError("the file is empty");
-  if (!start.starts_with("\xff\xd8") && start != "\x89PNG")
-    throw InputError("it is no JPEG, PNG or TIFF file");
-  ImageHeader header = start == "\x89PNG" ? png_header(read) : jpeg_header(read);
+  ImageHeader header = stored_header(read);
   Image::require_within_limit(header.size.height, header.size.width);
   header.size = header.orientation.upright(header.size);
   return header;

@@ -50,9 +50,9 @@ struct Image {
   void paste(const Image& other, std::int64_t top, std::int64_t left);
 };
 
-/// Decodes a JPEG or PNG file, recognised by its content, and turns it upright. Errors call the
-/// image `name`. A JPEG file is decoded at a half, a quarter or an eighth of its size, if that
-/// leaves the `least` size.
+/// Decodes a JPEG, PNG, WebP or BMP file, recognised by its content, and turns it upright. Errors
+/// call the image `name`. A JPEG file is decoded at a half, a quarter or an eighth of its size, if
+/// that leaves the `least` size.
 Image decode_image(std::string_view bytes, const std::string& name, Size least = {});
 std::string encode_jpeg(const Image& image, int quality = 90);
 
@@ -61,6 +61,8 @@ std::string encode_jpeg(const Image& image, int quality = 90);
 
 /// Whether a file's name marks it as an image.
 bool has_image_extension(std::string_view file_name);
+/// Also if only its content does, under no extension or that of another kind of image.
+bool is_image_file(std::string_view path);
 
 Image to_gray(Image image);
 Image to_rgb(Image image);

@@ -1,6 +1,8 @@
 // Both libraries report errors by longjmp. The functions that call setjmp therefore own no object
 // with a destructor, and write their results through their arguments.
 
+#include "bitflock/data/jpeg_png.h"
+
 #include <png.h>
 
 #include <algorithm>
@@ -16,8 +18,6 @@
 #include <jerror.h>
 
 #include "bitflock/base/error.h"
-#include "bitflock/base/text.h"
-#include "bitflock/data/header.h"
 #include "bitflock/data/raster.h"
 
 // NOLINTBEGIN(modernize-avoid-setjmp-longjmp)
@@ -87,16 +87,6 @@ Image cmyk_to_rgb(const Image& inks) {
   return image;
 }
 
-Image decode_jpeg(std::string_view bytes, Size least) {
-  JpegReader reader;
-  Image image;
-  if (!reader.read(bytes, least, image)) throw InputError("{}", reader.problem.data());
-  if (image.channels == 4) return cmyk_to_rgb(image);
-  if (image.channels != 1 && image.channels != 3)
-    throw InputError("it has {} channels", image.channels);
-  return image;
-}
-
 struct PngReader {
   explicit PngReader(std::string_view bytes)
       : unread(bytes),
@@ -160,13 +150,6 @@ struct PngReader {
   png_infop info;
 };
 
-Image decode_png(std::string_view bytes) {
-  PngReader reader(bytes);
-  Image image;
-  if (!reader.read(image)) throw InputError("{}", reader.problem);
-  return image;
-}
-
 struct JpegWriter {
   JpegWriter() {
     info.err = jpeg_std_error(&errors);
@@ -210,16 +193,21 @@ struct JpegWriter {
 
 }  // namespace
 
-Image decode_image(std::string_view bytes, const std::string& name, Size least) {
-  try {
-    const ImageHeader header = read_header([&](std::uint64_t offset, std::uint64_t count) {
-      return std::string(bytes.substr(std::min(offset, bytes.size()), count));
-    });
-    return header.orientation.upright(
-        header.is_jpeg ? decode_jpeg(bytes, header.orientation.upright(least)) : decode_png(bytes));
-  } catch (const InputError& error) {
-    refuse_image(name, error.what());
-  }
+Image decode_jpeg(std::string_view bytes, Size least) {
+  JpegReader reader;
+  Image image;
+  if (!reader.read(bytes, least, image)) throw InputError("{}", reader.problem.data());
+  if (image.channels == 4) return cmyk_to_rgb(image);
+  if (image.channels != 1 && image.channels != 3)
+    throw InputError("it has {} channels", image.channels);
+  return image;
+}
+
+Image decode_png(std::string_view bytes) {
+  PngReader reader(bytes);
+  Image image;
+  if (!reader.read(image)) throw InputError("{}", reader.problem);
+  return image;
 }
 
 Raster decode_png_raster(std::string_view bytes) {
@@ -260,15 +248,6 @@ std::string encode_jpeg(const Image& image, int quality) {
   if (!writer.write(image, quality))
     throw RunError("cannot encode a picture of {} x {} pixels", image.width, image.height);
   return {reinterpret_cast<const char*>(writer.bytes), writer.size};
-}
-
-bool has_image_extension(std::string_view file_name) {
-  // Formats that we cannot decode count too: an error is better than leaving images out unseen.
-  constexpr std::array kExtensions = {".jpg", ".jpeg", ".jpe", ".jfif", ".png",
-                                      ".bmp", ".webp", ".tif", ".tiff"};
-  const std::string name = lower_case(file_name);
-  return std::ranges::any_of(kExtensions,
-                             [&](const char* extension) { return name.ends_with(extension); });
 }
 
 }  // namespace bitflock

@@ -1,6 +1,7 @@
 #include "bitflock/data/listing.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "bitflock/base/activity.h"
@@ -15,6 +16,9 @@
 namespace bitflock {
 
 namespace {
+
+constexpr std::array kLitter = {"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir",
+                                "lost+found"};
 
 std::string name_of(const std::string& path) { return fs::path(path).filename(); }
 
@@ -33,6 +37,13 @@ std::vector<std::string> list_samples(const fs::path& folder, IsSample is_sample
   std::set<fs::path> above;
   add_samples(folder, is_sample, above, files);
   return files;
+}
+
+// The order must not depend on how the file system stores accents.
+void sort_paths(std::vector<std::string>& paths) {
+  std::ranges::sort(paths);
+  if (std::ranges::any_of(paths, [](const std::string& path) { return composed(path) != path; }))
+    std::ranges::stable_sort(paths, {}, composed);
 }
 
 // People put their runs beside the classes, and a run must not change the data that it resumes on.
@@ -91,7 +102,7 @@ void add_idx_splits(const std::vector<std::string>& files, Listing& listing) {
 
 // Without splits if there are no samples.
 Listing list_folder(const fs::path& root, bool arrays) {
-  const IsSample is_sample = arrays ? has_array_extension : has_image_extension;
+  const IsSample is_sample = arrays ? has_array_extension : is_image_file;
   Listing listing{.arrays = arrays};
   const FolderEntries entries = entries_of(root, is_sample);
   for (const std::string& folder : entries.folders) {
@@ -119,13 +130,16 @@ FolderEntries entries_of(const fs::path& folder, IsSample is_sample) {
   std::error_code error;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
     const std::string name = entry.path().filename();
-    if (name.starts_with('.') || name == "__MACOSX") continue;
+    if (name.starts_with('.') || std::ranges::count(kLitter, name) > 0) continue;
     std::error_code broken_link;
-    auto& files = is_sample(name) ? entries.samples : entries.others;
-    (entry.is_directory(broken_link) ? entries.folders : files).push_back(entry.path());
+    if (entry.is_directory(broken_link)) {
+      entries.folders.push_back(entry.path());
+    } else {
+      (is_sample(entry.path().native()) ? entries.samples : entries.others).push_back(entry.path());
+    }
   }
   if (error) throw InputError("cannot read data folder '{}': {}", folder.string(), error.message());
-  for (auto* kind : {&entries.folders, &entries.samples, &entries.others}) std::ranges::sort(*kind);
+  for (auto* kind : {&entries.folders, &entries.samples, &entries.others}) sort_paths(*kind);
   return entries;
 }
 
@@ -138,7 +152,7 @@ std::string_view split_named(const std::string& name) {
 }
 
 std::vector<std::string> list_images(const fs::path& folder) {
-  return list_samples(folder, has_image_extension);
+  return list_samples(folder, is_image_file);
 }
 
 std::vector<std::string> read_class_names(const fs::path& path) {
@@ -146,6 +160,7 @@ std::vector<std::string> read_class_names(const fs::path& path) {
   std::set<std::string> seen;
   for (std::string& line : split(decode_text(read_file(path, "class list")), "\r\n")) {
     if (line.empty()) continue;
+    line = composed(line);
     if (!seen.insert(line).second)
       throw InputError("'{}' lists class '{}' twice", path.string(), line);
     names.push_back(std::move(line));
@@ -164,7 +179,7 @@ Listing list_data(const fs::path& root, const Sought& sought) {
     return found;
   std::string box_error;
   try {
-    Listing found = sought.boxes ? list_boxes(root) : Listing{};
+    Listing found = sought.boxes ? list_boxes(root, sought.skips_damaged) : Listing{};
     if (!found.splits.empty()) return found;
   } catch (const InputError& error) {
     if (!fs::is_directory(root, unreadable)) throw;
@@ -174,9 +189,8 @@ Listing list_data(const fs::path& root, const Sought& sought) {
   if (listing.splits.empty()) listing = list_folder(root, true);
   if (listing.splits.empty()) {
     throw InputError(
-        "data folder '{}' holds no images; it needs JPEG, PNG or TIFF files, IDX files, or .npy or "
-        ".npz "
-        "arrays",
+        "data folder '{}' holds no images; it needs JPEG, PNG, WebP, BMP or TIFF files, IDX files, "
+        "or .npy or .npz arrays",
         root.string());
   }
   listing.box_error = box_error;

@@ -38,6 +38,7 @@ struct Listing {
   std::map<std::string, ClassTable> tables;  // of masks, by their role
   std::vector<std::string> notes;            // for the user
   std::vector<std::string> warnings;
+  std::vector<std::string> skipped;  // why each image that is left out could not be read
   std::string box_error;  // why labels of boxes were not read, which matters only to a detector
   bool arrays = false;    // whether the files are .npy and .npz files, not images
 };
@@ -48,19 +49,21 @@ struct Sought {
   bool maps = false;
   std::vector<std::string> heads;  // the names of dense heads, which their folders may have
 
+  bool skips_damaged = false;  // then an unreadable image is listed too, to be left out later
+
   auto operator<=>(const Sought&) const = default;
 };
 
 /// A folder of images, else one of arrays, or one file of arrays. Throws if it is none of those.
 Listing list_data(const fs::path& root, const Sought& sought = {});
 
-/// Full paths, sorted. Hidden entries and macOS's archive litter are left out.
+/// Full paths, sorted. Hidden entries and the litter of operating systems are left out.
 struct FolderEntries {
   std::vector<std::string> folders;
   std::vector<std::string> samples;
   std::vector<std::string> others;
 };
-/// Says by its name whether a file holds samples.
+/// Says by its path whether a file holds samples.
 using IsSample = bool (*)(std::string_view);
 FolderEntries entries_of(const fs::path& folder, IsSample is_sample);
 

@@ -22,15 +22,21 @@ std::string encode_webp(const Image& image, int quality) {
   return {reinterpret_cast<const char*>(bytes), size};
 }
 
-Image decode_webp(std::string_view bytes) {
-  const auto* data = reinterpret_cast<const std::uint8_t*>(bytes.data());
+Size webp_size(std::string_view start) {
   int width = 0;
   int height = 0;
-  if (WebPGetInfo(data, bytes.size(), &width, &height) == 0)
+  if (WebPGetInfo(reinterpret_cast<const std::uint8_t*>(start.data()), start.size(), &width,
+                  &height) == 0)
     throw InputError("its WebP header is damaged");
-  Image image = Image::blank(height, width, 3);
-  if (WebPDecodeRGBInto(data, bytes.size(), image.pixels.data(), image.pixels.size(), 3 * width) ==
-      nullptr)
+  return {height, width};
+}
+
+Image decode_webp(std::string_view bytes) {
+  const auto* data = reinterpret_cast<const std::uint8_t*>(bytes.data());
+  const Size size = webp_size(bytes);
+  Image image = Image::blank(size.height, size.width, 3);
+  if (WebPDecodeRGBInto(data, bytes.size(), image.pixels.data(), image.pixels.size(),
+                        static_cast<int>(3 * size.width)) == nullptr)
     throw InputError("it is damaged, cut short or animated");
   return image;
 }

@@ -6,7 +6,11 @@ namespace bitflock {
 
 /// Lossy, with a quality from 0 to 100.
 std::string encode_webp(const Image& image, int quality);
-/// An InputError gives only the reason.
+
+// Of these, an InputError gives only the reason.
+
+/// From the first 64 bytes.
+Size webp_size(std::string_view start);
 Image decode_webp(std::string_view bytes);
 
 }  // namespace bitflock

@@ -39,6 +39,7 @@ Fleet::Fleet(std::unique_ptr<Transport> transport, int threads)
       overlaps_(gains_from_overlap()) {
   for (const int count : all_gather_values(*transport_, threads_)) total_threads_ += count;
   total_lanes_ = total_threads_;
+  for (int rank = 0; rank < transport_->size(); ++rank) time_uses_.push_back({name_of(rank)});
 }
 
 Progress& Fleet::voice(Progress& shown) {
@@ -197,6 +198,11 @@ void Fleet::take_note_of(const std::vector<Header>& headers) {
   for (const Header& header : headers) {
     if (stop_signal_ == 0) stop_signal_ = static_cast<int>(header.signal);
     laps.push_back(header.lap);
+  }
+  const double longest = std::ranges::max(laps, {}, &Pace::Lap::seconds).seconds;
+  for (std::size_t worker = 0; worker < laps.size(); ++worker) {
+    time_uses_[worker].working += laps[worker].seconds;
+    time_uses_[worker].waiting += longest - laps[worker].seconds;
   }
   if (const auto slow = pace_.add(laps, patience_)) {
     voice_->note(fmt::format(

@@ -77,6 +77,7 @@ class Fleet {
   /// `shown` on the one worker that talks to the user, and a silent stand-in on the others. The
   /// fleet's own warnings go there too.
   Progress& voice(Progress& shown);
+  [[nodiscard]] Progress& voice() const { return *voice_; }
   /// How many seconds a slow worker may cost before it is named.
   void set_patience(double seconds) { patience_ = seconds; }
   [[nodiscard]] double patience() const { return patience_; }
@@ -84,6 +85,13 @@ class Fleet {
   [[nodiscard]] std::string describe() const;
   /// Likewise: what carries the sums.
   [[nodiscard]] std::string_view describe_exchange() const;
+  struct TimeUse {
+    std::string worker;
+    double working = 0;  // seconds spent on loading and computing its slices
+    double waiting = 0;  // for slower workers to finish theirs
+  };
+  /// Likewise: each worker's time so far.
+  [[nodiscard]] const std::vector<TimeUse>& time_uses() const { return time_uses_; }
   /// For messages only: how many lanes have nothing to do in a batch of so many slices.
   [[nodiscard]] std::int64_t idle_lanes(std::int64_t slices) const;
   /// Refuses a job that has another size than the user asked for.
@@ -272,6 +280,7 @@ class Fleet {
   int stop_signal_ = 0;
   bool machines_differ_ = false;
   Pace pace_;
+  std::vector<TimeUse> time_uses_;
   double patience_ = std::numeric_limits<double>::infinity();
   std::atomic<bool> inside_verb_ = false;
 };

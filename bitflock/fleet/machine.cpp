@@ -5,6 +5,8 @@
 #include <torch/csrc/api/include/torch/version.h>
 #include <unistd.h>
 
+#include <gnu/libc-version.h>
+#include <sys/utsname.h>
 #include <cstdlib>
 #include <fstream>
 
@@ -41,12 +43,22 @@ std::string machine_kind() {
 
 std::string_view libtorch_version() { return TORCH_VERSION; }
 
-Facts build_facts() {
+std::string system_version() {
+  utsname system{};
+  ::uname(&system);
+  return fmt::format("{} {}, glibc {}", system.sysname, system.release, ::gnu_get_libc_version());
+}
+
+const std::string& program_digest() {
   static const std::string program = digest_of_file("/proc/self/exe", "program");
+  return program;
+}
+
+Facts build_facts() {
   Facts facts;
   facts.add("the version", BITFLOCK_VERSION);
   facts.add("the version of LibTorch", libtorch_version());
-  facts.add("the program's digest", program);
+  facts.add("the program's digest", program_digest());
   return facts;
 }
 

@@ -20,6 +20,10 @@ std::string machine_kind();
 
 std::string_view libtorch_version();
 
+/// Of the kernel and the C library.
+std::string system_version();
+const std::string& program_digest();
+
 /// The version and the digest of this program.
 Facts build_facts();
 

@@ -1,120 +1,124 @@
-// The commands that run stages, one after the other, in a run folder.
+#include "bitflock/run/chain.h"
 
 #include <set>
 
 #include "bitflock/fleet/console.h"
 #include "bitflock/fleet/worker.h"
 #include "bitflock/run/commands.h"
-#include "bitflock/run/stage.h"
+#include "bitflock/run/dry_run.h"
+#include "bitflock/run/sweep_runs.h"
 
 namespace bitflock {
 namespace {
 
-class Chain {
- public:
-  Chain(Recipe recipe, RunJournal& journal, Fleet& fleet, Progress& progress)
-      : recipe_(std::move(recipe)),
-        journal_(journal),
-        fleet_(fleet),
-        progress_(progress),
-        inputs_(fleet, std::bind_front(&RunJournal::witness, &journal)) {}
-
-  std::string run(bool check_images) {
-    plan(check_images);
-    try {
-      journal_.start(recipe_);
-      while (true) {
-        const Handover result = run_stage();
-        if (journal_.stage() + 1 == recipe_.stages.size()) return journal_.finish();
-        journal_.next_stage(result);
-      }
-    } catch (const std::exception& error) {
-      if (dynamic_cast<const Diverged*>(&error) != nullptr) set_advice("");
-      journal_.abandon(as_error(error).exit_status());
-      throw;
-    }
-  }
-
- private:
-  std::unique_ptr<Stage> open(std::size_t index, const std::optional<Handover>& earlier,
-                              Progress& progress) {
-    const Recipe::Stage& stage = recipe_.stages[index];
-    const Job job{.command = stage.name,
-                  .model = recipe_.model,
-                  .data = recipe_.data,
-                  .settings = stage.settings};
-    const bool trains =
-        std::ranges::any_of(recipe_.stages, [](const auto& any) { return any.name != "eval"; });
-    try {
-      return std::make_unique<Stage>(job, earlier, trains, inputs_, progress);
-    } catch (const InputError& error) {
-      if (recipe_.stages.size() == 1) throw;
-      throw InputError("in stage {} ({}): {}", index + 1, stage.name, error.what());
-    }
-  }
-
-  // A mistake in the last stage shows before the first has run, and the recipe that is written
-  // holds every value that will be used.
-  void plan(bool check_images) {
-    set_limits(fleet_, Limits::of(recipe_.stages[journal_.stage()].settings));
-    for (const Recipe::Stage& stage : recipe_.stages)
-      fleet_.require_same("the settings", [&] { return stage.settings.facts(); });
-    std::optional<Handover> stand_in;
-    std::set<std::vector<std::optional<Settings::Value>>> checked;
-    Progress silence;
-    for (std::size_t index = 0; index < recipe_.stages.size(); ++index) {
-      const bool runs_next = index == 0 && journal_.stage() == 0;
-      std::unique_ptr<Stage> stage = open(index, stand_in, runs_next ? progress_ : silence);
-      const Settings& settings = recipe_.stages[index].settings = stage->settings();
-      const std::vector scored = {settings.find("data.val"), settings.find("eval.split"),
-                                  settings.find("eval.images")};
-      if (check_images && checked.insert(scored).second) stage->check_images(progress_);
-      stand_in = stage->stand_in();
-      if (runs_next) first_ = std::move(stage);
-    }
-  }
-
-  Handover run_stage() {
-    const std::size_t index = journal_.stage();
-    set_limits(fleet_, Limits::of(recipe_.stages[index].settings));
-    if (recipe_.stages.size() > 1) {
-      progress_.note(fmt::format("stage {} of {}: {}", index + 1, recipe_.stages.size(),
-                                 recipe_.stages[index].name));
-    }
-    const std::unique_ptr<Stage> stage =
-        first_ ? std::move(first_) : open(index, journal_.handover(), progress_);
-    return stage->run(journal_);
-  }
-
-  Recipe recipe_;
-  RunJournal& journal_;
-  Fleet& fleet_;
-  Progress& progress_;
-  Inputs inputs_;
-  std::unique_ptr<Stage> first_;  // planned on its real input, so it need not be opened again
-};
+std::string run_in(RunJournal& journal, Recipe recipe, bool is_new, Fleet& fleet,
+                   Progress& progress) {
+  Chain chain(std::move(recipe), std::bind_front(&RunJournal::witness, &journal), fleet, progress);
+  chain.plan(is_new, journal.stage());
+  return chain.run(journal);
+}
 
 std::string resume(const Job& job, RunJournal& journal, Fleet& fleet, Progress& progress) {
   if (journal.is_finished()) return fmt::format("'{}' is finished; nothing to resume\n", job.out);
-  return Chain(journal.reopen(), journal, fleet, progress).run(false);
+  return run_in(journal, journal.reopen(), false, fleet, progress);
 }
 
 }  // namespace
 
-std::string run_stages(const Job& job, Fleet& fleet, Progress& progress) {
+std::unique_ptr<Stage> Chain::open(std::size_t index, const Settings& settings,
+                                   const std::optional<Handover>& earlier, Progress& progress) {
+  const Job job{.command = recipe_.stages[index].name,
+                .model = recipe_.model,
+                .data = recipe_.data,
+                .settings = settings};
+  const bool trains =
+      std::ranges::any_of(recipe_.stages, [](const auto& any) { return any.name != "eval"; });
+  try {
+    return std::make_unique<Stage>(job, earlier, trains, inputs_, progress);
+  } catch (const InputError& error) {
+    if (recipe_.stages.size() == 1) throw;
+    throw InputError("in stage {} ({}): {}", index + 1, job.command, error.what());
+  }
+}
+
+void Chain::plan(bool looks_at_images, std::size_t next) {
+  set_limits(fleet_, Limits::of(recipe_.stages[next].settings));
+  for (const Recipe::Stage& stage : recipe_.stages)
+    fleet_.require_same("the settings", [&] { return stage.settings.facts(); });
+  std::optional<Handover> stand_in;
+  std::set<std::vector<std::optional<Settings::Value>>> checked;
+  Progress silence;
+  for (std::size_t index = 0; index < recipe_.stages.size(); ++index) {
+    const bool runs_next = index == 0 && next == 0;
+    Settings& settings = recipe_.stages[index].settings;
+    std::unique_ptr<Stage> stage = open(index, settings, stand_in, runs_next ? progress_ : silence);
+    settings = stage->settings();
+    const std::vector scored = {settings.find("data.val"), settings.find("eval.split"),
+                                settings.find("eval.images")};
+    if (looks_at_images && checked.insert(scored).second) stage->check_images(progress_);
+    stand_in = stage->stand_in();
+    extents_.push_back(stage->extent());
+    if (runs_next) first_ = std::move(stage);
+  }
+  if (looks_at_images) first_->check_preprocessing(progress_);
+}
+
+std::string Chain::run(RunJournal& journal) {
+  try {
+    journal.start(recipe_, inputs_.skipped());
+    while (true) {
+      const Handover result = run_stage(journal);
+      if (journal.stage() + 1 == recipe_.stages.size()) return journal.finish();
+      journal.next_stage(result);
+    }
+  } catch (const std::exception& error) {
+    if (dynamic_cast<const Diverged*>(&error) != nullptr) set_advice("");
+    journal.abandon(as_error(error).exit_status());
+    throw;
+  }
+}
+
+Handover Chain::run_stage(RunJournal& journal) {
+  const std::size_t index = journal.stage();
+  const auto& [name, settings] = recipe_.stages[index];
+  set_limits(fleet_, Limits::of(settings));
+  if (recipe_.stages.size() > 1)
+    progress_.note(fmt::format("stage {} of {}: {}", index + 1, recipe_.stages.size(), name));
+  const std::unique_ptr<Stage> stage =
+      first_ ? std::move(first_) : open(index, settings, journal.handover(), progress_);
+  return stage->run(journal);
+}
+
+Recipe recipe_of(const Job& job, Fleet& fleet) {
+  if (job.command != "run") return {job.model, job.data, {{job.command, job.settings}}};
+  const auto read = [&](const fs::path& path) {
+    return fleet.once([&] { return Recipe::read(path); });
+  };
+  return Recipe::parse(read(job.recipe), job.recipe, job, read);
+}
+
+std::string start_run(const Job& job, const Recipe& recipe, Fleet& fleet, Progress& progress) {
   RunJournal journal(job, fleet, progress);
-  if (journal.was_begun_by_this_command()) return resume(job, journal, fleet, progress);
-  const Recipe recipe =
-      job.command == "run"
-          ? Recipe::parse(fleet.once([&] { return Recipe::read(job.recipe); }), job.recipe, job)
-          : Recipe{job.model, job.data, {{job.command, job.settings}}};
   journal.claim(recipe);
-  return Chain(recipe, journal, fleet, progress).run(true);
+  return run_in(journal, recipe, true, fleet, progress);
+}
+
+std::string resume_run(const Job& job, Fleet& fleet, Progress& progress) {
+  RunJournal journal(job, fleet, progress);
+  return resume(job, journal, fleet, progress);
+}
+
+std::string run_stages(const Job& job, Fleet& fleet, Progress& progress) {
+  if (job.dry_run) return dry_run(job, fleet, progress);
+  if (!job.sweeps.empty()) return start_sweep(job, fleet, progress);
+  if (RunJournal journal(job, fleet, progress); journal.was_begun_by_this_command())
+    return resume(job, journal, fleet, progress);
+  return start_run(job, recipe_of(job, fleet), fleet, progress);
 }
 
 std::string run_resume(const Job& job, Fleet& fleet, Progress& progress) {
-  RunJournal journal(job, fleet, progress);
-  return resume(job, journal, fleet, progress);
+  return is_sweep(job.out, fleet) ? resume_sweep(job, fleet, progress)
+                                  : resume_run(job, fleet, progress);
 }
 
 }  // namespace bitflock

@@ -95,23 +95,22 @@ bool names_zoo_codec(const std::string& model) {
          Architecture::named(model.substr(kZooPrefix.size())).task == "codec";
 }
 
-Workspace open_codec(Job job, std::optional<ModelFile> file, bool trains, Inputs& inputs,
-                     Progress& progress) {
+Workspace open_codec(Job job, ModelFile file, bool trains, Inputs& inputs, Progress& progress) {
   if (job.command != "train" && job.command != "eval" && job.command != "inspect")
     throw InputError("{} does not take a codec, whose coding is in integers already", job.command);
   Fleet& fleet = inputs.fleet();
   Settings& settings = job.settings;
-  fill_loss(settings, file ? file->graph : Graph{.inputs = {{}}});
-  if (!file) file = build_for(job);
+  fill_loss(settings, is_codec(file.graph) ? file.graph : Graph{.inputs = {{}}});
+  if (!is_codec(file.graph)) file = build_for(job);
   Settings stored;
-  fill_from_metadata(stored, file->graph);
+  fill_from_metadata(stored, file.graph);
   if (stored.has("data.white")) settings.fill("data.white", stored.spelled("data.white"));
   settings.fill("quant.target", stored.text("quant.target"));
 
   Workspace work;
-  work.size_bytes = file->size_bytes;
-  work.subject.how = crops_for(codec_kind(file->graph), fleet.device(), settings);
-  work.subject.model = {std::move(file->graph), runtime_for(settings, fleet)};
+  work.size_bytes = file.size_bytes;
+  work.subject.how = crops_for(codec_kind(file.graph), fleet.device(), settings);
+  work.subject.model = {std::move(file.graph), runtime_for(settings, fleet)};
   const Listing listing = list_job_data(job, {}, inputs);
   if (listing.arrays) throw InputError("a codec takes images, but '{}' holds arrays", job.data);
   settle_job_data(job, {}, inputs, progress);

@@ -6,9 +6,8 @@ namespace bitflock {
 
 bool names_zoo_codec(const std::string& model);
 
-/// As `Workspace::open`, for a job whose model is this file, or else a built-in codec.
-Workspace open_codec(Job job, std::optional<ModelFile> file, bool trains, Inputs& inputs,
-                     Progress& progress);
+/// As `Workspace::open`, for a codec. The `file` is empty if a built-in one is yet to be built.
+Workspace open_codec(Job job, ModelFile file, bool trains, Inputs& inputs, Progress& progress);
 
 /// Means over whole images, each of which is encoded and decoded. With `timed` also how long that
 /// took on one thread, which differs between equal runs.

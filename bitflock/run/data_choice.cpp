@@ -1,4 +1,5 @@
 #include "bitflock/run/data_choice.h"
+#include "bitflock/run/damaged_images.h"
 
 namespace bitflock {
 namespace {
@@ -18,19 +19,22 @@ void add_validation_folder(Listing& listing, const Listing& other) {
 
 }  // namespace
 
-Listing list_job_data(const Job& job, const Sought& sought, Inputs& inputs) {
+Listing list_job_data(const Job& job, Sought sought, Inputs& inputs) {
+  sought.skips_damaged = skips_damaged(job.settings);
   Listing listing = inputs.listing(job.data, sought);
   if (job.settings.has("data.val"))
     add_validation_folder(listing, inputs.listing(job.settings.text("data.val"), sought));
   return listing;
 }
 
-void settle_job_data(const Job& job, const Sought& sought, Inputs& inputs, Progress& progress) {
+void settle_job_data(const Job& job, Sought sought, Inputs& inputs, Progress& progress) {
+  sought.skips_damaged = skips_damaged(job.settings);
   const auto settle = [&](std::string_view role, const std::string& path) {
     inputs.vouch_for(role, path, sought);
     const Listing& listing = inputs.listing(path, sought);
     for (const std::string& note : listing.notes) progress.note("note: " + note);
     for (const std::string& warning : listing.warnings) progress.note("warning: " + warning);
+    name_skipped(listing, progress);
   };
   settle("data folder", job.data);
   if (job.settings.has("data.val")) settle("data.val", job.settings.text("data.val"));

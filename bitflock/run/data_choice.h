@@ -10,9 +10,9 @@
 namespace bitflock {
 
 /// The job's data folder, and `data.val`.
-Listing list_job_data(const Job& job, const Sought& sought, Inputs& inputs);
+Listing list_job_data(const Job& job, Sought sought, Inputs& inputs);
 /// Once it is known what is sought: has the inputs vouch for those two, and passes on their notes.
-void settle_job_data(const Job& job, const Sought& sought, Inputs& inputs, Progress& progress);
+void settle_job_data(const Job& job, Sought sought, Inputs& inputs, Progress& progress);
 
 /// The dataset, with labels if the task reads them. They must fit the model, which learns their
 /// names.

@@ -1,3 +1,4 @@
+#include <fmt/ranges.h>
 #include <malloc.h>
 
 #include "bitflock/base/text.h"
@@ -8,6 +9,7 @@
 #include "bitflock/run/commands.h"
 #include "bitflock/run/progress_display.h"
 #include "bitflock/run/run_journal.h"
+#include "bitflock/run/sweep_runs.h"
 #include "bitflock/zoo/zoo.h"
 
 namespace bitflock {
@@ -51,6 +53,8 @@ Facts command_facts(const Job& job, const Resources& resources) {
   facts.add("--device", resources.device.empty() ? "not given" : resources.device);
   facts.add("--data", job.data.empty() ? "not given" : "given");
   facts.add("the model", job.model.starts_with(kZooPrefix) ? job.model : "a file");
+  facts.add("--dry-run", job.dry_run ? "given" : "not given");
+  facts.add("--sweep", fmt::format("[{}]", fmt::join(job.sweeps, " ")));
   for (std::size_t i = 0; i < job.inputs.size(); ++i)
     facts.add(fmt::format("input {}", i + 1), job.inputs[i]);
   return facts;
@@ -81,12 +85,13 @@ Facts command_facts(const Job& job, const Resources& resources) {
   });
 }
 
-void mark_lost_run(const Job& job, int status) {
-  RunFolder folder(job.out);
+void mark_lost_run(const fs::path& out, int status) {
+  RunFolder folder(out);
   Progress silence;
   try {
     folder.lock(0, false, silence);
     folder.mark(status_after(status));
+    for (const fs::path& run : runs_of_sweep(out)) mark_lost_run(run, status);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): then the folder is another run's
   }
 }
@@ -95,6 +100,7 @@ void mark_lost_run(const Job& job, int status) {
 
 int execute(Job job, const Resources& resources, const std::vector<std::string>& arguments) {
   job.resume_command = resume_command(job, resources);
+  job.arguments = arguments;
   const Limits limits = Limits::of(settings_at_start(job));
   if (is_part_of_job()) work(job, resources, limits);
   if (resources.workers == 0 && resources.hosts.empty()) refuse_unjoined_tasks();
@@ -105,7 +111,7 @@ int execute(Job job, const Resources& resources, const std::vector<std::string>&
                  .arguments = arguments,
                  .advice = job.command == "resume" ? job.resume_command : "",
                  .lone_worker = [&] { work(job, resources, limits); },
-                 .after_loss = [&](int status) { mark_lost_run(job, status); }});
+                 .after_loss = [&](int status) { mark_lost_run(job.out, status); }});
 }
 
 int report_early_failure(const std::exception& cause) {

@@ -2,6 +2,7 @@
 
 #include "bitflock/base/activity.h"
 #include "bitflock/data/fingerprint.h"
+#include "bitflock/run/damaged_images.h"
 #include "bitflock/zoo/hub.h"
 
 namespace bitflock {
@@ -34,7 +35,9 @@ const Listing& Inputs::listing(const std::string& path, const Sought& sought) {
   const std::pair key(path, sought);
   if (listings_.contains(key)) return listings_.at(key);
   set_activity("listing the data");
-  return listings_[key] = list_data(path, sought);
+  Listing listed = list_data(path, sought);
+  if (sought.skips_damaged) listed = without_damaged(std::move(listed), fleet_);
+  return listings_[key] = std::move(listed);
 }
 
 void Inputs::vouch_for(std::string_view role, const std::string& path, const Sought& sought) {
@@ -44,6 +47,7 @@ void Inputs::vouch_for(std::string_view role, const std::string& path, const Sou
   set_activity("listing the data");
   const Facts facts = witness_ ? fingerprint(listed, path) : Facts();
   fleet_.require_same("the data", [&] { return witness_ ? facts : fingerprint(listed, path); });
+  skipped_.insert(skipped_.end(), listed.skipped.begin(), listed.skipped.end());
   if (witness_) witness_(name, facts);
 }
 

@@ -31,12 +31,16 @@ class Inputs {
   /// Compares and witnesses the listing that will be used.
   void vouch_for(std::string_view role, const std::string& path, const Sought& sought);
 
+  /// Why each image of those listings was left out.
+  [[nodiscard]] const Names& skipped() const { return skipped_; }
+
  private:
   Fleet& fleet_;
   Witness witness_;
   std::map<std::string, ModelFile> models_;
   std::map<std::pair<std::string, Sought>, Listing> listings_;
   std::set<std::string> vouched_;
+  Names skipped_;
 };
 
 }  // namespace bitflock

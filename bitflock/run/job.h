@@ -19,9 +19,12 @@ struct Job {
   std::string out;     // the run folder, also of resume
   bool force = false;
   bool json = false;
-  Settings::Changes given;     // on the command line
-  Settings settings{given};    // those, and the defaults
-  std::string resume_command;  // as the user would type it
+  bool dry_run = false;
+  std::vector<std::string> sweeps;     // each as key=a,b,c
+  Settings::Changes given;             // on the command line
+  Settings settings{given};            // those, and the defaults
+  std::string resume_command;          // as the user would type it
+  std::vector<std::string> arguments;  // of the command line
 };
 
 /// Where a job runs. None of this changes its result on one kind of device.

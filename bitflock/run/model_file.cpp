@@ -9,6 +9,7 @@
 #include "bitflock/base/activity.h"
 #include "bitflock/base/digest.h"
 #include "bitflock/base/text.h"
+#include "bitflock/data/bounded_yaml.h"
 #include "bitflock/graph/flow.h"
 #include "bitflock/graph/onnx_file.h"
 #include "bitflock/passes/passes.h"
@@ -75,7 +76,7 @@ std::optional<Value> foreign_metadata(const Graph& graph, const char* key) {
   const auto found = graph.metadata.find(key);
   if (found == graph.metadata.end()) return std::nullopt;
   try {
-    return YAML::Load(found->second).as<Value>();
+    return load_bounded_yaml(found->second).as<Value>();
   } catch (const YAML::Exception&) {
     return std::nullopt;
   }

@@ -11,6 +11,7 @@
 #include "bitflock/passes/passes.h"
 #include "bitflock/run/coding.h"
 #include "bitflock/run/commands.h"
+#include "bitflock/run/damaged_images.h"
 #include "bitflock/run/detector.h"
 #include "bitflock/run/model_file.h"
 #include "bitflock/run/predict_boxes.h"
@@ -100,7 +101,7 @@ std::string predict_arrays(const Job& job, const Names& paths, const Model& mode
   });
 }
 
-Names find_images(const Names& inputs, Fleet& fleet) {
+Names find_images(const Names& inputs, const Settings& settings, Fleet& fleet) {
   const std::string listed = fleet.once([&] {
     Names files;
     for (const std::string& input : inputs) {
@@ -112,7 +113,14 @@ Names find_images(const Names& inputs, Fleet& fleet) {
     Json::to_msgpack(files, bytes);
     return bytes;
   });
-  return Json::from_msgpack(listed).get<Names>();
+  auto files = Json::from_msgpack(listed).get<Names>();
+  if (!skips_damaged(settings)) return files;
+  const Listing whole = without_damaged({.splits = {{"all", {.files = FileList(files)}}}}, fleet);
+  name_skipped(whole, fleet.voice());
+  const FileList& kept = whole.splits.at("all").files;
+  files.resize(kept.size());
+  for (std::size_t i = 0; i < kept.size(); ++i) files[i] = kept[i];
+  return files;
 }
 
 // For each image, the task's description or else the raw outputs.
@@ -143,9 +151,9 @@ std::string predict_images(const Job& job, const Names& inputs, Graph graph, Arr
   Settings settings = job.settings;
   if (is_codec(graph))
     return predict_codec(job, {std::move(graph), runtime_for(settings, fleet)},
-                         find_images(inputs, fleet), fleet, progress);
+                         find_images(inputs, job.settings, fleet), fleet, progress);
   const Subject subject = Subject::open(std::move(graph), settings, fleet);
-  const Names files = find_images(inputs, fleet);
+  const Names files = find_images(inputs, settings, fleet);
   if (subject.head) {
     note_guesses(subject, job.settings, settings, progress);
     settings.fill("detect.confidence", "0.25");

@@ -23,7 +23,7 @@ std::string png_of(const at::Tensor& values, int bits) {
 }
 
 // Classes have their colours, and depth goes from red for near to blue for far.
-std::string overlay(const DenseHead& head, const at::Tensor& result, Image image) {
+Image overlay(const DenseHead& head, const at::Tensor& result, Image image) {
   constexpr int kShades = 256;
   std::vector<Colour> colours;
   at::Tensor shades = result;
@@ -49,7 +49,7 @@ std::string overlay(const DenseHead& head, const at::Tensor& result, Image image
       ++pixel;
     }
   }
-  return encode_jpeg(image);
+  return image;
 }
 
 // In the order of `folders_of`.
@@ -65,7 +65,7 @@ Names files_of(const DenseHead& head, const at::Tensor& map, const Scene& scene,
   const at::Tensor result = head.result(map, scene.framing, image.size());
   return {head.kind == MapKind::depth ? png_of(result * settings.real("data.depth_scale"), 16)
                                       : png_of(result, head.class_count() > 256 ? 16 : 8),
-          overlay(head, result, image)};
+          encode_jpeg(overlay(head, result, image))};
 }
 
 Names folders_of(const DenseHead& head) {
@@ -83,6 +83,11 @@ Samples samples_of(const Names& files, const Subject& subject, const Settings& s
 }
 
 }  // namespace
+
+Image picture_of_map(const DenseHead& head, const at::Tensor& result, Image image, bool is_bgr) {
+  if (head.kind != MapKind::image) return overlay(head, result, std::move(image));
+  return to_rgb(decode_image(png_of((is_bgr ? result.flip(0) : result) * 255, 8), head.name));
+}
 
 std::string predict_maps(const Subject& subject, const Settings& settings, const Names& files,
                          const fs::path& out, Fleet& fleet, Progress& progress) {

@@ -19,6 +19,11 @@ void make_and_write(std::int64_t images, std::string_view activity,
                     const std::function<void(std::int64_t, const std::string&)>& write,
                     Fleet& fleet, Progress& progress);
 
+/// What `make` gives for each image, on every worker.
+Names make_for_each(std::int64_t images, std::string_view activity,
+                    const std::function<std::string(std::int64_t)>& make, Fleet& fleet,
+                    Progress& progress);
+
 /// Refuses to write into a folder that holds one of the files.
 void require_no_input_in(const std::filesystem::path& folder, const Names& files);
 

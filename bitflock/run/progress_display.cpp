@@ -11,13 +11,13 @@ namespace {
 constexpr std::string_view kNoWrap = "\x1b[?7l";
 constexpr std::string_view kWrap = "\x1b[?7h";
 
+}  // namespace
+
 std::string clock_time(double seconds) {
   const std::int64_t whole = std::llround(seconds);
   if (whole < 3600) return fmt::format("{}:{:02}", whole / 60, whole % 60);
   return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
 }
-
-}  // namespace
 
 void ProgressDisplay::begin(std::string_view activity, std::int64_t total, std::int64_t done) {
   activity_ = activity;

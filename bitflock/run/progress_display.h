@@ -28,4 +28,7 @@ class ProgressDisplay : public Progress {
   Clock::time_point shown_;
 };
 
+/// Such as "3:07" or "1:02:30".
+std::string clock_time(double seconds);
+
 }  // namespace bitflock

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -22,12 +23,15 @@ struct Recipe {
   std::string model;
   std::string data;
   std::vector<Stage> stages;
+  std::vector<std::string> bases;  // the files that it extends
 
   /// The bytes of a recipe file, which may not be large.
   static std::string read(const fs::path& path);
   /// `path` is where the bytes came from; relative paths in them start at its folder. The model,
   /// data and settings of the `command` override the file's.
-  static Recipe parse(const std::string& bytes, const fs::path& path, const Job& command);
+  /// `read_base` gives the bytes of a recipe that it extends.
+  static Recipe parse(const std::string& bytes, const fs::path& path, const Job& command,
+                      const std::function<std::string(const fs::path&)>& read_base = read);
 
   /// As a file that holds every setting, and full paths.
   [[nodiscard]] std::string text() const;

@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <set>
+#include <sstream>
 
 #include "bitflock/base/text.h"
+#include "bitflock/data/bounded_yaml.h"
 #include "bitflock/run/recipe.h"
 #include "bitflock/zoo/hub.h"
 #include "bitflock/zoo/zoo.h"
@@ -15,6 +17,8 @@ namespace {
 using Changes = Settings::Changes;
 
 constexpr std::size_t kMostStages = 100;
+constexpr std::size_t kMostBases = 32;
+constexpr std::uint64_t kLargest = 1U << 20U;
 
 // Either one sets the length of training, so the nearer source's choice replaces both.
 void overlay(Changes& base, const Changes& nearer) {
@@ -28,23 +32,72 @@ void overlay(Changes& base, const Changes& nearer) {
 
 // An editor shows these as spaces, so the parser's own words would not help.
 std::string_view advice_on_blanks(const std::string& text) {
-  if (text.find("\n\t") != std::string::npos) return "; indent with spaces, not tabs";
   return text.find("\u00a0") != std::string::npos ? "; replace its non-breaking spaces" : "";
 }
 
-class Reader {
+// Where tabs and spaces are mixed, the editor's width of a tab is the one that makes them line up.
+YAML::Node document_in(const std::string& text) {
+  for (const std::size_t tab_width : {4, 8}) {
+    try {
+      return load_bounded_yaml(indented_by_spaces(text, tab_width));
+    } catch (const YAML::Exception&) {
+      if (text.find('\t') == std::string::npos) throw;
+    }
+  }
+  return load_bounded_yaml(indented_by_spaces(text, 2));
+}
+
+// The line where it has its first content, or 0. YAML::LoadAll never ends on some texts.
+int line_of_second_document(const std::string& text) {
+  std::istringstream lines(text);
+  bool has_begun = false;
+  bool has_ended = false;
+  int number = 0;
+  for (std::string line; std::getline(lines, line);) {
+    ++number;
+    const bool is_mark = line.starts_with("---") || line.starts_with("...");
+    has_ended |= is_mark && has_begun;
+    const std::string_view content = trimmed(std::string_view(line).substr(is_mark ? 3 : 0));
+    if (content.empty() || content.starts_with('#') || line.starts_with('%')) continue;
+    if (has_ended) return number;
+    has_begun = true;
+  }
+  return 0;
+}
+
+// What one file says, or several that extend each other.
+struct Content {
+  std::string model;
+  std::string data;
+  Changes shared;
+  std::vector<std::pair<std::string, Changes>> stages;
+
+  // As with the command line, the nearer file's shared settings also beat the stages' own.
+  void extend_by(const Content& nearer) {
+    if (!nearer.model.empty()) model = nearer.model;
+    if (!nearer.data.empty()) data = nearer.data;
+    overlay(shared, nearer.shared);
+    for (auto& [name, own] : stages) {
+      overlay(own, nearer.shared);
+      for (const auto& [key, value] : nearer.shared) own.erase(key);
+    }
+    if (!nearer.stages.empty()) stages = nearer.stages;
+  }
+};
+
+class Reader : public Content {
  public:
   explicit Reader(fs::path path) : path_(std::move(path)) {}
 
   void read(const std::string& text) {
     try {
-      const std::vector<YAML::Node> documents = YAML::LoadAll(text);
-      for (std::size_t i = 1; i < documents.size(); ++i) {
-        if (!documents[i].IsNull()) refuse(documents[i], "a second document begins");
-      }
-      if (documents.empty() || !documents.front().IsMap())
+      const YAML::Node top = document_in(text);
+      if (line_ = line_of_second_document(text); line_ > 0)
+        throw InputError("a second document begins");
+      if (!top.IsMap())
         throw InputError("it is no YAML map with a line such as 'stages: [calibrate, qat]'");
-      read_top(documents.front());
+      read_top(top);
+
     } catch (const YAML::Exception& error) {
       throw InputError("recipe '{}', line {}: not valid YAML ({}){}", path_.string(),
                        error.mark.line + 1, error.msg, advice_on_blanks(text));
@@ -54,10 +107,7 @@ class Reader {
     }
   }
 
-  std::string model;
-  std::string data;
-  Changes shared;
-  std::vector<std::pair<std::string, Changes>> stages;
+  Names bases;
 
  private:
   [[noreturn]] void refuse(const YAML::Node& node, std::string_view problem) {
@@ -99,6 +149,8 @@ class Reader {
     for_each_entry(top, [&](const std::string& key, const YAML::Node& value) {
       if (key == "stages") {
         read_stages(value);
+      } else if (key == "extends") {
+        read_bases(value);
       } else if (key == "inputs") {
         read_inputs(value);
       } else if (key == "model" || (key == "data" && value.IsScalar())) {
@@ -107,8 +159,12 @@ class Reader {
         read_setting(key, value, shared);
       }
     });
-    line_ = 0;
-    if (stages.empty()) throw InputError("it needs a line such as 'stages: [calibrate, qat]'");
+  }
+
+  void read_bases(const YAML::Node& names) {
+    if (names.IsMap()) throw InputError("'extends' takes a recipe's path, or a list of them");
+    if (names.IsScalar()) bases.push_back(located(scalar(names)));
+    for (const YAML::Node& name : names) bases.push_back(located(scalar(name)));
   }
 
   void read_inputs(const YAML::Node& inputs) {
@@ -122,7 +178,8 @@ class Reader {
   }
 
   void read_stages(const YAML::Node& list) {
-    if (!list.IsSequence()) throw InputError("'stages' must be a list, such as [calibrate, qat]");
+    if (!list.IsSequence() || list.size() == 0)
+      throw InputError("'stages' must be a list, such as [calibrate, qat]");
     if (list.size() > kMostStages) throw InputError("there are over {} stages", kMostStages);
     for (const YAML::Node& item : list) {
       line_ = item.Mark().line + 1;
@@ -172,20 +229,40 @@ class Reader {
   int line_ = 0;  // of what is being read
 };
 
+// Adds what the file's bases say to `content`, and then what it says itself.
+void take_in(const std::string& bytes, const fs::path& path,
+             const std::function<std::string(const fs::path&)>& read_base, Content& content,
+             Names& bases) {
+  Reader file(path);
+  file.read(decode_text(bytes));
+  for (const std::string& base : file.bases) {
+    bases.push_back(base);
+    if (bases.size() > kMostBases)
+      throw InputError("recipe '{}' extends itself, or more than {} others", path.string(),
+                       kMostBases);
+    take_in(read_base(base), base, read_base, content, bases);
+  }
+  content.extend_by(file);
+}
+
 }  // namespace
 
 std::string Recipe::read(const fs::path& path) {
-  constexpr std::uint64_t kLargest = 1U << 20U;
   if (size_of_file(path, "recipe") > kLargest)
     throw InputError("'{}' is no recipe: it is larger than the limit of 1 MiB", path.string());
   return read_file(path, "recipe");
 }
 
-Recipe Recipe::parse(const std::string& bytes, const fs::path& path, const Job& command) {
-  Reader file(path);
-  file.read(decode_text(bytes));
-  Recipe recipe{command.model.empty() ? file.model : command.model,
-                command.data.empty() ? file.data : command.data};
+Recipe Recipe::parse(const std::string& bytes, const fs::path& path, const Job& command,
+                     const std::function<std::string(const fs::path&)>& read_base) {
+  Content file;
+  Recipe recipe;
+  take_in(bytes, path, read_base, file, recipe.bases);
+  if (file.stages.empty())
+    throw InputError("recipe '{}': it needs a line such as 'stages: [calibrate, qat]'",
+                     path.string());
+  recipe.model = command.model.empty() ? file.model : command.model;
+  recipe.data = command.data.empty() ? file.data : command.data;
   if (recipe.model.empty() || recipe.data.empty()) {
     throw InputError("recipe '{0}' names no {1}; give --{1}, or '{1}:' under 'inputs:'",
                      path.string(), recipe.model.empty() ? "model" : "data");

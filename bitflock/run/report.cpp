@@ -17,16 +17,9 @@ bool is_plain_number(const std::string& name) {
   return name.ends_with("bpp") || name.ends_with("_seconds") || name == "ms_ssim";
 }
 
-std::string label_of(const std::string& name) {
-  if (is_count(name) || is_plain_number(name)) return name;
-  return name + (name == "sqnr" || name.ends_with("psnr") ? " (dB)" : " (%)");
-}
-
 std::string cell(const Metrics& metrics, const std::string& name) {
   const auto found = std::ranges::find(metrics, name, &Metrics::value_type::first);
-  if (found == metrics.end()) return "-";
-  if (is_plain_number(name)) return fmt::format("{:.4f}", found->second);
-  return fmt::format("{:.{}f}", found->second, is_count(name) ? 0 : 2);
+  return found == metrics.end() ? "-" : figure_text(name, found->second);
 }
 
 std::string before_and_after_table(const Outcome& outcome) {
@@ -89,6 +82,34 @@ Json to_json(const Metrics& metrics) {
 
 std::string json_text(const Json& json) {
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+std::string json_line(const Json& json) {
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+std::string label_of(const std::string& name) {
+  if (is_count(name) || is_plain_number(name)) return name;
+  return name + (name == "sqnr" || name.ends_with("psnr") ? " (dB)" : " (%)");
+}
+
+std::string figure_text(const std::string& name, double value) {
+  if (is_plain_number(name)) return fmt::format("{:.4f}", value);
+  return fmt::format("{:.{}f}", value, is_count(name) ? 0 : 2);
+}
+
+std::string text_table(const std::vector<Names>& rows) {
+  std::string text;
+  for (const Names& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      const auto size_in = [&](const Names& any) { return any[i].size(); };
+      text +=
+          fmt::format("{:<{}}", row[i],
+                      i + 1 < row.size() ? size_in(std::ranges::max(rows, {}, size_in)) + 2 : 0);
+    }
+    text += '\n';
+  }
+  return text + '\n';
 }
 
 std::string metrics_table(const Metrics& metrics) {

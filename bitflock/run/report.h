@@ -37,6 +37,14 @@ Json to_json(const Metrics& metrics);
 
 /// Indented, with a final newline. Names that are not UTF-8 do not make it fail.
 std::string json_text(const Json& json);
+/// Likewise, on one line.
+std::string json_line(const Json& json);
+
+/// A metric's name with its unit, and its value with the digits that count.
+std::string label_of(const std::string& name);
+std::string figure_text(const std::string& name, double value);
+/// In columns, and followed by an empty line.
+std::string text_table(const std::vector<Names>& rows);
 
 std::string metrics_table(const Metrics& metrics);
 /// Each stage's figures before and after.

@@ -54,8 +54,9 @@ std::map<std::int64_t, fs::path> RunFolder::checkpoints() const {
 std::vector<fs::path> RunFolder::results() const {
   std::vector<fs::path> files;
   // The summary is first, since it must not outlast what it describes.
-  for (const char* name : {kSummary, kModel, kRecipe, kMetrics, "model.tidl.json",
-                           "model.clip.onnx", "model.clip.txt"})
+  for (const char* name :
+       {kSummary, kModel, kRecipe, kMetrics, "model.tidl.json", "model.clip.onnx", "model.clip.txt",
+        kProvenance, kFindings, kReport, kSkipped, kSweep})
     std::ranges::copy(files_like(path_, name), std::back_inserter(files));
   for (const char* name : {"[0-9]*-*.onnx", "[0-9]*-*.tidl.json", "[0-9]*-*.clip.txt"})
     std::ranges::copy(files_like(path_ / kStageModels, name), std::back_inserter(files));
@@ -88,7 +89,7 @@ void RunFolder::require_free(const Names& inputs, bool force) const {
   if (state == "failed" && !has_work) return;
   throw InputError(
       "'{}' already holds a run; {}give another --out, or --force to overwrite it", path_.string(),
-      state == "done" || saved.empty()
+      state == "done" || (saved.empty() && files_like(path_, kSweep).empty())
           ? ""
           : fmt::format("continue it with 'bitflock resume {}', ", shell_quoted(path_.native())));
 }
@@ -125,8 +126,10 @@ void RunFolder::lock(double patience, bool make, Progress& progress) {
 void RunFolder::clear() const {
   for (const fs::path& file : results()) remove_file(file);
   for (const auto& [number, file] : checkpoints()) remove_file(file);
-  std::error_code not_empty;
-  fs::remove(path_ / kStageModels, not_empty);
+  std::error_code kept;
+  for (const fs::path& file : files_like(path_ / kEvents, "events.out.tfevents.*.bitflock"))
+    fs::remove(file, kept);
+  fs::remove(path_ / kStageModels, kept);  // if it is empty
 }
 
 void RunFolder::save_checkpoint(const State& state) {

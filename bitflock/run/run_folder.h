@@ -17,6 +17,12 @@ class RunFolder {
   static constexpr const char* kMetrics = "metrics.jsonl";
   static constexpr const char* kSummary = "summary.json";
   static constexpr const char* kStageModels = "stages";
+  static constexpr const char* kProvenance = "provenance.json";
+  static constexpr const char* kFindings = "findings.json";
+  static constexpr const char* kReport = "report.html";
+  static constexpr const char* kSkipped = "skipped.txt";
+  static constexpr const char* kEvents = "tensorboard";
+  static constexpr const char* kSweep = "sweep.json";  // in a folder of runs
 
   explicit RunFolder(fs::path path) : path_(std::move(path)) {}
   RunFolder(const RunFolder&) = delete;

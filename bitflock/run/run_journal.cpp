@@ -10,6 +10,7 @@
 #include "bitflock/fleet/console.h"
 #include "bitflock/fleet/machine.h"
 #include "bitflock/graph/codebooks.h"
+#include "bitflock/run/report/run_page.h"
 #include "bitflock/zoo/zoo.h"
 
 namespace bitflock {
@@ -63,24 +64,40 @@ Facts fixed_facts(const Recipe& recipe) {
   return facts;
 }
 
+// For what only tells of a run, and is not worth its result.
+void despite_failure(std::string_view loss, Progress& progress, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    progress.note(fmt::format("warning: {}: {}", loss, as_error(error).what()));
+  }
+}
+
 }  // namespace
 
 std::string_view status_after(int exit_status) {
   return exit_status > Stopped::kStatusBase ? "stopped" : "failed";
 }
 
+// The workers of a killed command are gone in a moment; those on a host that was cut off last
+// until their timeout.
+double lock_patience(const Fleet& fleet) {
+  const auto launched = Launched::of_this_process();
+  return launched && launched->attempt > 0 ? fleet.patience() + 10 : 1.5;
+}
+
 RunJournal::RunJournal(const Job& job, Fleet& fleet, Progress& progress)
-    : job_(job), fleet_(fleet), progress_(progress), folder_(job.out), outcomes_(1) {
+    : job_(job),
+      fleet_(fleet),
+      progress_(progress),
+      folder_(job.out),
+      provenance_(folder_.path() / RunFolder::kProvenance),
+      tracker_(folder_.path() / RunFolder::kEvents, progress),
+      outcomes_(1) {
   set_activity("opening the run folder");
 }
 
-void RunJournal::lock(bool make) {
-  // The workers of a killed command are gone in a moment; those on a host that was cut off last
-  // until their timeout.
-  const auto launched = Launched::of_this_process();
-  const bool retrying = launched && launched->attempt > 0;
-  folder_.lock(retrying ? fleet_.patience() + 10 : 1.5, make, progress_);
-}
+void RunJournal::lock(bool make) { folder_.lock(lock_patience(fleet_), make, progress_); }
 
 bool RunJournal::was_begun_by_this_command() {
   const auto launched = Launched::of_this_process();
@@ -96,7 +113,8 @@ bool RunJournal::was_begun_by_this_command() {
 }
 
 void RunJournal::claim(const Recipe& recipe) {
-  Names inputs = {recipe.model, job_.recipe};
+  Names inputs = recipe.bases;
+  inputs.insert(inputs.end(), {recipe.model, job_.recipe});
   for (const Recipe::Stage& stage : recipe.stages) {
     if (stage.settings.has("train.teacher")) inputs.push_back(stage.settings.text("train.teacher"));
   }
@@ -159,6 +177,7 @@ Recipe RunJournal::reopen() {
 
 void RunJournal::witness(const std::string& name, const Facts& facts) {
   const std::size_t index = inputs_seen_++;
+  provenance_.add_input(name, facts);
   if (!reopened_) {
     input_digests_.push_back(digest(facts.bytes()));
     input_facts_[std::to_string(index)] = facts.bytes();
@@ -173,11 +192,12 @@ void RunJournal::witness(const std::string& name, const Facts& facts) {
   });
 }
 
-void RunJournal::start(Recipe recipe) {
+void RunJournal::start(Recipe recipe, const Names& skipped) {
   set_activity("writing the run folder");
   recipe_ = std::move(recipe);
   outcome().stage = recipe_.stages[stage()].name;
   kept_[kMachine] = machine_facts().bytes();
+  provenance_.begin(job_, reopened_, fleet_);
   fleet_.once([&] {
     kept_[kRecipe] = recipe_.text();
     if (reopened_) return;
@@ -196,6 +216,10 @@ void RunJournal::start(Recipe recipe) {
     write_summary("running");
     write_file(folder_.path() / RunFolder::kRecipe, kept_[kRecipe]);
     write_file(folder_.path() / RunFolder::kMetrics, kept_[kLog]);
+    if (!skipped.empty())
+      write_file(folder_.path() / RunFolder::kSkipped,
+                 fmt::format("{}\n", fmt::join(skipped, "\n")));
+    tracker_.begin(steps_so_far());
   });
   next_checkpoint_time_ = fleet_.seconds() + kCheckpointSeconds;
   if (reopened_) {
@@ -223,6 +247,7 @@ void RunJournal::save(State training) {
 }
 
 void RunJournal::write_summary(std::string_view status) const {
+  provenance_.write(fleet_);
   write_file(folder_.path() / RunFolder::kSummary,
              json_text(summary_of(status, outcomes_, recipe_.stages.size())));
 }
@@ -269,6 +294,17 @@ void RunJournal::write_model(const std::string& bytes, const Companions& compani
   });
 }
 
+void RunJournal::write_findings(const std::function<Json()>& find) {
+  set_activity("looking into the model for the report");
+  fleet_.once([&] {
+    despite_failure("the report lacks its view of the model", progress_, [&] {
+      const Json findings = find();
+      write_file(folder_.path() / RunFolder::kFindings, json_line(findings));
+      tracker_.add_samples(steps_so_far(), findings);
+    });
+  });
+}
+
 void RunJournal::next_stage(const Handover& handover) {
   set_activity("saving the result of " + outcome().stage);
   std::erase_if(kept_, [](const auto& part) {
@@ -277,6 +313,7 @@ void RunJournal::next_stage(const Handover& handover) {
   fleet_.unify("model", kept_[kModel] = pack_graph(handover.graph));
   if (handover.original)
     fleet_.unify("float model", kept_[kOriginal] = pack_graph(*handover.original));
+  fleet_.once([&] { tracker_.add_scores(steps_so_far(), outcome()); });
   outcomes_.push_back({recipe_.stages[stage() + 1].name});
   save();
 }
@@ -286,6 +323,14 @@ std::string RunJournal::finish() {
   return fleet_.once([&] {
     // Until now, only the checkpoints had to reach the disk.
     write_file(folder_.path() / RunFolder::kMetrics, kept_[kLog]);
+    tracker_.add_scores(steps_so_far(), outcome());
+    // The summary is last, since a run that it calls done is not taken up again.
+    provenance_.write(fleet_);
+    despite_failure("the run has no report", progress_, [&] {
+      const RunRecord record =
+          RunRecord::read(folder_.path(), summary_of("done", outcomes_, recipe_.stages.size()));
+      write_file(folder_.path() / RunFolder::kReport, page_of_runs({record}));
+    });
     write_summary("done");
     const fs::path model = folder_.path() / RunFolder::kModel;
     return fmt::format("{}wrote {}\n", outcome_tables(outcomes_),
@@ -297,6 +342,12 @@ void RunJournal::abandon(int status) const {
   if (started_) folder_.mark(status_after(status));
 }
 
+std::int64_t RunJournal::steps_so_far() const {
+  std::int64_t steps = 0;
+  for (const Outcome& stage : outcomes_) steps += stage.steps;
+  return steps;
+}
+
 void RunJournal::log(const StepRecord& record) {
   constexpr std::int64_t kLines = 1000;
   outcome().steps = record.step;
@@ -305,14 +356,14 @@ void RunJournal::log(const StepRecord& record) {
   if (record.step % std::max<std::int64_t>(1, record.steps / kLines) != 0 &&
       record.step != record.steps)
     return;
-  std::int64_t step = 0;
-  for (const Outcome& stage : outcomes_) step += stage.steps;
+  const std::int64_t step = steps_so_far();
   Json line = {{"step", step}, {"loss", record.loss}, {"lr", record.rate}, {"epoch", record.epoch}};
   if (recipe_.stages.size() > 1) line["stage"] = outcome().stage;
   fleet_.once([&] {
     const std::string text = line.dump() + "\n";
     kept_[kLog] += text;
     append_to_file(folder_.path() / RunFolder::kMetrics, text);
+    tracker_.add_step(step, record);
   });
 }
 

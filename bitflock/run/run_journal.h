@@ -3,23 +3,16 @@
 #include <functional>
 #include <optional>
 
+#include "bitflock/run/provenance.h"
 #include "bitflock/run/recipe.h"
 #include "bitflock/run/run_folder.h"
-#include "bitflock/train/loop.h"
+#include "bitflock/run/stage_journal.h"
+#include "bitflock/run/tracker.h"
 
 namespace bitflock {
 
-/// What one stage leaves to the next.
-struct Handover {
-  Graph graph;
-  std::int64_t size_bytes = 0;    // of its file
-  std::optional<Graph> original;  // in float, if the graph is compressed
-  bool quantized = false;
-  std::optional<int> bits;  // of a stand-in, which has no quantizers to show them
-};
-
 /// How far a run has come, kept in its folder. All workers make the same calls, and one writes.
-class RunJournal : public Journal {
+class RunJournal : public StageJournal {
  public:
   RunJournal(const Job& job, Fleet& fleet, Progress& progress);
 
@@ -35,19 +28,16 @@ class RunJournal : public Journal {
   /// An Inputs::Witness. A reopened run refuses an input that has changed.
   void witness(const std::string& name, const Facts& facts);
 
-  /// `recipe` has its settings resolved.
-  void start(Recipe recipe);
+  /// `recipe` has its settings resolved. `skipped` says why images are left out.
+  void start(Recipe recipe, const Names& skipped);
 
   /// The index of the stage that is to run.
   [[nodiscard]] std::size_t stage() const { return outcomes_.size() - 1; }
   [[nodiscard]] std::optional<Handover> handover() const;
-  /// The stage's, to be filled in.
-  Outcome& outcome() { return outcomes_.back(); }
-  /// The graph that `make` gives, or gave before the run was resumed.
-  Graph remember(const std::string& name, const std::function<Graph()>& make);
-  /// Gives the files that go beside a model with this stem, by their endings.
-  using Companions = std::function<std::map<std::string, std::string>(const std::string& stem)>;
-  void write_model(const std::string& bytes, const Companions& companions);
+  Outcome& outcome() override { return outcomes_.back(); }
+  Graph remember(const std::string& name, const std::function<Graph()>& make) override;
+  void write_model(const std::string& bytes, const Companions& companions) override;
+  void write_findings(const std::function<Json()>& find) override;
   void next_stage(const Handover& handover);
   /// Ends the last stage. Returns the text for standard output.
   std::string finish();
@@ -62,6 +52,7 @@ class RunJournal : public Journal {
  private:
   [[nodiscard]] const Settings& settings() const { return recipe_.stages[stage()].settings; }
   [[nodiscard]] fs::path model_path(std::size_t stage) const;
+  [[nodiscard]] std::int64_t steps_so_far() const;
   void lock(bool make);
   void share_checkpoint();
   void save(State training = {});
@@ -71,6 +62,8 @@ class RunJournal : public Journal {
   Fleet& fleet_;
   Progress& progress_;
   RunFolder folder_;
+  Provenance provenance_;
+  Tracker tracker_;
   Recipe recipe_;
   bool reopened_ = false;
   bool started_ = false;
@@ -82,6 +75,9 @@ class RunJournal : public Journal {
   std::size_t inputs_seen_ = 0;
   double next_checkpoint_time_ = 0;
 };
+
+/// How many seconds to wait for a folder that another command has locked.
+double lock_patience(const Fleet& fleet);
 
 /// The status in summary.json of a run that ended with this exit status before its time.
 std::string_view status_after(int exit_status);

@@ -7,7 +7,9 @@
 #include "bitflock/passes/passes.h"
 #include "bitflock/quant/qat.h"
 #include "bitflock/quant/tidl_files.h"
+#include "bitflock/run/preprocessing_check.h"
 #include "bitflock/run/quantizing.h"
+#include "bitflock/run/report/findings.h"
 #include "bitflock/train/evaluate.h"
 #include "bitflock/train/restored_norm.h"
 #include "bitflock/train/sweep.h"
@@ -106,11 +108,15 @@ void Stage::plan_calibration() {
   work_.require_images_to_score();
 }
 
-void Stage::plan_float_training() {
+bool Stage::starts_untrained() const {
   const auto trained = input().graph.metadata.find(kTrainedLayersKey);
-  const bool from_zoo = (!follows_another_ && work_.job.model.starts_with(kZooPrefix) &&
-                         !settings().has("zoo.weights")) ||
-                        (trained != input().graph.metadata.end() && trained->second == "0");
+  return (!follows_another_ && work_.job.model.starts_with(kZooPrefix) &&
+          !settings().has("zoo.weights")) ||
+         (trained != input().graph.metadata.end() && trained->second == "0");
+}
+
+void Stage::plan_float_training() {
+  const bool from_zoo = starts_untrained();
   Training& training =
       plan(from_zoo ? Start::scratch : Start::pretrained, work_.teacher.value_or(input()));
   if (training.teacher && !work_.teacher && (from_zoo || !work_.new_weights.empty())) {
@@ -234,6 +240,24 @@ void Stage::check_images(Progress& progress) {
   check(work_.data.scoring, "checking images to score");
 }
 
+void Stage::check_preprocessing(Progress& progress) {
+  if (!starts_untrained() && work_.new_weights.empty())
+    doubt_preprocessing(work_, name() != "train", fleet_, progress);
+}
+
+Stage::Extent Stage::extent() const {
+  const bool is_resized =
+      work_.data.training.arrays() == nullptr && work_.subject.how.resize != "none";
+  const Size kept = is_resized ? work_.subject.how.resized() : Size{1024, 1024};  // a guess
+  Extent extent{.training_images = work_.slices(work_.data.training).samples.size(),
+                .scored_images = work_.data.scoring.size(),
+                .image_bytes = 3 * kept.height * kept.width};
+  if (!training_) return extent;
+  extent.steps = training_->schedule.steps;
+  extent.step_images = training_->batches.images_before(extent.steps);
+  return extent;
+}
+
 std::string Stage::file_of(Graph graph) const {
   write_metadata(graph, settings(), work_.subject.classes);
   return serialize_onnx(freeze(std::move(graph)));
@@ -249,7 +273,7 @@ Model Stage::shipped_input() const {
   return follows_another_ && input_is_quantized_ ? as_shipped(file_of(input().graph)) : input();
 }
 
-Graph Stage::quantized_input(RunJournal& journal) {
+Graph Stage::quantized_input(StageJournal& journal) {
   if (input_is_quantized_) return input().graph;
   return journal.remember("calibrated model", [&] {
     return calibrate(work_, std::bind_front(&Stage::drop_of, this), fleet_, progress_);
@@ -270,7 +294,7 @@ double Stage::drop_of(const Graph& graph) {
   return *float_score_ - scores.models[0].front().second;
 }
 
-void Stage::prepare_quantized_student(RunJournal& journal) {
+void Stage::prepare_quantized_student(StageJournal& journal) {
   if (!training_ || !frozen_ || !original_) throw std::logic_error("QAT has not been planned");
   Training& training = *training_;
   const FrozenLayers& frozen = *frozen_;
@@ -305,7 +329,7 @@ Graph Stage::settled(const Graph& trained) const {
                              QuantOptions::of(settings()));
 }
 
-Graph Stage::make(RunJournal& journal) {
+Graph Stage::make(StageJournal& journal) {
   if (training_ && is_codec(input().graph)) return train_codec(*training_, journal);
   if (!training_ || !frozen_) return quantized_input(journal);
   Training& training = *training_;
@@ -331,6 +355,12 @@ Graph Stage::make(RunJournal& journal) {
   return untrained;
 }
 
+std::optional<Graph> Stage::exact_twin() const {
+  if (!quantizes_ || !original_) return unclustered_;
+  // Codebooks come with their channels in another order than the original's.
+  return input().graph.codebooks.empty() ? original_->graph : remove_quantizers(input().graph);
+}
+
 void Stage::score(const std::string& bytes, Outcome& outcome) {
   if (is_codec(input().graph)) {
     score_codecs(bytes, outcome);
@@ -346,7 +376,7 @@ void Stage::score(const std::string& bytes, Outcome& outcome) {
   outcome.baseline = input_is_reference ? scores.reference : scores.models.back();
 }
 
-Handover Stage::run(RunJournal& journal) {
+Handover Stage::run(StageJournal& journal) {
   Handover result = stand_in();
   Outcome& outcome = journal.outcome();
   outcome.baseline_size_bytes = work_.size_bytes;
@@ -363,11 +393,13 @@ Handover Stage::run(RunJournal& journal) {
       return wanted ? tidl_files(result.graph, stem, settings()) : State{};
     });
     result.size_bytes = std::ssize(bytes);
+    const Graph made = result.graph;
     // A float model goes on as its file would, and a quantized one keeps its unrounded weights.
     if (!quantizes_) result.graph = as_shipped(bytes).graph;
     if (!quantizes_ && !result.graph.codebooks.empty())
       outcome.counted_bytes = counted_bytes(result.graph);
     if (work_.data.scoring.size() > 0) score(bytes, outcome);
+    journal.write_findings([&] { return findings_of(work_, made, exact_twin(), fleet_.lanes()); });
   }
   outcome.size_bytes = result.size_bytes;
   return result;

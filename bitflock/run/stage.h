@@ -4,7 +4,7 @@
 
 #include "bitflock/codebook/plan.h"
 #include "bitflock/quant/live_norm.h"
-#include "bitflock/run/run_journal.h"
+#include "bitflock/run/stage_journal.h"
 #include "bitflock/run/training_plan.h"
 #include "bitflock/run/workspace.h"
 
@@ -25,8 +25,20 @@ class Stage {
   [[nodiscard]] Handover stand_in() const;
   /// A damaged image is better found before the work than after it.
   void check_images(Progress& progress);
+  /// And so is wrong preprocessing.
+  void check_preprocessing(Progress& progress);
 
-  Handover run(RunJournal& journal);
+  /// How much there is to do.
+  struct Extent {
+    std::int64_t steps = 0;
+    std::int64_t step_images = 0;  // of all steps
+    std::int64_t training_images = 0;
+    std::int64_t scored_images = 0;
+    std::int64_t image_bytes = 0;  // of one that is kept decoded
+  };
+  [[nodiscard]] Extent extent() const;
+
+  Handover run(StageJournal& journal);
 
  private:
   [[nodiscard]] const std::string& name() const { return work_.job.command; }
@@ -37,6 +49,7 @@ class Stage {
   [[nodiscard]] Model as_shipped(const std::string& bytes) const;
   [[nodiscard]] Model shipped_input() const;
 
+  [[nodiscard]] bool starts_untrained() const;
   void require_float_input(std::string_view advice) const;
   /// With the precision that training may use. Scores and ranges are always taken in float32.
   [[nodiscard]] Runtime for_training(Runtime runtime) const;
@@ -48,23 +61,25 @@ class Stage {
   Graph train_in_float(const Model& model, Training& training, const FrozenLayers& frozen,
                        Journal& journal);
   void plan_quantized_training();
-  Graph quantized_input(RunJournal& journal);
-  void prepare_quantized_student(RunJournal& journal);
+  Graph quantized_input(StageJournal& journal);
+  void prepare_quantized_student(StageJournal& journal);
   void plan_codec();
-  Graph train_codec(const Training& training, RunJournal& journal);
+  Graph train_codec(const Training& training, StageJournal& journal);
   /// The input codec with the weights of its training form.
   [[nodiscard]] Graph learnt_codec(const Graph& trained) const;
   void score_codecs(const std::string& bytes, Outcome& outcome);
   void plan_codebooks();
   Graph make_codebooks(const CodebookPlan& plan, Training& training, const FrozenLayers& frozen,
-                       RunJournal& journal);
+                       StageJournal& journal);
   Graph tune_layer(Graph graph, const Graph& exact, const std::vector<PlannedLayer>& layers,
                    std::size_t index, Training training, Journal& journal);
   /// The result of training, from the graph that was trained.
   [[nodiscard]] Graph settled(const Graph& trained) const;
   /// How many points of its main metric the graph's file is below the float model.
   double drop_of(const Graph& graph);
-  Graph make(RunJournal& journal);
+  Graph make(StageJournal& journal);
+  /// The float model whose layers compare with those of a compressed result.
+  [[nodiscard]] std::optional<Graph> exact_twin() const;
   void score(const std::string& bytes, Outcome& outcome);
 
   Fleet& fleet_;
@@ -76,6 +91,8 @@ class Stage {
   bool inherits_original_;
   int bits_;                       // that most of the result has, if it is quantized
   std::optional<Model> original_;  // the float model behind a compressed result
+  std::optional<Graph>
+      unclustered_;  // the input, with its channels ordered as the codebooks have them
   std::optional<Training> training_;
   std::optional<FrozenLayers> frozen_;
   std::optional<CodebookPlan> codebooks_;

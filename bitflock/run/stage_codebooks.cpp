@@ -105,7 +105,7 @@ Graph Stage::tune_layer(Graph graph, const Graph& exact, const std::vector<Plann
 }
 
 Graph Stage::make_codebooks(const CodebookPlan& plan, Training& training,
-                            const FrozenLayers& frozen, RunJournal& journal) {
+                            const FrozenLayers& frozen, StageJournal& journal) {
   const std::vector<PlannedLayer> layers = plan.clustered();
   if (layers.empty()) return plan.graph;
   Model exact{plan.graph, input().runtime};
@@ -115,6 +115,7 @@ Graph Stage::make_codebooks(const CodebookPlan& plan, Training& training,
                               clustering_key(settings()).with(0), fleet_, progress_);
     });
   }
+  unclustered_ = exact.graph;
   if (training.teacher && !work_.teacher && !inherits_original_)
     training.teacher->graph = exact.graph;
 

@@ -42,7 +42,7 @@ Graph Stage::learnt_codec(const Graph& trained) const {
   return with_tables(with_fitted_quantiles(std::move(graph)));
 }
 
-Graph Stage::train_codec(const Training& training, RunJournal& journal) {
+Graph Stage::train_codec(const Training& training, StageJournal& journal) {
   if (training.schedule.steps == 0) return input().graph;
   return learnt_codec(train(training, *work_.task, fleet_, progress_, journal));
 }

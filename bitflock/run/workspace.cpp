@@ -56,6 +56,10 @@ bool builds_model(const Job& job) {
          (!names_zoo_codec(job.model) || !job.settings.has("zoo.weights"));
 }
 
+bool is_for_codec(const Job& job, const Graph& graph) {
+  return is_codec(graph) || names_zoo_codec(job.model);
+}
+
 std::string preprocessing_text(const Settings& settings) {
   return fmt::format("{} {}, mean {}, std {}", settings.spelled("data.size"),
                      settings.text("data.channels"), settings.spelled("data.mean"),
@@ -78,10 +82,8 @@ Workspace Workspace::open(Job job, bool trains, Inputs& inputs, Progress& progre
   ModelFile file = earlier.value_or(ModelFile{});
   if (!earlier && !from_zoo) file = inputs.model("model", model_source(job));
   if (!earlier) require_trained(file.graph, job);
-  if (is_codec(file.graph))
+  if (is_for_codec(job, file.graph))
     return open_codec(std::move(job), std::move(file), trains, inputs, progress);
-  if (names_zoo_codec(job.model))
-    return open_codec(std::move(job), std::nullopt, trains, inputs, progress);
   // What the model turns out to be may still change which labels are read.
   Sought sought = sought_for(job, file.graph, from_zoo);
   Listing listing = list_job_data(job, sought, inputs);

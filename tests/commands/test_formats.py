@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from support import ROOT, bitflock, evaluate, summary_of
+from support import ROOT, bitflock, evaluate, inspect, run_stage, summary_of
 
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
 
@@ -41,3 +41,22 @@ def test_a_format_1_checkpoint_still_resumes(tmp_path):
         for log in (run / "metrics.jsonl", FORMAT_1 / "stopped.jsonl")
     )
     assert now == pytest.approx(then, rel=2e-3)
+
+
+def test_a_format_1_model_keeps_its_codebooks(tmp_path):
+    model = FORMAT_1 / "codebook/model.onnx"
+    stored = summary_of(model.parent)
+    assert inspect(model)["counted_bytes"] == stored["counted_bytes"]
+    assert evaluate(model, FORMAT_1 / "data")["top1"] == stored["metrics"]["top1"]
+    run_stage("calibrate", model, FORMAT_1 / "data", tmp_path)
+    assert any("codewords" in layer for layer in inspect(tmp_path / "model.onnx")["layers"])
+
+
+def test_a_format_1_sweep_still_resumes_and_is_reported(tmp_path):
+    """Its first run is done, and its second has not begun."""
+    sweep = shutil.copytree(FORMAT_1 / "sweep", tmp_path / "sweep")
+    inputs = ["--model", FORMAT_1 / "float.onnx", "--data", FORMAT_1 / "data"]
+    assert bitflock("resume", sweep, *inputs).stdout.count(" done ") == 2
+    bitflock("report", FORMAT_1 / "sweep", "--out", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert all(part in page for part in ("Error by layer", "Ranges", "Samples", "Time by worker"))

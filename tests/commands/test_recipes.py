@@ -84,6 +84,28 @@ def test_a_recipe_means_the_same_however_it_was_saved(model, data, tmp_path):
         assert run_recipe(saved, model, data, tmp_path / encoding) == plain
 
 
+def test_a_recipe_may_be_indented_by_tabs(chain, model, data, tmp_path):
+    text = "train.batch:\t16\t\nstages:\n\t- train:\n\t\ttrain.steps: 3\n        train.lr: 0.01\n"
+    trained = run_recipe(text, model, data, tmp_path / "run")
+    assert trained == (chain / "stages/1-train.onnx").read_bytes()
+
+
+def test_a_recipe_extends_others_and_the_nearer_one_wins(chain, tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/seed.yaml").write_text("seed: 7\nquant.images: 9")
+    bases = f"[{chain.parent}/chain.yaml, sub/seed.yaml]"
+    (tmp_path / "top.yaml").write_text(f"extends: {bases}\nseed: 8\ntrain.epochs: 1")
+    bitflock("run", tmp_path / "top.yaml", "--out", tmp_path / "extended")
+    same = ["seed=8", "quant.images=9", "train.epochs=1"]
+    bitflock("run", chain.parent / "chain.yaml", "--out", tmp_path / "given", *same)
+    assert results_in(tmp_path / "extended") == results_in(tmp_path / "given")
+
+    (tmp_path / "other.yaml").write_text("extends: extended/recipe.yaml\nstages: [eval]")
+    assert "top1" in bitflock("run", tmp_path / "other.yaml", "--out", tmp_path / "other").stdout
+    onto_its_base = ["run", tmp_path / "other.yaml", "--out", tmp_path / "extended", "--force"]
+    assert "would overwrite the input" in error_of(*onto_its_base)
+
+
 def test_the_command_line_overrides_the_recipe(model, data, tmp_path):
     run_recipe(CHAIN, model, data, tmp_path / "run", "train.epochs=2")
     assert [stage["steps"] for stage in summary_of(tmp_path / "run")["stages"]] == [6, 0, 6, 0]
@@ -95,7 +117,10 @@ def test_the_command_line_overrides_the_recipe(model, data, tmp_path):
         ("", "no YAML map"),
         ("seed: 1", "needs a line such as 'stages:"),
         ("stages: [qat\nseed: 1", "line 2: not valid YAML"),
-        ("stages: [qat]\ntrain:\n\tsteps: 1", "indent with spaces, not tabs"),
+        ("stages: [qat]\n---\n# more\nseed: 1", "line 4: a second document begins"),
+        (",", "no YAML map"),
+        ("extends: recipe.yaml", "extends itself"),
+        ("extends: absent.yaml", "absent.yaml': No such file"),
         ("stages: [quat]", "line 1: unknown stage 'quat'"),
         ("stages: [qat]\ntrain:\n  epoch: 1", "line 3: unknown setting 'train.epoch'; did you"),
         ("stages: [qat]\nseed: 1\nseed: 2", "line 3: 'seed' is given twice"),

@@ -1,6 +1,7 @@
 """Every stage, task and option belongs in CASES."""
 
 import errno
+import shutil
 import signal
 
 import numpy as np
@@ -34,6 +35,7 @@ CASES = {
     ],
     "calibrate-many-photos": ["calibrate"],
     "qat": ["qat", *STEPS],
+    "qat-damaged": ["qat", *STEPS, "data.on_error=skip", "report.images=3"],
     "qat-labels-bfloat16": [
         "qat",
         *STEPS,
@@ -204,6 +206,12 @@ def command_of(case, model, data, out):
         model = folded(model, out.parent / "folded.onnx")
     if "photos" in case:
         data = photos(out.parent / "photos", 140 if "many" in case else 43)
+    if "damaged" in case:
+        data = shutil.copytree(data, out.parent / "damaged", dirs_exist_ok=True)
+        for split in ("train", "val"):
+            (data / split / "red/half.png").write_bytes(
+                (data / "val/red/002.png").read_bytes()[:99]
+            )
     if "arrays" in case:
         files = sorted(data.glob("train/*/*"))
         data = out.parent / "arrays.npz"

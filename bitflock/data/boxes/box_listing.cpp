@@ -122,8 +122,17 @@ class Fitter {
   fs::path first_;
 };
 
+std::optional<ImageHeader> header_if_whole(const std::string& file, bool skips_damaged) {
+  try {
+    return header_of_file(file);
+  } catch (const InputError&) {
+    if (!skips_damaged) throw;
+    return std::nullopt;
+  }
+}
+
 Listing listing_of(const Splits& splits, const LabelSet& set, const Matches& matches,
-                   const BoxFolder& folder) {
+                   const BoxFolder& folder, bool skips_damaged) {
   Listing listing;
   Fitter fitter;
   std::map<std::size_t, std::pair<ImageHeader, Objects>> fitted;  // splits may share images
@@ -133,8 +142,8 @@ Listing listing_of(const Splits& splits, const LabelSet& set, const Matches& mat
       listing.notes.push_back(fmt::format("the {} images have no labels and are left out", name));
       continue;
     }
-    std::ranges::sort(images, {}, [&](std::size_t image) -> const std::string& {
-      return folder.images()[image].native();
+    std::ranges::sort(images, {}, [&](std::size_t image) {
+      return std::pair(composed(folder.images()[image].native()), image);
     });
     images.erase(std::ranges::unique(images).begin(), images.end());
     std::vector<std::string> files;
@@ -143,9 +152,10 @@ Listing listing_of(const Splits& splits, const LabelSet& set, const Matches& mat
       files.push_back(folder.images()[image]);
       const auto [entry, is_new] = fitted.try_emplace(image);
       auto& [header, objects] = entry->second;
-      if (is_new) header = header_of_file(files.back());
-      if (is_new && matches.labels.contains(image))
-        objects = fitter.fit(*matches.labels.at(image), header);
+      if (const auto read = is_new ? header_if_whole(files.back(), skips_damaged) : std::nullopt) {
+        header = *read;
+        if (matches.labels.contains(image)) objects = fitter.fit(*matches.labels.at(image), header);
+      }
       labels.annotations.headers.push_back(header);
       labels.annotations.objects.push_back(objects);
     }
@@ -159,7 +169,7 @@ Listing listing_of(const Splits& splits, const LabelSet& set, const Matches& mat
 
 }  // namespace
 
-Listing list_boxes(const fs::path& root) {
+Listing list_boxes(const fs::path& root, bool skips_damaged) {
   std::error_code unreadable;
   const fs::path file = fs::is_regular_file(root, unreadable) ? plain_path(root) : fs::path();
   const bool is_json = lower_case(file.extension().string()).ends_with("json");
@@ -173,7 +183,7 @@ Listing list_boxes(const fs::path& root) {
   if (matches.labels.empty()) return {};
   Listing listing =
       listing_of(outline.splits.empty() ? splits_by_names(set, matches, folder) : outline.splits,
-                 set, matches, folder);
+                 set, matches, folder, skips_damaged);
   listing.notes.insert(listing.notes.end(), outline.notes.begin(), outline.notes.end());
   if (!matches.without_image.empty()) {
     const ImageLabels& first = *matches.without_image.front();

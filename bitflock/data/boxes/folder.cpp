@@ -60,7 +60,7 @@ std::vector<std::size_t> BoxFolder::add(const fs::path& path) {
 
 void BoxFolder::walk(const fs::path& folder, std::set<fs::path>& above,
                      std::vector<std::size_t>& images) {
-  const FolderEntries entries = entries_of(folder, has_image_extension);
+  const FolderEntries entries = entries_of(folder, is_image_file);
   const bool is_output = std::ranges::any_of(
       entries.others, [](const fs::path& file) { return file.filename() == kPredictionsFile; });
   if (!above.empty() && (is_output || fs::exists(folder / kRunLockFile))) return;
@@ -74,14 +74,14 @@ void BoxFolder::walk(const fs::path& folder, std::set<fs::path>& above,
 }
 
 void BoxFolder::add_file(const fs::path& file, std::vector<std::size_t>& images) {
-  if (!has_image_extension(file.native())) {
+  if (!is_image_file(file.native())) {
     others_[lower_case(file.extension().string())].insert(file);
     return;
   }
   const auto [entry, is_new] = numbers_.try_emplace(file, images_.size());
   images.push_back(entry->second);
   if (!is_new) return;
-  by_stem_[file.stem()].push_back(images_.size());
+  by_stem_[composed(file.stem().native())].push_back(images_.size());
   images_.push_back(file);
 }
 
@@ -101,7 +101,7 @@ std::string BoxFolder::split_in(const fs::path& path) const {
 
 std::optional<BoxFolder::Match> BoxFolder::find(std::string name, const fs::path& from) const {
   std::ranges::replace(name, '\\', '/');
-  const fs::path named = name;
+  const fs::path named = composed(name);
   auto found = by_stem_.find(named.stem());
   // A bare name may have dots of its own.
   if (!has_image_extension(name) && named.filename() != from.filename() &&

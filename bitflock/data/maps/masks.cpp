@@ -6,6 +6,7 @@
 #include "bitflock/base/activity.h"
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
+#include "bitflock/data/bmp.h"
 #include "bitflock/data/image_source.h"
 
 namespace bitflock {
@@ -134,14 +135,15 @@ ClassTable table_from(const Survey& survey, const MaskCoding& coding) {
 Raster read_raster(const std::string& path) {
   const UsingFile use("reading", path);
   const std::string bytes = read_file(path, "image");
-  if (bytes.starts_with("\x89PNG")) {
+  const ImageFormat format = format_of(bytes);
+  if (format == ImageFormat::png || format == ImageFormat::bmp) {
     try {
-      return decode_png_raster(bytes);
+      return format == ImageFormat::png ? decode_png_raster(bytes) : decode_bmp_raster(bytes);
     } catch (const InputError& error) {
       refuse_image(path, error.what());
     }
   }
-  if (bytes.starts_with("\xff\xd8"))
+  if (format == ImageFormat::jpeg)
     throw InputError(
         "'{}' is a JPEG file, which blurs the values of a mask or depth map; save it as PNG", path);
   const Image image = image_files(FileList({path}), {.white = kWhite})->load(0);

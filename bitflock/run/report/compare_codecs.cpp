@@ -1,25 +1,23 @@
-// The report command: rate and distortion of codecs on one set of images.
+#include "bitflock/run/report/compare_codecs.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "bitflock/base/text.h"
 #include "bitflock/codec/curves.h"
-#include "bitflock/data/webp.h"
 #include "bitflock/run/codec.h"
 #include "bitflock/run/coding.h"
-#include "bitflock/run/commands.h"
-#include "bitflock/run/page.h"
 #include "bitflock/run/recipe.h"
 #include "bitflock/run/report.h"
+#include "bitflock/run/report/charts.h"
+#include "bitflock/run/report/classic_codecs.h"
+#include "bitflock/run/report/page.h"
 #include "bitflock/run/run_folder.h"
 
 namespace bitflock {
 namespace {
 
-constexpr std::array kQualities = {2, 5, 10, 15, 20, 30, 45, 60, 75, 85, 92};
-constexpr std::int64_t kLongestPictureSide = 768;
+constexpr std::int64_t kLongestPictureSide = 480;
 
 struct Curve {
   std::string name;
@@ -40,10 +38,6 @@ struct Curve {
     return found;
   }
 };
-
-bool names_curve(const std::string& path) {
-  return lower_case(fs::path(path).extension().string()) == ".json";
-}
 
 Curve published_curve(const std::string& path, Fleet& fleet) {
   const std::string text = decode_text(fleet.once([&] { return read_file(path, "curve"); }));
@@ -74,10 +68,9 @@ Curve classic_curve(bool webp, const Samples& samples, Fleet& fleet, Progress& p
   Curve curve{webp ? "WebP" : "JPEG"};
   const auto score = [&](const Image& image) {
     Metrics all;
-    for (const int quality : kQualities) {
-      const std::string file = webp ? encode_webp(image, quality) : encode_jpeg(image, quality);
-      for (const auto& [name, value] : score_image(
-               image, webp ? decode_webp(file) : decode_image(file, curve.name), file.size()))
+    for (const int quality : kClassicQualities) {
+      const auto [decoded, bytes] = through_classic_codec(image, webp, quality);
+      for (const auto& [name, value] : score_image(image, decoded, bytes))
         all.emplace_back(fmt::format("{:02}{}", quality, name), value);
     }
     return all;
@@ -101,25 +94,25 @@ Job job_for(const std::string& input, const Job& command, Fleet& fleet) {
   if (text.empty()) throw InputError("report needs --data to score '{}' on", input);
   const Recipe recipe = Recipe::parse(text, path, {});
   job.data = recipe.data;
-  for (const char* key : {"data.val", "eval.split", "eval.images"})
+  for (const char* key : {"data.val", "data.on_error", "eval.split", "eval.images"})
     job.given.try_emplace(key, recipe.stages.back().settings.find(key));
   job.settings = Settings(job.given);
   return job;
 }
 
 std::string pictures_of(const std::string& name, const Model& model, Image image, Fleet& fleet) {
-  const Size shown = {std::min(image.height, kLongestPictureSide),
-                      std::min(image.width, kLongestPictureSide)};
-  image = cropped(image, {(image.height - shown.height) / 2, (image.width - shown.width) / 2,
-                          shown.height, shown.width});
+  image = middle_of(image, kLongestPictureSide);
   const ImageCoder coder(model, fleet.lanes());
   const ImageCoder::Encoded encoded = coder.encode(image, fleet.lanes());
-  const Image decoded = coder.draw(encoded.rounded, shown, fleet.lanes());
+  const Image decoded = coder.draw(encoded.rounded, image.size(), fleet.lanes());
   const Metrics metrics = score_image(image, decoded, encoded.file.size());
-  return html_picture(decoded, fmt::format("{}: {:.3f} bpp, {:.2f} dB", name, metrics[0].second,
-                                           metrics[1].second)) +
-         html_picture(picture_of_bits(image, coder.expected_bits(encoded)),
-                      "Where its bits go, from blue for none to yellow for the most");
+  return html_picture(stored_picture(
+             decoded,
+             fmt::format("{}: {:.3f} bpp, {:.2f} dB", name, metrics[0].second, metrics[1].second),
+             true)) +
+         html_picture(stored_picture(picture_of_bits(image, coder.expected_bits(encoded)),
+                                     "Where its bits go, from blue for none to yellow for the most",
+                                     true));
 }
 
 std::string chart_of(const std::vector<Curve>& curves, const std::string& quality,
@@ -130,7 +123,7 @@ std::string chart_of(const std::vector<Curve>& curves, const std::string& qualit
     for (const RatePoint& point : curve.by(quality))
       series.back().points.emplace_back(point.bpp, point.decibels);
   }
-  return html_chart(series, "bits per pixel", label);
+  return line_chart(series, "bits per pixel", label);
 }
 
 std::vector<Names> bd_rates(const std::vector<Curve>& curves) {
@@ -157,25 +150,13 @@ Names row_of(const std::string& name, const Metrics& metrics) {
   return row;
 }
 
-std::string as_text(const std::vector<Names>& rows) {
-  std::string text;
-  for (const Names& row : rows) {
-    for (std::size_t i = 0; i < row.size(); ++i) {
-      const auto size_in = [&](const Names& any) { return any[i].size(); };
-      text +=
-          fmt::format("{:<{}}", row[i],
-                      i + 1 < row.size() ? size_in(std::ranges::max(rows, {}, size_in)) + 2 : 0);
-    }
-    text += '\n';
-  }
-  return text + '\n';
-}
-
 }  // namespace
 
-std::string run_report(const Job& job, Fleet& fleet, Progress& progress) {
-  if (!lower_case(fs::path(job.out).extension().string()).starts_with(".htm"))
-    throw InputError("--out '{}' must end in .html", job.out);
+bool names_curve(const std::string& path) {
+  return lower_case(fs::path(path).extension().string()) == ".json";
+}
+
+CodecComparison compare_codecs(const Job& job, Fleet& fleet, Progress& progress) {
   Inputs inputs(fleet);
   std::vector<Curve> published;
   std::vector<std::pair<std::string, Workspace>> codecs;
@@ -188,7 +169,8 @@ std::string run_report(const Job& job, Fleet& fleet, Progress& progress) {
     }
     shared = job_for(input, shared, fleet);
     if (!is_codec(inputs.model("model", shared.model).graph))
-      throw InputError("report compares image codecs, and '{}' is none", shared.model);
+      throw InputError("'{}' is no codec; give only codecs and curves, or only run folders",
+                       shared.model);
     codecs.emplace_back(input, Workspace::open(shared, false, inputs, silence));
   }
   if (codecs.empty()) throw InputError("report needs at least one codec or its run folder");
@@ -212,17 +194,16 @@ std::string run_report(const Job& job, Fleet& fleet, Progress& progress) {
     curves.push_back(classic_curve(webp, samples, fleet, progress));
   curves.insert(curves.end(), published.begin(), published.end());
   const std::vector<Names> rates = bd_rates(curves);
-  return fleet.once([&] {
-    const std::string body =
-        html_element("p", fmt::format("Means over {} images, from real files. A published curve "
-                                      "compares only if it is of the same images.",
-                                      samples.size())) +
-        chart_of(curves, "psnr", "PSNR (dB)") + chart_of(curves, "ms_ssim", "MS-SSIM (dB)") +
-        html_table(runs) + html_table(rates) + html_element("h2", "The first image") + pictures;
-    make_output_folder(fs::absolute(job.out).parent_path());
-    write_file(job.out, html_page("Rate and distortion", body));
-    return fmt::format("{}{}wrote {}\n", as_text(runs), as_text(rates), job.out);
-  });
+  const std::string about = fmt::format(
+      "Means over {} images, from real files. A published curve compares only if it is of the same "
+      "images.",
+      samples.size());
+  return {html_section("Rate and distortion", about,
+                       chart_of(curves, "psnr", "PSNR (dB)") +
+                           chart_of(curves, "ms_ssim", "MS-SSIM (dB)") + html_table(runs) +
+                           html_table(rates)) +
+              html_section("The first image", "", pictures),
+          text_table(runs) + text_table(rates)};
 }
 
 }  // namespace bitflock

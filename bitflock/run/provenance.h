@@ -1,0 +1,28 @@
+#pragma once
+
+#include "bitflock/fleet/fleet.h"
+#include "bitflock/run/job.h"
+#include "bitflock/run/report.h"
+
+namespace bitflock {
+
+/// provenance.json: what a run was made from, and by which commands on which machines.
+class Provenance {
+ public:
+  explicit Provenance(fs::path file) : file_(std::move(file)) {}
+
+  void add_input(const std::string& name, const Facts& facts);
+  /// A verb. This command follows those in the file if it `resumes`.
+  void begin(const Job& job, bool resumes, Fleet& fleet);
+  /// With the workers' times so far. Only one worker calls it.
+  void write(const Fleet& fleet) const;
+
+ private:
+  fs::path file_;
+  Json inputs_ = Json::array();
+  Json commands_ = Json::array();
+  double began_ = 0;
+  std::vector<Fleet::TimeUse> times_before_;  // of earlier runs of a sweep
+};
+
+}  // namespace bitflock

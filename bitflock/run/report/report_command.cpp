@@ -1,0 +1,65 @@
+#include <algorithm>
+
+#include "bitflock/base/text.h"
+#include "bitflock/run/commands.h"
+#include "bitflock/run/report/compare_codecs.h"
+#include "bitflock/run/report/page.h"
+#include "bitflock/run/report/run_page.h"
+#include "bitflock/run/run_folder.h"
+
+namespace bitflock {
+namespace {
+
+bool holds_codec(const RunRecord& run) {
+  return run.recipe.stages.back().settings.find("task") == Settings::Value("codec") &&
+         fs::exists(run.folder / RunFolder::kModel);
+}
+
+// Codecs are scored anew, on the same images. Runs of other tasks are shown as they are stored.
+Names codecs_among(const Job& job, std::vector<RunRecord>& runs) {
+  Names folders;
+  Names files;
+  for (const std::string& input : job.inputs) {
+    if (!fs::exists(input) && input.find(':') == std::string::npos)
+      throw InputError("there is no run or file '{}'", input);
+    (fs::is_directory(input) ? folders : files).push_back(input);
+  }
+  runs = RunRecord::all_in(folders);
+  const bool all_code = std::ranges::all_of(runs, holds_codec);
+  // Without their images, a moved run's own figures will do.
+  if (files.empty() && job.data.empty() && (!all_code || !fs::exists(runs[0].recipe.data)))
+    return {};
+  if (!all_code && files.empty())
+    throw InputError(
+        "--data serves only to score codecs; other runs are reported as they are stored");
+  Names codecs;
+  for (const RunRecord& run : runs) codecs.push_back(run.folder);
+  codecs.insert(codecs.end(), files.begin(), files.end());
+  return codecs;
+}
+
+}  // namespace
+
+std::string run_report(const Job& job, Fleet& fleet, Progress& progress) {
+  if (!lower_case(fs::path(job.out).extension().string()).starts_with(".htm"))
+    throw InputError("--out '{}' must end in .html", job.out);
+  std::vector<RunRecord> runs;
+  Job scoring = job;
+  scoring.inputs = Json::from_msgpack(fleet.once([&] {
+                     std::string packed;
+                     Json::to_msgpack(codecs_among(job, runs), packed);
+                     return packed;
+                   })).get<Names>();
+  const CodecComparison codecs =
+      scoring.inputs.empty() ? CodecComparison{} : compare_codecs(scoring, fleet, progress);
+  return fleet.once([&] {
+    const std::string page =
+        runs.empty() ? html_page("Codecs", codecs.html) : page_of_runs(runs, codecs.html);
+    make_output_folder(fs::absolute(job.out).parent_path());
+    write_file(job.out, page);
+    return fmt::format("{}wrote {}\n",
+                       codecs.text.empty() ? text_table(overview_of(runs)) : codecs.text, job.out);
+  });
+}
+
+}  // namespace bitflock
