@@ -93,6 +93,9 @@ Graph unpack_graph(const std::string& bytes, const std::string& source) {
     if (!key.starts_with(kPacked)) continue;
     const std::size_t slash = key.find('/', kPacked.size());
     const std::string part = key.substr(kPacked.size(), slash - kPacked.size());
+    if ((part == "indices" && value.scalar_type() != at::kInt) ||
+        (part == "axis" && (value.scalar_type() != at::kLong || value.numel() != 1)))
+      throw InputError("cannot read model '{}': its tensor '{}' is damaged", source, key);
     Codebook& codebook = graph.codebooks[key.substr(slash + 1)];
     if (part == "codewords") codebook.codewords = value;
     if (part == "indices") codebook.indices = value.to(at::kLong);

@@ -1,12 +1,16 @@
 #include <ATen/ops/empty.h>
+#include <fmt/ranges.h>
 #include <onnx/onnx_pb.h>
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstring>
 #include <set>
+#include <utility>
 
+#include "bitflock/base/nesting.h"
+#include "bitflock/graph/external_data.h"
+#include "bitflock/graph/limits.h"
 #include "bitflock/graph/nibbles.h"
 #include "bitflock/graph/onnx_file.h"
 
@@ -35,7 +39,20 @@ constexpr std::array<TypePair, 13> kTypes = {{
 
 bool is_onnx_domain(const std::string& domain) { return domain.empty() || domain == "ai.onnx"; }
 
+constexpr std::size_t kLongestMetadata = 16 << 20;
+constexpr double kMostInputValues = 1 << 29;  // 2 GiB of float32
+
+template <class Work>
+auto naming_model(const std::string& source, Work work) {
+  try {
+    return work();
+  } catch (const InputError& error) {
+    throw InputError("cannot read model '{}': {}", source, error.what());
+  }
+}
+
 onnx::ModelProto parse_message(const std::string& bytes, const std::string& source) {
+  naming_model(source, [&] { require_few_parts(bytes); });
   const google::protobuf::LogSilencer quiet;
   onnx::ModelProto model;
   // A file that is cut between two fields still parses, but the opsets follow the graph.
@@ -54,44 +71,25 @@ onnx::ModelProto parse_message(const std::string& bytes, const std::string& sour
                    source);
 }
 
-std::uint64_t parse_size(const std::string& text, const std::string& tensor) {
-  std::uint64_t value = 0;
-  if (std::from_chars(text.data(), text.data() + text.size(), value).ec != std::errc{}) {
-    throw InputError("the external data of '{}' has a bad offset or length '{}'", tensor, text);
+// How many values the shape has.
+double count_of(const Ints& shape, const std::string& tensor) {
+  if (shape.size() > kMostAxes)
+    throw InputError("tensor '{}' has more axes than the limit of {}", tensor, kMostAxes);
+  // Even an empty tensor has strides, which must not overflow.
+  constexpr double kLongestStride = 1e18;
+  double stride = 1;
+  for (const std::int64_t size : shape) {
+    stride *= std::max(static_cast<double>(size), 1.0);
+    if (size < 0 || stride > kLongestStride)
+      throw InputError("tensor '{}' has the impossible shape {}", tensor, shape);
   }
-  return value;
-}
-
-bool move_inside(TensorProto& tensor, const fs::path& folder) {
-  if (tensor.data_location() != TensorProto::EXTERNAL) return false;
-  fs::path location;
-  std::uint64_t offset = 0;
-  std::optional<std::uint64_t> length;
-  for (const auto& entry : tensor.external_data()) {
-    if (entry.key() == "location") location = fs::path(entry.value()).lexically_normal();
-    if (entry.key() == "offset") offset = parse_size(entry.value(), tensor.name());
-    if (entry.key() == "length") length = parse_size(entry.value(), tensor.name());
-  }
-  if (location.empty() || location.is_absolute() || *location.begin() == "..") {
-    throw InputError("the external data of '{}' must lie in the model's folder, not at '{}'",
-                     tensor.name(), location.string());
-  }
-  constexpr std::string_view kKind = "the model's external data";
-  if (length) {
-    tensor.set_raw_data(read_file_part(folder / location, kKind, offset, *length));
-  } else {
-    tensor.set_raw_data(read_file(folder / location, kKind).erase(0, offset));
-  }
-  tensor.clear_external_data();
-  tensor.clear_data_location();
-  return true;
+  return std::ranges::count(shape, 0) > 0 ? 0 : stride;
 }
 
 at::Tensor read_tensor(const TensorProto& proto) {
   const at::ScalarType type = scalar_type_from_onnx(proto.data_type());
   const Ints shape(proto.dims().begin(), proto.dims().end());
-  double count = 1;
-  for (const std::int64_t size : shape) count *= size < 0 ? NAN : static_cast<double>(size);
+  const double count = count_of(shape, proto.name());
   const auto copy = [&](const auto& field, at::ScalarType stored) {
     const std::size_t bytes = static_cast<std::size_t>(field.size()) * sizeof(field[0]);
     if (static_cast<double>(bytes) != count * static_cast<double>(c10::elementSize(stored))) {
@@ -187,6 +185,8 @@ Port read_port(const onnx::ValueInfoProto& proto) {
             proto.type().SerializeAsString()};
   Port port{proto.name(), scalar_type_from_onnx(type.elem_type())};
   if (!type.has_shape()) return port;
+  if (std::cmp_greater(type.shape().dim_size(), kMostAxes))
+    throw InputError("'{}' has more axes than the limit of {}", proto.name(), kMostAxes);
   port.shape.emplace();
   for (const auto& dimension : type.shape().dim()) {
     port.shape->push_back(
@@ -198,6 +198,16 @@ Port read_port(const onnx::ValueInfoProto& proto) {
 void check_ports(const std::vector<Port>& ports) {
   const auto other = std::ranges::find(ports, at::ScalarType::Undefined, &Port::type);
   if (other != ports.end()) throw InputError("'{}' is not a tensor", other->name);
+}
+
+// The model is tried on an input of its declared size, before any data is seen.
+void check_input_size(const Port& input) {
+  double count = 1;
+  for (const Dimension& dimension : input.shape.value_or(std::vector<Dimension>{}))
+    count *= std::max(static_cast<double>(dimension.size), 1.0);
+  if (count > kMostInputValues)
+    throw InputError("its input '{}' is {}, which is over the limit of {:.0f} values", input.name,
+                     input.shape_text(), kMostInputValues);
 }
 
 void check_links(const Graph& graph) {
@@ -217,6 +227,14 @@ void check_links(const Graph& graph) {
   for (const Port& output : graph.outputs) {
     if (!known.contains(output.name)) throw InputError("no node makes output '{}'", output.name);
   }
+}
+
+// Much of it is JSON, which others go on to parse.
+void check_own_metadata(const std::string& key, const std::string& value) {
+  if (value.size() > kLongestMetadata)
+    throw InputError("its metadata {} is longer than the limit of 16 MiB", key);
+  if (line_of_too_many_brackets(value))
+    throw InputError("in its metadata {}, {}", key, kNestedTooDeeply);
 }
 
 NamedTensors read_initializers(const onnx::GraphProto& proto) {
@@ -244,23 +262,15 @@ Graph read_graph(const onnx::ModelProto& model) {
   for (const auto& opset : model.opset_import())
     (is_onnx_domain(opset.domain()) ? graph.opset : graph.domains[opset.domain()]) =
         opset.version();
-  for (const auto& entry : model.metadata_props()) graph.metadata[entry.key()] = entry.value();
+  for (const auto& entry : model.metadata_props()) {
+    if (entry.key().starts_with("bitflock.")) check_own_metadata(entry.key(), entry.value());
+    graph.metadata[entry.key()] = entry.value();
+  }
+  std::ranges::for_each(graph.inputs, check_input_size);
   check_ports(graph.inputs);
   check_ports(graph.outputs);
   check_links(graph);
   return graph;
-}
-
-bool move_all_inside(onnx::GraphProto& graph, const fs::path& folder) {
-  bool changed = false;
-  for (TensorProto& tensor : *graph.mutable_initializer()) changed |= move_inside(tensor, folder);
-  for (auto& node : *graph.mutable_node()) {
-    for (AttributeProto& attribute : *node.mutable_attribute()) {
-      if (attribute.has_t()) changed |= move_inside(*attribute.mutable_t(), folder);
-      if (attribute.has_g()) changed |= move_all_inside(*attribute.mutable_g(), folder);
-    }
-  }
-  return changed;
 }
 
 }  // namespace
@@ -280,10 +290,7 @@ int onnx_type_of(at::ScalarType type) {
 std::string read_onnx_bytes(const fs::path& path) {
   std::string bytes = read_file(path, "model");
   onnx::ModelProto model = parse_message(bytes, path.string());
-  if (!move_all_inside(*model.mutable_graph(), path.parent_path())) return bytes;
-  if (model.ByteSizeLong() > kMaxFileBytes) {
-    throw InputError("model '{}' is larger than the limit of 2 GiB", path.string());
-  }
+  if (!move_external_data_inside(model, path)) return bytes;
   return model.SerializeAsString();
 }
 
@@ -295,11 +302,7 @@ NamedTensors parse_tensors(const std::string& bytes) {
 
 Graph parse_onnx(const std::string& bytes, const std::string& source) {
   const onnx::ModelProto model = parse_message(bytes, source);
-  try {
-    return read_graph(model);
-  } catch (const InputError& error) {
-    throw InputError("cannot read model '{}': {}", source, error.what());
-  }
+  return naming_model(source, [&] { return read_graph(model); });
 }
 
 }  // namespace bitflock

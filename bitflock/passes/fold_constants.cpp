@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "bitflock/exec/operators.h"
+#include "bitflock/exec/tensor_ceiling.h"
 #include "bitflock/graph/flow.h"
 #include "bitflock/graph/nibbles.h"
 #include "bitflock/graph/onnx_file.h"
@@ -10,6 +11,9 @@
 
 namespace bitflock {
 namespace {
+
+// No ONNX file could hold a larger one.
+constexpr std::size_t kLargestConstantMebibytes = 2048;
 
 bool is_foldable(const Node& node, const Graph& graph) {
   // Folding these would turn integer weights back into floats, or into wider integers.
@@ -29,9 +33,14 @@ bool is_foldable(const Node& node, const Graph& graph) {
 void fold(const Node& node, Graph& graph) {
   Tensors inputs;
   for (std::size_t i = 0; i < node.inputs.size(); ++i) inputs.push_back(graph.constant(node, i));
+  const TensorCeiling ceiling(kLargestConstantMebibytes);
   const Tensors outputs = run_node({node, inputs});
-  for (std::size_t i = 0; i < std::min(outputs.size(), node.outputs.size()); ++i)
-    graph.initializers[node.outputs[i]] = outputs[i].contiguous();
+  try {
+    for (std::size_t i = 0; i < std::min(outputs.size(), node.outputs.size()); ++i)
+      graph.initializers[node.outputs[i]] = outputs[i].contiguous();
+  } catch (...) {  // an Expand takes its memory only here
+    blame(node);
+  }
 }
 
 Graph fold_once(Graph graph) {

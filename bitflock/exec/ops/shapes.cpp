@@ -17,6 +17,7 @@
 #include "bitflock/exec/autograd.h"
 #include "bitflock/exec/operators.h"
 #include "bitflock/graph/builder.h"
+#include "bitflock/graph/limits.h"
 
 namespace bitflock {
 namespace {
@@ -181,6 +182,7 @@ Tensors split(Call call) {
   const std::int64_t length = call[0].size(axis);
   const std::int64_t count = call.node.integer("num_outputs", std::ssize(call.node.outputs));
   TORCH_CHECK(count > 0, "it has no outputs");
+  TORCH_CHECK(count <= kMostNodes, "it has more outputs than the limit of ", kMostNodes);
   Tensors parts;
   std::int64_t start = 0;
   for (const std::int64_t size :
