@@ -137,13 +137,14 @@ class Fuser {
 
   // A tensor of the shape and type of these weights: an initializer, or what training makes from
   // one by gains, bounds or a look-up. Else undefined.
-  [[nodiscard]] at::Tensor shaped_like(const std::string& weights) const {
+  [[nodiscard]] at::Tensor shaped_like(const std::string& weights, int depth = 0) const {
+    constexpr int kLongestChain = 100;  // a file's own may be long enough to fill the stack
     if (graph_.initializers.contains(weights)) return graph_.initializers.at(weights);
     const Node* node = links_.producer(weights);
-    if (node == nullptr || flow_.varies(weights) ||
+    if (node == nullptr || depth == kLongestChain || flow_.varies(weights) ||
         !node->is_any_of({"Gather", "Max", "Mul", "Reshape", "Sub", "Transpose", kLowerBound}))
       return {};
-    at::Tensor source = shaped_like(node->inputs[0]);
+    at::Tensor source = shaped_like(node->inputs[0], depth + 1);
     if (!source.defined() || node->is_any_of({"Max", "Mul", "Sub", kLowerBound})) return source;
     if (node->op == "Gather") return source.flatten();  // only its type counts
     const Ints sizes = node->op == "Reshape" ? to_ints(graph_.constant(*node, 1))

@@ -82,14 +82,15 @@ class LinkFinder {
   }
 
   // Whether all that reads the tensor can undo its scaling.
-  bool follow(const std::string& tensor, Link& link) const {
-    if (std::ranges::count(outputs_, tensor) > 0) return false;
+  bool follow(const std::string& tensor, Link& link, int depth = 0) const {
+    constexpr int kLongestChain = 100;  // a file's own may be long enough to fill the stack
+    if (depth == kLongestChain || std::ranges::count(outputs_, tensor) > 0) return false;
     return std::ranges::all_of(links_.readers(tensor), [&](const Node* reader) {
       if (reader->op == "Shape") return true;
       if (reader->inputs[0] != tensor || std::ranges::count(reader->inputs, tensor) > 1)
         return false;
       if (!is_layer(*reader))
-        return commutes(*reader, link.axis) && follow(reader->outputs[0], link);
+        return commutes(*reader, link.axis) && follow(reader->outputs[0], link, depth + 1);
       link.readers.push_back(reader);
       return owns(*reader, 1) && channel_axis(graph_.constant(*reader, 1)) == link.axis &&
              reader->integer("transA", 0) == 0;

@@ -122,14 +122,15 @@ class Inspector {
   }
 
   // Runtimes carry a quantizer through nodes that only move values.
-  [[nodiscard]] const Node* effective_quantizer(const std::string& tensor) const {
-    const Node* made = links_.producer(tensor);
-    if (made != nullptr && made->op == kQuantizer) return made;
-    if (const Node* own = quantizer_of(links_, tensor)) return own;
-    const Node* source = plain_links_.producer(tensor);
-    return source != nullptr && keeps_values(plain_, *source)
-               ? effective_quantizer(source->inputs[0])
-               : nullptr;
+  [[nodiscard]] const Node* effective_quantizer(std::string tensor) const {
+    while (true) {
+      const Node* made = links_.producer(tensor);
+      if (made != nullptr && made->op == kQuantizer) return made;
+      if (const Node* own = quantizer_of(links_, tensor)) return own;
+      const Node* source = plain_links_.producer(tensor);
+      if (source == nullptr || !keeps_values(plain_, *source)) return nullptr;
+      tensor = source->inputs[0];
+    }
   }
 
   void check_placement(const Placement& placement) {
