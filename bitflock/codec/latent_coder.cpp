@@ -48,12 +48,13 @@ LatentCoder::LatentCoder(const Graph& graph)
 
 FixedMap LatentCoder::code_by_channel(std::int64_t height, std::int64_t width,
                                       const Exchange& exchange) const {
-  FixedMap map{height, width, std::ssize(tables_.medians)};
-  for (std::int64_t i = 0; i < std::ssize(map.values); ++i) {
+  // It grows as symbols arrive, so that a false size in a file's header takes no memory.
+  FixedMap map{height, width, std::ssize(tables_.medians), {}};
+  for (std::int64_t i = 0; i < height * width * map.channels; ++i) {
     const std::int32_t median = tables_.medians[i % map.channels];
-    map.values[i] = value_of(
+    map.values.push_back(value_of(
         exchange(kind_ != CodecKind::factorized, i, median, tables_.channels[i % map.channels]),
-        median);
+        median));
   }
   return map;
 }

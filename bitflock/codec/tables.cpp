@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
-#include <nlohmann/json.hpp>
 
+#include "bitflock/base/whole_json.h"
 #include "bitflock/codec/distributions.h"
 
 namespace bitflock {
@@ -120,7 +120,7 @@ Tables Tables::fitted_to(const Graph& graph) {
 Tables Tables::stored_in(const Graph& graph) {
   if (!graph.metadata.contains(kTablesKey)) refuse();
   try {
-    const json all = json::parse(graph.metadata.at(kTablesKey));
+    const json all = parse_whole_json(graph.metadata.at(kTablesKey));
     if (all.at("format") != kFormat)
       throw InputError("the codec's tables have format {}; upgrade bitflock to open it",
                        all.at("format").dump());

@@ -1,7 +1,6 @@
 #include "bitflock/data/array_file.h"
 
 #include <fmt/ranges.h>
-#include <zip.h>
 
 #include <algorithm>
 #include <mutex>
@@ -9,9 +8,12 @@
 #include "bitflock/base/activity.h"
 #include "bitflock/base/files.h"
 #include "bitflock/base/text.h"
+#include "bitflock/data/zip_member.h"
 
 namespace bitflock {
 namespace {
+
+constexpr zip_int64_t kMostMembers = 256;
 
 using Archive = std::unique_ptr<zip_t, decltype(&zip_discard)>;
 
@@ -47,6 +49,10 @@ std::vector<StoredArray> StoredArray::all_in(const std::string& path) {
     return {array};
   }
   const Archive archive = open_archive(path);
+  if (zip_get_num_entries(archive.get(), 0) > kMostMembers)
+    throw InputError(
+        "'{}' holds more arrays than the limit of {}; stack the samples into one for each input",
+        path, kMostMembers);
   std::vector<StoredArray> arrays;
   std::exception_ptr failure;
   for (array.member_ = 0; array.member_ < zip_get_num_entries(archive.get(), 0); ++array.member_) {
@@ -56,6 +62,9 @@ std::vector<StoredArray> StoredArray::all_in(const std::string& path) {
     if (!name.ends_with(".npy")) continue;
     array.key_ = name.substr(0, name.size() - 4);
     array.compressed_ = member.comp_method != ZIP_CM_STORE;
+    if (!could_be_stored(member, size))
+      throw InputError("cannot read array '{}': it claims {} bytes, which the file cannot hold",
+                       array.name(), member.size);
     try {
       array.read_header(member.size);
       arrays.push_back(array);
@@ -71,9 +80,8 @@ std::vector<StoredArray> StoredArray::all_in(const std::string& path) {
 void StoredArray::read_header(std::uint64_t file_size) {
   const std::string start = read_part(0, std::min<std::uint64_t>(file_size, NpyHeader::kStartSize));
   try {
-    constexpr std::uint64_t kLongest = 1 << 20;
-    header_ = NpyHeader::parse(
-        read_part(0, std::min({file_size, kLongest, NpyHeader::size_from(start)})), file_size);
+    header_ =
+        NpyHeader::parse(read_part(0, std::min(file_size, NpyHeader::size_from(start))), file_size);
   } catch (const InputError& error) {
     throw InputError("cannot read array '{}': {}", name(), error.what());
   }
@@ -88,16 +96,9 @@ std::string StoredArray::read_part(std::uint64_t offset, std::uint64_t size) con
         name());
   if (member_ < 0) return read_file_part(path_, "array", offset, size);
   const UsingFile use("reading", path_);
-  const Archive archive = open_archive(path_);
-  const std::unique_ptr<zip_file_t, decltype(&zip_fclose)> file(
-      zip_fopen_index(archive.get(), member_, 0), zip_fclose);
-  const std::uint64_t skipped = compressed_ ? offset : 0;
-  std::string bytes(skipped + size, '\0');
-  if (!file || (!compressed_ && zip_fseek(file.get(), offset, SEEK_SET) != 0) ||
-      zip_fread(file.get(), bytes.data(), bytes.size()) != std::ssize(bytes)) {
-    throw InputError("cannot read array '{}': the file is damaged", name());
-  }
-  return bytes.erase(0, skipped);
+  std::optional<std::string> bytes = read_member(open_archive(path_).get(), member_, offset, size);
+  if (!bytes) throw InputError("cannot read array '{}': the file is damaged", name());
+  return std::move(*bytes);
 }
 
 at::Tensor StoredArray::read() const {

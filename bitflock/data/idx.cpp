@@ -11,6 +11,7 @@ namespace bitflock {
 namespace {
 
 constexpr std::string_view kKind = "IDX file";
+constexpr std::int64_t kMostSamples = 100000000;
 
 class IdxFile {
  public:
@@ -30,6 +31,9 @@ class IdxFile {
       total *= static_cast<double>(size);
     }
     if (total == 0) refuse("it is empty");
+    if (sizes_[0] > kMostSamples)
+      refuse(fmt::format("it has {} samples, over the limit of {}", sizes_[0], kMostSamples));
+    if (rank == 3) require_images_within_limit();
     if (gzdirect(file.get()) != 0) {
       if (total > static_cast<double>(fs::file_size(path_) - header_size_))
         refuse("the file is truncated");
@@ -51,6 +55,14 @@ class IdxFile {
  private:
   [[noreturn]] void refuse(std::string_view reason) const {
     throw InputError("cannot read {} '{}': {}", kKind, path_.string(), reason);
+  }
+
+  void require_images_within_limit() const {
+    try {
+      Image::require_within_limit(sizes_[1], sizes_[2]);
+    } catch (const InputError& error) {
+      refuse(error.what());
+    }
   }
 
   // In pieces, so that a false size in the header claims no memory.

@@ -12,11 +12,15 @@
 
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
+#include "bitflock/graph/limits.h"
 
 namespace bitflock {
 namespace {
 
 constexpr std::string_view kMagic = "\x93NUMPY";
+constexpr std::uint32_t kLongestHeader = 1U << 20U;
+// Far above any disk, and far below an overflow.
+constexpr double kMostBytes = 1e18;
 using TypePair = std::pair<std::string_view, at::ScalarType>;
 constexpr std::array<TypePair, 10> kTypes = {{{"<f4", at::kFloat},
                                               {"<f8", at::kDouble},
@@ -45,6 +49,7 @@ std::size_t NpyHeader::size_from(std::string_view start) {
   const std::size_t length_size = start[kMagic.size()] == 1 ? 2 : 4;
   std::uint32_t length = 0;
   std::memcpy(&length, &start[kMagic.size() + 2], length_size);
+  if (length > kLongestHeader) throw InputError("its header is longer than the limit of 1 MiB");
   return kMagic.size() + 2 + length_size + length;
 }
 
@@ -61,12 +66,14 @@ NpyHeader NpyHeader::parse(std::string_view text, std::uint64_t file_size) {
   auto expected = static_cast<double>(c10::elementSize(header.type));
   for (const std::string& number : split(field(text, "shape", '(', ')'), ",")) {
     if (number.empty()) continue;
+    if (header.sizes.size() == kMostAxes)
+      throw InputError("it has more axes than the limit of {}", kMostAxes);
     std::int64_t& size = header.sizes.emplace_back(0);
     std::from_chars(number.data(), number.data() + number.size(), size);
     if (size <= 0) throw InputError("it is empty, or its shape is damaged");
     expected *= static_cast<double>(size);
   }
-  if (expected + static_cast<double>(text.size()) > static_cast<double>(file_size))
+  if (expected > kMostBytes || header.bytes() + text.size() > file_size)
     throw InputError("the file is truncated");
   return header;
 }
@@ -88,6 +95,9 @@ at::Tensor NpyHeader::tensor_of(std::string_view values) const {
   values.copy(first, tensor.nbytes());
   for (std::size_t at = 0; big_endian && at < tensor.nbytes(); at += tensor.itemsize())
     std::reverse(first + at, first + at + tensor.itemsize());
+  // NumPy takes any byte but 0 as true, and C++ only 1.
+  if (type == at::kBool)
+    std::transform(first, first + tensor.nbytes(), first, [](char byte) { return byte != 0; });
   return tensor.permute(axes).contiguous();
 }
 

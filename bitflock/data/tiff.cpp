@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "bitflock/base/error.h"
 
@@ -13,6 +14,20 @@ namespace {
 
 constexpr tmsize_t kLargestBlockBytes = tmsize_t{1} << 31U;
 constexpr std::int64_t kLongestSide = 1 << 20;
+
+// A small image may lie in one tile of a usual size.
+constexpr std::int64_t kLargestSpareTile = 1 << 24;
+
+// Whether the file is long enough for so many bytes of samples, as far as its compression tells.
+bool could_hold(TIFF* file, std::int64_t bytes) {
+  constexpr std::int64_t kBestRatio = 4096;  // LZW's, which is the highest, on subsampled colours
+  std::uint16_t compression = COMPRESSION_NONE;
+  TIFFGetField(file, TIFFTAG_COMPRESSION, &compression);
+  constexpr std::array kBounded = {COMPRESSION_NONE, COMPRESSION_LZW, COMPRESSION_PACKBITS,
+                                   COMPRESSION_DEFLATE, COMPRESSION_ADOBE_DEFLATE};
+  return std::ranges::count(kBounded, compression) == 0 ||
+         std::cmp_less_equal(bytes / kBestRatio, TIFFGetSizeProc(file)(TIFFClientdata(file)));
+}
 
 int keep_message(TIFF* /*file*/, void* problem, const char* /*module*/, const char* format,
                  va_list values) {
@@ -72,6 +87,10 @@ TiffFile::TiffFile(const std::string& path, double white)
           : Size{std::min<std::int64_t>(wide(TIFFTAG_ROWSPERSTRIP), size_.height), size_.width};
   if (size_.height == 0 || size_.width == 0 || block_.height == 0 || block_.width == 0)
     throw InputError("it has no pixels");
+  if (block_.longest() > kLongestSide ||
+      block_.height * block_.width > std::max(kLargestSpareTile, 4 * size_.height * size_.width))
+    throw InputError("its tiles of {} x {} pixels are far larger than the image", block_.width,
+                     block_.height);
   orientation_.number = std::clamp<int>(narrow(TIFFTAG_ORIENTATION, 1), 1, 8);
   samples_ = narrow(TIFFTAG_SAMPLESPERPIXEL, 1);
   bits_ = narrow(TIFFTAG_BITSPERSAMPLE, 1);
@@ -105,12 +124,16 @@ void TiffFile::fail() const {
 }
 
 Image TiffFile::read(Box window) {
-  if (channels_ == 0) return read_through_rgba(window);
-  Image image = Image::blank(window.height, window.width, channels_);
+  Image::require_within_limit(window.height, window.width);
   const tmsize_t bytes =
       TIFFIsTiled(file_.get()) != 0 ? TIFFTileSize(file_.get()) : TIFFStripSize(file_.get());
   if (bytes <= 0 || bytes > kLargestBlockBytes)
-    throw InputError("its strips or tiles are over 2 GiB each");
+    throw InputError("its strips or tiles are over the limit of 2 GiB each");
+  const std::int64_t wanted = window.height * window.width * samples_ * bits_ / 8;
+  if (!could_hold(file_.get(), std::max<std::int64_t>(bytes, wanted)))
+    throw InputError("the file is too short for its {} x {} pixels", size_.width, size_.height);
+  if (channels_ == 0) return read_through_rgba(window);
+  Image image = Image::blank(window.height, window.width, channels_);
   buffer_.resize(bytes);
   for (std::int64_t top = window.top / block_.height * block_.height;
        top < window.top + window.height; top += block_.height) {

@@ -1,8 +1,8 @@
 #include "bitflock/train/checkpoint.h"
 
-#include <nlohmann/json.hpp>
-
 #include "bitflock/base/digest.h"
+#include "bitflock/base/nesting.h"
+#include "bitflock/base/whole_json.h"
 
 namespace bitflock {
 namespace {
@@ -36,8 +36,9 @@ State read_checkpoint(const fs::path& path) {
   const std::string listed = start.substr(second_line, start.find('\n', second_line) - second_line);
   const std::string head = head_for(listed);
   if (!start.starts_with(head)) throw DamagedCheckpoint(path, "its index fails the checksum");
+  if (line_of_too_many_brackets(listed)) throw DamagedCheckpoint(path, kNestedTooDeeply);
   try {
-    const auto index = nlohmann::json::parse(listed);
+    const auto index = parse_whole_json(listed);
     if (index.at("format") != kFormat) {
       throw InputError("checkpoint '{}' has format {}; upgrade bitflock to open it", path.string(),
                        index.at("format").dump());

@@ -9,13 +9,19 @@
 
 #include <cmath>
 #include <cstring>
+#include <functional>
 
 #include "bitflock/graph/builder.h"
+#include "bitflock/graph/limits.h"
 
 namespace bitflock {
 namespace {
 
 constexpr double kMostWeights = 5e8;  // that an ONNX file holds
+constexpr std::size_t kMostLayers = 10000;
+// Routes add up channels and layers multiply strides, so both could grow without bound.
+constexpr std::int64_t kMostChannels = 1000000;
+constexpr double kWidestStride = 1e6;
 
 // The values of a weights file, layer by layer.
 class Weights {
@@ -23,7 +29,7 @@ class Weights {
   Weights(std::string_view bytes, std::string name) : name_(std::move(name)) {
     if (name_.empty()) return;
     std::array<std::int32_t, 3> version{};
-    std::memcpy(version.data(), bytes.data(), std::min(sizeof version, bytes.size()));
+    bytes.copy(reinterpret_cast<char*>(version.data()), sizeof version);
     // The count of images seen follows, and grew wider with version 0.2.
     const std::size_t header = sizeof version + (version[0] > 0 || version[1] >= 2 ? 8 : 4);
     if (bytes.size() <= header ||
@@ -83,15 +89,37 @@ class Network {
     Feature feature = {graph_.inputs[0].name, cfg[0].integer("channels", 3), 1};
     for (std::size_t i = 1; i < cfg.size(); ++i) {
       feature = layer(cfg[i], feature, i + 1 < cfg.size() && cfg[i + 1].kind == "yolo");
+      require_within_limits(cfg[i], feature);
       layers_.push_back(feature);
     }
     weights_.require_ended(cfg[0].source);
     if (grids_.empty())
       throw InputError("'{}' has no [yolo] layer; only such detectors are read", cfg[0].source);
     describe_head();
+    for (const auto& [tensor, draw] : untrained_) graph_.initializers[tensor] = draw();
   }
 
  private:
+  using Draw = std::function<at::Tensor()>;
+
+  void require_within_limits(const CfgSection& cfg, const Feature& made) const {
+    if (layers_.size() == kMostLayers || std::ssize(graph_.nodes) > kMostNodes)
+      cfg.refuse("", fmt::format("the model grows past the limit of {} layers or {} nodes",
+                                 kMostLayers, kMostNodes));
+    if (made.channels > kMostChannels)
+      cfg.refuse("", fmt::format("the channels grow past the limit of {}", kMostChannels));
+    if (made.stride != 0 && std::max(made.stride, 1 / made.stride) > kWidestStride)
+      cfg.refuse("",
+                 fmt::format("the image is scaled by more than the limit of {}", kWidestStride));
+  }
+
+  // It takes no memory until the whole cfg has proved sound.
+  std::string untrained(std::string_view part, Draw draw) {
+    std::string tensor = builder_.constant(name(part), {});
+    untrained_[tensor] = std::move(draw);
+    return tensor;
+  }
+
   [[nodiscard]] std::string name(std::string_view part) const {
     return fmt::format("layer{}.{}", layers_.size(), part);
   }
@@ -136,27 +164,28 @@ class Network {
                                        input.channels, filters));
     const Ints sizes = {filters, input.channels / groups, size, size};
     const double inputs = static_cast<double>(sizes[1]) * static_cast<double>(size * size);
-    if (weight_count_ += inputs* static_cast<double>(filters); weight_count_ > kMostWeights)
-      cfg.refuse("", "the model grows past 2 GB");
+    const bool normalizes = cfg.integer("batch_normalize", 0, 0) != 0;
+    weight_count_ += (inputs + (normalizes ? 4 : 1)) * static_cast<double>(filters);
+    if (weight_count_ > kMostWeights) cfg.refuse("", "the model grows past the limit of 2 GB");
 
     const bool trained = !weights_.ended();
     ++convolutions_;
     trained_ += trained ? 1 : 0;
     const auto per_filter = [&](std::string_view part, double initial) {
-      return builder_.constant(
-          name(part), trained ? weights_.take({filters}, cfg) : at::full({filters}, initial));
+      return trained ? builder_.constant(name(part), weights_.take({filters}, cfg))
+                     : untrained(part, [=] { return at::full({filters}, initial); });
     };
-    const bool normalizes = cfg.integer("batch_normalize", 0, 0) != 0;
     const std::string offset = per_filter(normalizes ? "bn.bias" : "conv.bias", 0);
     const Names statistics =
         normalizes ? Names{per_filter("bn.weight", 1), per_filter("bn.running_mean", 0),
                            per_filter("bn.running_var", 1)}
                    : Names{};
+    const auto draw_filters = [=, key = key_.with(convolutions_)] {
+      return normal_tensor(sizes, std::sqrt(1 / inputs), key);
+    };
     Names inputs_of_conv = {
-        input.name,
-        builder_.constant(name("conv.weight"), trained ? weights_.take(sizes, cfg)
-                                                       : normal_tensor(sizes, std::sqrt(1 / inputs),
-                                                                       key_.with(convolutions_)))};
+        input.name, trained ? builder_.constant(name("conv.weight"), weights_.take(sizes, cfg))
+                            : untrained("conv.weight", draw_filters)};
     if (!normalizes) inputs_of_conv.push_back(offset);
     std::string sums = builder_.node("Conv", name("conv"), inputs_of_conv,
                                      {{"kernel_shape", Ints(2, size)},
@@ -323,6 +352,7 @@ class Network {
   Key key_;
   std::vector<Feature> layers_;
   std::vector<Grid> grids_;
+  std::map<std::string, Draw> untrained_;
   std::int64_t convolutions_ = 0;
   std::int64_t trained_ = 0;
   double weight_count_ = 0;

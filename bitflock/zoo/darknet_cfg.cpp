@@ -10,6 +10,7 @@ namespace bitflock {
 namespace {
 
 constexpr double kLargestNumber = 1e6;
+constexpr std::size_t kLongestList = 256;
 
 }  // namespace
 
@@ -30,6 +31,8 @@ std::vector<double> CfgSection::numbers(const std::string& key) const {
     if (!value || std::abs(*value) > kLargestNumber)
       refuse(key,
              fmt::format("{} has '{}', which is no number up to {}", key, field, kLargestNumber));
+    if (values.size() == kLongestList)
+      refuse(key, fmt::format("{} has more numbers than the limit of {}", key, kLongestList));
     values.push_back(*value);
   }
   return values;

@@ -12,6 +12,8 @@
 namespace bitflock {
 namespace {
 
+constexpr std::uint64_t kLongestCfg = 1U << 20U;
+
 bool is_cfg(std::string_view name) { return lower_case(name).ends_with(".cfg"); }
 bool is_names(std::string_view name) {
   return lower_case(name).ends_with(".names") || name == "classes.txt";
@@ -73,6 +75,8 @@ Graph read_darknet(const fs::path& path) {
       cfg_given ? path.string() : partner_of(path, is_cfg, "give the cfg the name of the weights");
   if (cfg_file.empty())
     throw InputError("the Darknet weights '{}' need their .cfg file beside them", path.string());
+  if (size_of_file(cfg_file, "model") > kLongestCfg)
+    throw InputError("'{}' is longer than the limit of 1 MiB for a Darknet cfg", cfg_file);
   const std::vector<CfgSection> cfg =
       parse_cfg(decode_text(read_file(cfg_file, "model")), cfg_file);
   const std::string weights =

@@ -2,19 +2,26 @@
 
 #include "bitflock/zoo/pickle.h"
 
+#include <algorithm>
+
 #include "bitflock/base/error.h"
 
 namespace bitflock {
 namespace {
 
-constexpr std::size_t kMostValues = 1 << 22;
+constexpr std::size_t kMostValues = 500000;
 
 void require(bool holds) {
   if (!holds) throw InputError("it is damaged or truncated");
 }
 
+void require_room(std::size_t values) {
+  if (values > kMostValues)
+    throw InputError("it holds more Python values than the limit of {}", kMostValues);
+}
+
 void append(std::vector<Pickle::Id>& to, const std::vector<Pickle::Id>& more) {
-  require(to.size() + more.size() <= kMostValues);
+  require_room(to.size() + more.size());
   to.insert(to.end(), more.begin(), more.end());
 }
 
@@ -24,6 +31,7 @@ Pickle::Pickle(std::string_view& bytes) : unread_(bytes) {
   for (auto code = take_number(1); code != '.'; code = take_number(1)) {
     if (!read_literal(code) && !read_container(code) && !read_object(code) && !read_reference(code))
       throw InputError("it is damaged, or no file of torch.save (pickle opcode {:#x})", code);
+    require_room(std::max({values_.size(), stack_.size(), marks_.size()}));
   }
   require(!stack_.empty());
   bytes = unread_;
@@ -39,7 +47,7 @@ std::string_view Pickle::take(std::uint64_t count) {
 std::uint64_t Pickle::take_number(std::uint64_t bytes) {
   const std::string_view digits = take(bytes);
   std::uint64_t number = 0;
-  std::memcpy(&number, digits.data(), std::min(digits.size(), sizeof(number)));
+  digits.copy(reinterpret_cast<char*>(&number), sizeof(number));
   return number;
 }
 
@@ -50,7 +58,6 @@ std::string Pickle::take_line() {
 }
 
 void Pickle::push(Value value) {
-  require(values_.size() < kMostValues);
   stack_.push_back(values_.size());
   values_.push_back(std::move(value));
 }
@@ -127,7 +134,7 @@ bool Pickle::read_container(unsigned char code) {
 }
 
 bool Pickle::read_object(unsigned char code) {
-  constexpr std::size_t kLongestName = 200;
+  constexpr std::size_t kLongestName = 100;
   constexpr std::size_t kMostArguments = 16;
   const auto name_in = [&](Id id) { return values_[id].text.substr(0, kLongestName); };
   const auto arguments_in = [&](Id id) {
@@ -159,12 +166,13 @@ bool Pickle::read_object(unsigned char code) {
 bool Pickle::read_reference(unsigned char code) {
   if (code == 'q' || code == 'r' || code == 0x94) {  // BINPUT, LONG_BINPUT, MEMOIZE
     const std::uint64_t place = code == 0x94 ? memo_.size() : take_number(code == 'q' ? 1 : 4);
-    require(place < kMostValues && !stack_.empty());
+    require(!stack_.empty());
+    require_room(place);
     memo_.resize(std::max(memo_.size(), place + 1));
     memo_[place] = stack_.back();
   } else if (code == 'h' || code == 'j') {  // BINGET, LONG_BINGET
     const std::uint64_t place = take_number(code == 'h' ? 1 : 4);
-    require(place < memo_.size() && stack_.size() < kMostValues);
+    require(place < memo_.size());
     stack_.push_back(memo_[place]);
   } else {
     return false;

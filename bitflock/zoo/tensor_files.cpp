@@ -1,12 +1,14 @@
 #include "bitflock/zoo/tensor_files.h"
 
 #include <ATen/ops/empty.h>
-#include <zip.h>
 
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include "bitflock/base/files.h"
+#include "bitflock/base/nesting.h"
+#include "bitflock/base/whole_json.h"
+#include "bitflock/data/zip_member.h"
+#include "bitflock/graph/limits.h"
 #include "bitflock/zoo/pickle.h"
 
 namespace bitflock {
@@ -14,8 +16,10 @@ namespace {
 
 using Storages = std::map<std::string, std::string_view>;
 
+[[noreturn]] void refuse() { throw InputError("it is damaged or truncated"); }
+
 void require(bool holds) {
-  if (!holds) throw InputError("it is damaged or truncated");
+  if (!holds) refuse();
 }
 
 std::string_view take(std::string_view& bytes, std::uint64_t count) {
@@ -39,14 +43,29 @@ at::Tensor floats_in(std::string_view bytes, at::ScalarType type) {
 NamedTensors parse_safetensors(std::string_view bytes) {
   static const std::map<std::string, at::ScalarType> types = {
       {"F64", at::kDouble}, {"F32", at::kFloat}, {"F16", at::kHalf}, {"BF16", at::kBFloat16}};
+  constexpr std::size_t kLongestHeader = 16U << 20U;
   const std::uint64_t length = take_length(bytes);
-  const auto header = nlohmann::json::parse(take(bytes, length));
+  const std::string_view text = take(bytes, length);
+  if (length > kLongestHeader) throw InputError("its header is longer than the limit of 16 MiB");
+  if (line_of_too_many_brackets(text)) throw InputError("{}", kNestedTooDeeply);
+  const auto header = parse_whole_json(text);
+  const auto extent_of = [](const nlohmann::json& entry) {
+    return entry.at("data_offsets").get<std::array<std::uint64_t, 2>>();
+  };
+  // Tensors that share their bytes would each take a copy.
+  std::uint64_t unclaimed = bytes.size();
+  for (const auto& entry : header) {
+    if (!types.contains(entry.value("dtype", ""))) continue;
+    const auto [begin, end] = extent_of(entry);
+    require(begin <= end && end <= bytes.size() && entry.at("shape").size() <= kMostAxes);
+    if (end - begin > unclaimed) throw InputError("its tensors claim more bytes than it has");
+    unclaimed -= end - begin;
+  }
   NamedTensors tensors;
   for (const auto& [name, entry] : header.items()) {
     const auto type = types.find(entry.value("dtype", ""));
     if (type == types.end()) continue;
-    const auto [begin, end] = entry.at("data_offsets").get<std::array<std::uint64_t, 2>>();
-    require(begin <= end && end <= bytes.size());
+    const auto [begin, end] = extent_of(entry);
     tensors[name] = floats_in(bytes.substr(begin, end - begin), type->second)
                         .reshape(entry.at("shape").get<Ints>());
   }
@@ -103,6 +122,7 @@ class Collector {
     if (name.empty() || !storage || !c10::isFloatingType(storage->type)) return;
     require(storages_.contains(storage->key));
     const auto numbers = [&](std::size_t argument) {
+      require(pickle_[call.items[argument]].items.size() <= kMostAxes);
       Ints all;
       for (const Pickle::Id item : pickle_[call.items[argument]].items)
         all.push_back(pickle_[item].number);
@@ -110,8 +130,13 @@ class Collector {
     };
     at::Tensor& all = converted_[storage->key];
     if (!all.defined()) all = floats_in(storages_.at(storage->key), storage->type);
-    tensors_[name.substr(1)] =
-        all.as_strided(numbers(2), numbers(3), pickle_[call.items[1]].number);
+    const at::Tensor tensor = all.as_strided(numbers(2), numbers(3), pickle_[call.items[1]].number);
+    // With a stride of 0, one stored value stands for any number of them.
+    constexpr std::int64_t kMostRepeated = 1 << 20;
+    if (tensor.numel() > std::max(all.numel(), kMostRepeated))
+      throw InputError("its tensor '{}' claims {} values, but only {} are stored", name.substr(1),
+                       tensor.numel(), all.numel());
+    tensors_[name.substr(1)] = tensor;
   }
 
   const Pickle& pickle_;
@@ -128,17 +153,20 @@ std::map<std::string, std::string> members_of(std::string_view bytes) {
       zip_open_from_source(source, ZIP_RDONLY, nullptr), zip_discard);
   if (!archive) zip_source_free(source);
   require(archive != nullptr);
-  std::map<std::string, std::string> members;
+  std::vector<zip_stat_t> listed(zip_get_num_entries(archive.get(), 0));
   std::uint64_t room = kMaxFileBytes;
-  for (zip_int64_t index = 0; index < zip_get_num_entries(archive.get(), 0); ++index) {
-    zip_stat_t member{};
-    require(zip_stat_index(archive.get(), index, 0, &member) == 0 && member.size <= room);
-    room -= member.size;
+  for (std::size_t index = 0; index < listed.size(); ++index) {
+    require(zip_stat_index(archive.get(), index, 0, &listed[index]) == 0);
+    if (listed[index].size > room) throw InputError("it unpacks to more than the limit of 2 GiB");
+    require(could_be_stored(listed[index], bytes.size()));
+    room -= listed[index].size;
+  }
+  std::map<std::string, std::string> members;
+  for (const zip_stat_t& member : listed) {
+    std::optional<std::string> content = read_member(archive.get(), member.index, 0, member.size);
+    if (!content) refuse();
     const std::string name = member.name;
-    std::string& content = members[name.substr(name.find('/') + 1)] = std::string(member.size, 0);
-    const std::unique_ptr<zip_file_t, decltype(&zip_fclose)> file(
-        zip_fopen_index(archive.get(), index, 0), zip_fclose);
-    require(file && zip_fread(file.get(), content.data(), content.size()) == std::ssize(content));
+    members[name.substr(name.find('/') + 1)] = std::move(*content);
   }
   return members;
 }
@@ -182,9 +210,9 @@ NamedTensors parse_tensor_file(std::string_view bytes) {
     if (bytes.size() > 8 && bytes[8] == '{') return parse_safetensors(bytes);
     if (bytes.starts_with('\x80')) return parse_stream(bytes);
   } catch (const nlohmann::json::exception&) {
-    require(false);
+    refuse();
   } catch (const c10::Error&) {
-    require(false);
+    refuse();
   }
   throw InputError("it is no safetensors file, and none that torch.save wrote");
 }

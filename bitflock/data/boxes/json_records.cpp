@@ -3,6 +3,7 @@
 #include <istream>
 
 #include "bitflock/base/error.h"
+#include "bitflock/base/nesting.h"
 #include "bitflock/base/text.h"
 
 namespace bitflock {
@@ -64,15 +65,13 @@ std::array<double, 4> JsonRecord::four_numbers(const char* key) const {
 void for_each_record(const fs::path& file, std::string_view text,
                      const std::function<void(const JsonRecord&)>& take) {
   using Event = json::parse_event_t;
-  constexpr int kDeepest = 64;
   LineBuffer buffer(text);
   std::istream stream(&buffer);
   std::string list;
   bool in_list = false;
   std::int64_t line = 1;
   const auto keep = [&](int depth, Event event, json& value) {
-    if (depth > kDeepest)
-      refuse_label(file, buffer.line(), "it is nested too deeply for a label file");
+    if (depth > kDeepestNesting) refuse_label(file, buffer.line(), kNestedTooDeeply);
     if (depth == 1 && event == Event::key) list = value.get<std::string>();
     if (depth == 1) in_list = event == Event::array_start;
     if (event == Event::key) return value != "segmentation" && value != "geometry";

@@ -5,6 +5,7 @@
 
 #include "bitflock/base/activity.h"
 #include "bitflock/base/error.h"
+#include "bitflock/base/nesting.h"
 #include "bitflock/base/text.h"
 #include "bitflock/data/boxes/labels.h"
 
@@ -26,6 +27,8 @@ class VocReader {
       if (text_.find("<annotation") == std::string::npos &&
           text_.find("<bndbox") == std::string::npos)
         return;
+      if (const std::optional<std::size_t> line = line_of_too_many_elements(text_))
+        refuse_label(file, *line, kNestedTooDeeply);
       pugi::xml_document document;
       const pugi::xml_parse_result parsed = document.load_buffer(
           text_.data(), text_.size(), pugi::parse_default, pugi::encoding_utf8);
