@@ -12,7 +12,7 @@ from bitflock._process import execute
 from bitflock._words import AnyPath, path_word
 
 
-def eval(model: Model, data: AnyPath, **options: Unpack[ModelOptions]) -> dict[str, float]:
+def eval(model: Model, data: AnyPath, **options: Unpack[ModelOptions]) -> dict[str, Any]:
     """Scores a model. Returns its metrics."""
     return dict(json.loads(use("eval", model, ["--json"], options, data=data)))
 

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from bitflock._error import BAD_INPUT, FAILED, Error
 from bitflock._process import execute
@@ -13,8 +13,8 @@ from bitflock._words import AnyPath, Settings, path_word, setting_words
 
 
 class Verification(TypedDict):
-    reported: dict[str, float]
-    onnxruntime: dict[str, float]
+    reported: dict[str, Any]
+    onnxruntime: dict[str, Any]
 
 
 def verify(

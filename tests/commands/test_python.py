@@ -225,13 +225,13 @@ def test_verify_scores_a_distilled_model(branching, data):
 def test_verify_scores_a_detector(box_data, tmp_path):
     cfg = write(tmp_path / "small.cfg", small_cfg(classes=5))
     run = bitflock.train(cfg, box_data, settings={"train.steps": 80, "train.lr": 0.01})
-    assert verified(run, "ap50", "ap", rel=0.01)["ap50"] > 1
+    assert verified(run, "ap50", "ap", rel=0.01)["ap50"] > 30
 
 
 def test_verify_scores_a_segmenter(map_data, tmp_path):
     fresh = maps.save_segmenter(tmp_path / "fresh.onnx")
-    run = bitflock.train(fresh, map_data, settings=SHORT | {"train.lr": 0.03})
-    assert verified(run, "miou", rel=0.001)["miou"] > 1
+    run = bitflock.train(fresh, map_data, settings=SHORT | {"train.steps": 60, "train.lr": 0.03})
+    assert verified(run, "miou", rel=0.001)["miou"] > 30
 
 
 def test_a_codec_codes_reports_and_verifies(tmp_path):
