@@ -15,6 +15,28 @@ ROOT = Path(__file__).resolve().parent.parent
 TIDY = Path(sys.executable).with_name("clang-tidy")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "bitflock-tidy"
 INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
+# Parsing these takes most of a file's time, so they are parsed once, as a module.
+HEAVY = ["ATen/core/Tensor.h", "ATen/TensorOperators.h", "nlohmann/json.hpp", "fmt/ranges.h"]
+HEAVY += ["condition_variable", "filesystem", "future", "map", "ranges", "set", "span", "thread"]
+HEAVY_IN_TESTS = [*HEAVY, "ATen/ATen.h", "gmock/gmock.h", "gtest/gtest.h"]
+
+
+def module_flags(name: str, headers: list[str]) -> list[str]:
+    folder = ROOT / "build/tidy" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    for file, text in {
+        "all.h": "".join(f"#include <{header}>\n" for header in headers),
+        "module.modulemap": f'module {name} [system] {{ header "all.h" export * }}\n',
+    }.items():
+        if not (folder / file).exists() or (folder / file).read_text() != text:
+            (folder / file).write_text(text)
+    return [
+        "-fmodules",
+        "-fno-implicit-module-maps",
+        f"-fmodule-map-file={folder}/module.modulemap",
+        f"-fmodules-cache-path={folder}/cache",
+        f"-include{folder}/all.h",
+    ]
 
 
 def clang_flags(command: str) -> list[str]:
@@ -45,7 +67,8 @@ def check(source: Path, flags: list[str]) -> bool:
     if passed.exists():
         return True
     # GCC 12's own stable_sort calls a deprecated function. The compiler checks our calls.
-    command = [str(TIDY), "--quiet", str(source), "--", "-Wno-deprecated-declarations", *flags]
+    command = [str(TIDY), "--quiet", str(source), "--", "-Wno-deprecated-declarations"]
+    command += ["-Wreserved-identifier", *flags]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode == 0:
         passed.touch()
@@ -64,6 +87,13 @@ def main() -> int:
         for source in sorted((ROOT / folder).rglob("*.cpp"))
         if source in flags  # the CUDA module is not, without a toolkit
     ]
+    modules = {
+        "bitflock": module_flags("heavy", HEAVY),
+        "tests": module_flags("tests", HEAVY_IN_TESTS),
+    }
+    for source in sources:
+        if any("torch-include" in flag for flag in flags[source]):
+            flags[source] += modules[source.relative_to(ROOT).parts[0]]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(pool.map(lambda source: check(source, flags[source]), sources))
     print(f"clang-tidy: {results.count(False)} of {len(results)} files have findings")

@@ -6,6 +6,7 @@
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
 #include "bitflock/cli/completion.h"
+#include "bitflock/fleet/arguments.h"
 #include "bitflock/run/job.h"
 #include "bitflock/run/variations.h"
 
@@ -233,7 +234,7 @@ int run(const std::vector<std::string>& arguments) {
 
 int main(int count, char** values) {
   try {
-    return bitflock::run({values + 1, values + count});
+    return bitflock::run(bitflock::unmarked({values + 1, values + count}));
   } catch (const std::exception& error) {
     return bitflock::report_early_failure(error);
   }

@@ -13,7 +13,13 @@ namespace {
 constexpr std::int64_t kFileHeader = 14;
 constexpr std::int64_t kOs2Header = 12;
 
-enum Coding : std::uint8_t { kPlain, kRuns8, kRuns4, kFields, kFieldsWithAlpha = 6 };
+enum Coding : std::uint8_t {
+  kPlain = 0,
+  kRuns8 = 1,
+  kRuns4 = 2,
+  kFields = 3,
+  kFieldsWithAlpha = 6
+};
 
 std::int64_t field(std::string_view bytes, std::int64_t at, std::size_t size) {
   return number_at(bytes, at, size, false);

@@ -9,6 +9,7 @@
 #include <cstdlib>
 
 #include "bitflock/base/error.h"
+#include "bitflock/fleet/arguments.h"
 #include "bitflock/fleet/processes.h"
 #include "bitflock/fleet/ticks.h"
 
@@ -39,7 +40,7 @@ class Attempt {
         has_other_hosts_(!placement.hosts.empty()),
         roll_(placement, plan.limits) {
     if (placement.workers > 1 || has_other_hosts_)
-      mpirun_.emplace(placement.workers, placement.hosts, plan.arguments);
+      mpirun_.emplace(placement.workers, placement.hosts, marked(plan.arguments));
   }
 
   Ending run(const Launched& launched) {

@@ -14,7 +14,7 @@ Metrics score(const Workspace& work, Fleet& fleet, Progress& progress) {
   if (OutsideRuntime::is_offered()) return score_outside(work, fleet, progress);
   const Model& model = work.subject.model;
   if (is_codec(model.graph)) return score_codec(model, work.data.scoring, true, fleet, progress);
-  doubt_preprocessing(work, true, fleet, progress);
+  doubt_preprocessing(work, work.data.scoring, true, fleet, progress);
   return work.score(model, work.teacher, fleet, progress);
 }
 

@@ -123,14 +123,14 @@ class Trial {
 
 }  // namespace
 
-void doubt_preprocessing(const Workspace& work, bool must_know_classes, Fleet& fleet,
-                         Progress& progress) {
+void doubt_preprocessing(const Workspace& work, const Samples& all, bool must_know_classes,
+                         Fleet& fleet, Progress& progress) {
   // A few images pick the likeliest other way, and more decide. Larger ones cost more and, where
   // they hold boxes or masks, say more.
   constexpr std::int64_t kFewPixels = 1 << 20;
   constexpr std::int64_t kLeastClassified = 16;
   const Subject& subject = work.subject;
-  const Samples& all = work.data.scoring;
+
   if (!all.labelled() || all.arrays() != nullptr) return;
   const std::int64_t count =
       std::clamp<std::int64_t>(kFewPixels / subject.how.height / subject.how.width,

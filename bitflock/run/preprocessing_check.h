@@ -4,10 +4,10 @@
 
 namespace bitflock {
 
-/// Scores the model on a few of the labelled images to score, and warns if another common
+/// Scores the model on a few of `all`, if they have labels, and warns if another common
 /// normalization or channel order does far better; also, if it `must_know_classes`, if it only
 /// guesses.
-void doubt_preprocessing(const Workspace& work, bool must_know_classes, Fleet& fleet,
-                         Progress& progress);
+void doubt_preprocessing(const Workspace& work, const Samples& all, bool must_know_classes,
+                         Fleet& fleet, Progress& progress);
 
 }  // namespace bitflock

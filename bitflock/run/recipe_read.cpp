@@ -35,18 +35,6 @@ std::string_view advice_on_blanks(const std::string& text) {
   return text.find("\u00a0") != std::string::npos ? "; replace its non-breaking spaces" : "";
 }
 
-// Where tabs and spaces are mixed, the editor's width of a tab is the one that makes them line up.
-YAML::Node document_in(const std::string& text) {
-  for (const std::size_t tab_width : {4, 8}) {
-    try {
-      return load_bounded_yaml(indented_by_spaces(text, tab_width));
-    } catch (const YAML::Exception&) {
-      if (text.find('\t') == std::string::npos) throw;
-    }
-  }
-  return load_bounded_yaml(indented_by_spaces(text, 2));
-}
-
 // The line where it has its first content, or 0. YAML::LoadAll never ends on some texts.
 int line_of_second_document(const std::string& text) {
   std::istringstream lines(text);
@@ -91,7 +79,7 @@ class Reader : public Content {
 
   void read(const std::string& text) {
     try {
-      const YAML::Node top = document_in(text);
+      const YAML::Node top = load_bounded_yaml(text);
       if (line_ = line_of_second_document(text); line_ > 0)
         throw InputError("a second document begins");
       if (!top.IsMap())
@@ -229,12 +217,28 @@ class Reader : public Content {
   int line_ = 0;  // of what is being read
 };
 
+// Where tabs and spaces are mixed, the editor's width of a tab is one with which the text makes
+// sense.
+Reader read_text(const std::string& text, const fs::path& path) {
+  std::exception_ptr first_error;
+  for (const std::size_t tab_width : {4, 8, 2}) {
+    try {
+      Reader file(path);
+      file.read(indented_by_spaces(text, tab_width));
+      return file;
+    } catch (const InputError&) {
+      if (text.find('\t') == std::string::npos) throw;
+      if (!first_error) first_error = std::current_exception();
+    }
+  }
+  std::rethrow_exception(first_error);
+}
+
 // Adds what the file's bases say to `content`, and then what it says itself.
 void take_in(const std::string& bytes, const fs::path& path,
              const std::function<std::string(const fs::path&)>& read_base, Content& content,
              Names& bases) {
-  Reader file(path);
-  file.read(decode_text(bytes));
+  const Reader file = read_text(decode_text(bytes), path);
   for (const std::string& base : file.bases) {
     bases.push_back(base);
     if (bases.size() > kMostBases)

@@ -241,8 +241,13 @@ void Stage::check_images(Progress& progress) {
 }
 
 void Stage::check_preprocessing(Progress& progress) {
-  if (!starts_untrained() && work_.new_weights.empty())
-    doubt_preprocessing(work_, name() != "train", fleet_, progress);
+  if (starts_untrained() || !work_.new_weights.empty()) return;
+  // A short run that scores nothing is not to be slowed by this.
+  constexpr std::int64_t kLongRun = 100;
+  const auto& [training, scoring] = work_.data;
+  const bool needs_more = !scoring.labelled() || scoring.size() < training.size() / 100;
+  doubt_preprocessing(work_, needs_more && extent().steps >= kLongRun ? training : scoring,
+                      name() != "train", fleet_, progress);
 }
 
 Stage::Extent Stage::extent() const {

@@ -11,8 +11,14 @@
 namespace bitflock {
 namespace {
 
-enum EventField : std::uint8_t { kTime = 1, kStep, kFileVersion, kSummary = 5, kSessionLog = 7 };
-enum ValueField : std::uint8_t { kTag = 1, kScalar, kImage = 4 };
+enum EventField : std::uint8_t {
+  kTime = 1,
+  kStep = 2,
+  kFileVersion = 3,
+  kSummary = 5,
+  kSessionLog = 7
+};
+enum ValueField : std::uint8_t { kTag = 1, kScalar = 2, kImage = 4 };
 enum ImageField : std::uint8_t { kHeight = 1, kWidth, kChannels, kEncoded };
 
 template <class Number>

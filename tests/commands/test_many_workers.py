@@ -117,3 +117,11 @@ def test_qat_killed_mid_epoch_on_two_workers_resumes_on_three(model, data, tmp_p
     assert "after step 8" in bitflock("resume", tmp_path / "broken", "--workers=3").stderr
     whole = same_results([1], "qat", model, data, tmp_path, *settings)
     assert results_in(tmp_path / "broken") == whole
+
+
+def test_words_that_mean_something_to_mpirun_stay_text(model, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / ":").symlink_to(data)
+    for out in ("--mca", "-n 5 ; $(touch x) 'a\"b"):
+        bitflock("calibrate", model, "--data", ":", "--out", out, "--workers=2")
+        assert (tmp_path / out / "model.onnx").exists()

@@ -49,3 +49,5 @@ def test_guessing_is_named_before_the_work(photos, tmp_path):
         tmp_path / "run",
     ).stderr
     assert messages.index("scores near chance") < messages.index("finding ranges")
+    unscored = ["--out", tmp_path / "long", "eval.images=0", "train.batch=1", "train.steps=100"]
+    assert "near chance" in warnings_of("qat", model, "--data", photos / "val", *unscored)[0]

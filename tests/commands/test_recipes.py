@@ -84,8 +84,10 @@ def test_a_recipe_means_the_same_however_it_was_saved(model, data, tmp_path):
         assert run_recipe(saved, model, data, tmp_path / encoding) == plain
 
 
-def test_a_recipe_may_be_indented_by_tabs(chain, model, data, tmp_path):
-    text = "train.batch:\t16\t\nstages:\n\t- train:\n\t\ttrain.steps: 3\n        train.lr: 0.01\n"
+@pytest.mark.parametrize(("stage", "setting"), [("\t", "\t\t"), ("  ", "\t")])
+def test_a_recipe_may_be_indented_by_tabs(stage, setting, chain, model, data, tmp_path):
+    own = f"{setting}train.steps: 3\n        train.lr: 0.01\n"
+    text = f"train.batch:\t16\t\nstages:\n{stage}- train:\n{own}"
     trained = run_recipe(text, model, data, tmp_path / "run")
     assert trained == (chain / "stages/1-train.onnx").read_bytes()
 

@@ -146,7 +146,7 @@ std::string line_chart(const std::vector<Series>& series, std::string_view x_lab
 }
 
 std::string range_chart(const Json& range) {
-  constexpr double kWidth = 160;
+  constexpr double kWidth = 152;
   constexpr double kHeight = 52;
   const auto counts = range.at("counts").get<std::vector<double>>();
   const auto [from, to] = range.at("span").get<std::array<double, 2>>();
