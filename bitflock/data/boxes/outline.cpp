@@ -1,9 +1,8 @@
 #include "bitflock/data/boxes/outline.h"
 
-#include <yaml-cpp/yaml.h>
-
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
+#include "bitflock/data/bounded_yaml.h"
 #include "bitflock/data/listing.h"
 
 namespace bitflock {
@@ -121,7 +120,9 @@ void read_lists(BoxFolder& folder, Outline& outline) {
 class YamlReader {
  public:
   YamlReader(const fs::path& file, BoxFolder& folder)
-      : file_(plain_path(file)), folder_(folder), root_(YAML::Load(text_of(file))) {
+      : file_(plain_path(file)),
+        folder_(folder),
+        root_(load_bounded_yaml(indented_by_spaces(text_of(file)))) {
     if (!root_.IsMap())
       refuse_label(file_, 1, "it should have entries such as 'names:' and 'train:'");
   }
@@ -145,8 +146,9 @@ class YamlReader {
     if (!count) return classes;
     const auto declared = count.as<std::int64_t>();
     classes.named = !classes.names.empty();
-    if (classes.named ? declared != std::ssize(classes.names)
-                      : declared < 1 || declared > kMostClasses)
+    if (!classes.named && declared > kMostClasses)
+      refuse(count, fmt::format("nc is {}, over the limit of {}", declared, kMostClasses));
+    if (classes.named ? declared != std::ssize(classes.names) : declared < 1)
       refuse(count,
              fmt::format("nc is {}, but there are {} names", declared, classes.names.size()));
     while (std::ssize(classes.names) < declared)
