@@ -20,7 +20,11 @@ std::size_t sequence_length(std::string_view text) {
   const bool continued = std::ranges::all_of(text.substr(1, length - 1), [](char byte) {
     return std::countl_one(static_cast<unsigned char>(byte)) == 1;
   });
-  return continued ? length : 0;
+  // After these, some bytes would give a needlessly long form, a surrogate, or too high a number.
+  const auto second = static_cast<unsigned char>(text[1]);
+  const bool is_barred = (lead == 0xe0 && second < 0xa0) || (lead == 0xed && second > 0x9f) ||
+                         (lead == 0xf0 && second < 0x90) || (lead == 0xf4 && second > 0x8f);
+  return continued && !is_barred ? length : 0;
 }
 
 }  // namespace

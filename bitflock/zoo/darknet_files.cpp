@@ -16,7 +16,7 @@ constexpr std::uint64_t kLongestCfg = 1U << 20U;
 
 bool is_cfg(std::string_view name) { return lower_case(name).ends_with(".cfg"); }
 bool is_names(std::string_view name) {
-  return lower_case(name).ends_with(".names") || name == "classes.txt";
+  return lower_case(name).ends_with(".names") || fs::path(name).filename() == "classes.txt";
 }
 
 // Backbones are named as darknet53.conv.74 is.

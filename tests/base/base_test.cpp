@@ -124,5 +124,13 @@ TEST(Files, AFailedWriteKeepsTheOldContent) {
   fs::remove(path);
 }
 
+TEST(Text, WhatOnlyLooksLikeUtf8IsReadAsLatin1) {
+  EXPECT_EQ(as_utf8("\xe0\x86\xa1"), "\u00e0\u0086\u00a1");
+  EXPECT_EQ(as_utf8("\xed\xa0\xa1"), "\u00ed\u00a0\u00a1");
+  EXPECT_EQ(as_utf8("\xf0\x8f\xa1\xa1"), "\u00f0\u008f\u00a1\u00a1");
+  EXPECT_EQ(as_utf8("\xf4\x90\xa1\xa1"), "\u00f4\u0090\u00a1\u00a1");
+  EXPECT_EQ(as_utf8("\u0800\ud7ff\U00010000\U0010ffff"), "\u0800\ud7ff\U00010000\U0010ffff");
+}
+
 }  // namespace
 }  // namespace bitflock

@@ -14,6 +14,7 @@ from boxes import (
     detections,
     judged,
     scenes,
+    small_cfg,
     write,
     write_coco,
     write_dataset,
@@ -24,6 +25,7 @@ from support import (
     bitflock,
     error_of,
     evaluate,
+    inspect,
     load_images,
     outputs_in_onnxruntime,
     run_stage,
@@ -203,3 +205,10 @@ def test_labels_are_asked_for_where_they_are_needed(detector, model, data, tmp_p
         ("task=detect", "detect.head"),
     ):
         assert cause in error_of("train", model, "--data", data, "--out", tmp_path, setting)
+
+
+@pytest.mark.parametrize("file", ["small.names", "classes.txt"])
+def test_a_cfg_takes_its_classes_from_the_list_beside_it(file, tmp_path):
+    write(tmp_path / file, "\n".join(NAMES))
+    facts = inspect(write(tmp_path / "small.cfg", small_cfg()))
+    assert json.loads(facts["metadata"]["bitflock.classes"]) == NAMES

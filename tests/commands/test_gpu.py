@@ -70,7 +70,9 @@ def test_the_program_is_built_alike_without_a_toolkit(tmp_path):
         )
         return set(listed.replace(str(folder), "BUILD").splitlines())
 
-    assert commands(tmp_path, "all") == commands(BUILD, "bitflock")
+    assert commands(tmp_path, "all") == commands(BUILD, "bitflock") | commands(
+        BUILD, "bitflock_interface"
+    )
     assert not re.search("nvcc|/cuda/|_cuda|nccl", "".join(commands(tmp_path, "all")))
 
 

@@ -3,6 +3,7 @@
 import errno
 import io
 import json
+import re
 import shutil
 import signal
 
@@ -107,7 +108,8 @@ def test_a_class_name_in_a_caption_and_a_layers_name_stay_text(browser, tmp_path
     )
     text, _ = visit(browser, tmp_path / "run/report.html")
     assert "</svg>" + SCRIPT in text
-    assert any(SCRIPT + letter in text for letter in "abc")
+    assert all(SCRIPT + letter in text for letter in "abc")
+    assert re.search(re.escape(SCRIPT) + r"[abc] \d+%", text)
 
 
 def test_dense_and_codec_runs_have_pages(segmenter, browser, tmp_path):

@@ -166,7 +166,7 @@ CASES = {
     ],
 }
 FULL = [(1, 2), (2, 1), (2, 2), (3, 1), (3, 2), (5, 1), (5, 2)]
-SHORT = [(2, 2), (3, 1), (5, 1)]
+SHORT = [(2, 2), (5, 1)]  # three workers have their turn in the test of resuming
 
 
 def wide_model(path):

@@ -12,7 +12,8 @@ Json findings_of(const Workspace& work, const Graph& result, const std::optional
   };
   const PlainSlices slices{drawn(work.subject.views_of(drawn(work.data.scoring), settings)),
                            work.subject.how, 1};
-  Json findings = {{"format", 1}, {"images", slices.samples.size()}};
+  Json findings = {
+      {"format", 1}, {"images", slices.samples.size()}, {"classes", work.subject.classes}};
   if (slices.samples.size() == 0) return findings;
   const Model model{result, work.subject.model.runtime};
   if (exact) findings.update(look_into_layers(model, fold_batch_norm(*exact), slices, lanes));

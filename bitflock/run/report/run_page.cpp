@@ -160,6 +160,16 @@ std::string training_section(Runs runs) {
   return html_section("Training", "", html);
 }
 
+std::string class_list(const RunRecord& run) {
+  constexpr std::size_t kShown = 30;
+  const Names names = run.findings.value("classes", Names{});
+  if (names.empty()) return "";
+  const std::string heading = fmt::format("{} classes", names.size());
+  const std::string list = fmt::format("{}", fmt::join(names, ", "));
+  return names.size() > kShown ? html_details(heading, html_element("p", list))
+                               : html_element("p", heading + ": " + list);
+}
+
 std::string results_of(const RunRecord& run) {
   Names stages;
   for (const Recipe::Stage& stage : run.recipe.stages) stages.push_back(stage.name);
@@ -173,7 +183,7 @@ std::string results_of(const RunRecord& run) {
     about +=
         fmt::format(", after {} steps at {:.1f} images a second", run.summary.value("steps", 0),
                     run.summary.value("images_per_second", 0.0));
-  return html_element("p", about) +
+  return html_element("p", about) + class_list(run) +
          html_section("Before and after", "", before_and_after(run) + class_table(run));
 }
 
@@ -217,7 +227,8 @@ std::string page_of_runs(const std::vector<RunRecord>& runs, const std::string& 
                            html_table(overview_of(runs)) + trade_chart(runs) +
                                for_each_run(runs,
                                             [](const RunRecord& run) {
-                                              return before_and_after(run) + class_table(run);
+                                              return class_list(run) + before_and_after(run) +
+                                                     class_table(run);
                                             })) +
               differing_settings(runs);
     }
