@@ -3,9 +3,9 @@
 #include "bitflock/run/commands.h"
 #include "bitflock/run/outside_runtime.h"
 #include "bitflock/run/outside_scores.h"
+#include "bitflock/run/preprocessing_check.h"
 #include "bitflock/run/report.h"
 #include "bitflock/run/workspace.h"
-#include "bitflock/run/preprocessing_check.h"
 
 namespace bitflock {
 namespace {
