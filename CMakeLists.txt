@@ -16,6 +16,7 @@ endif()
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off
                     $<$<BOOL:${BITFLOCK_WERROR}>:-Werror>)
 
+include(cmake/QuickBuild.cmake)
 include(cmake/LibTorch.cmake)
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED COMPONENTS CXX)
@@ -46,7 +47,7 @@ add_library(bitflock_core STATIC ${avx512_sources} ${core_sources})
 target_include_directories(bitflock_core PUBLIC "${PROJECT_SOURCE_DIR}")
 target_compile_definitions(bitflock_core PUBLIC BITFLOCK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(bitflock_core PUBLIC fmt::fmt "${HIGHWAY_LIBRARY}" "${XXHASH_LIBRARY}"
-                                           "${UTF8PROC_LIBRARY}")
+                                           "${UTF8PROC_LIBRARY}" nlohmann_json::nlohmann_json)
 file(GLOB kernel_sources bitflock/kernels/*.cpp)
 set_source_files_properties(${kernel_sources} ${avx512_sources} PROPERTIES COMPILE_OPTIONS -O3)
 
@@ -63,7 +64,7 @@ target_link_libraries(
          "${WEBP_LIBRARY}" "${ZIP_LIBRARY}" pugixml::pugixml yaml-cpp)
 target_precompile_headers(
   bitflock_library PRIVATE <ATen/core/Tensor.h> <ATen/TensorOperators.h> <fmt/format.h>
-  <fmt/ranges.h> <filesystem> <future> <map> <set> <span> <variant>)
+  <fmt/ranges.h> <nlohmann/json.hpp> <filesystem> <future> <map> <set> <span> <variant>)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS bitflock/cli/*.cpp)
 add_executable(bitflock ${cli_sources})

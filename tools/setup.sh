@@ -3,9 +3,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-tools/install-packages.sh ca-certificates chromium chromium-driver cmake curl g++ iproute2 libcli11-dev libfmt-dev libgmock-dev libgtest-dev \
+tools/install-packages.sh ca-certificates ccache chromium chromium-driver cmake curl g++ iproute2 libcli11-dev libfmt-dev libgmock-dev libgtest-dev \
   libhwy-dev libjpeg-dev libonnx-dev libopenmpi-dev libpng-dev libprotobuf-dev libpugixml-dev \
-  libtiff-dev libutf8proc-dev libwebp-dev libxxhash-dev libyaml-cpp-dev libzip-dev ninja-build nlohmann-json3-dev \
+  libtiff-dev libutf8proc-dev libwebp-dev libxxhash-dev libyaml-cpp-dev libzip-dev mold ninja-build nlohmann-json3-dev \
   openmpi-bin python3 python3-venv time zlib1g-dev
 
 # A copy of each list marks it as installed.
