@@ -59,7 +59,8 @@ struct Object {
   Rect box;
   std::int64_t label = 0;
   double score = 1;
-  bool crowd = false;  // a region of many objects, in which detections count neither way
+  bool crowd = false;      // a region of many objects, in which detections count neither way
+  bool difficult = false;  // as Pascal VOC marks it: neither finding nor missing it counts
 };
 using Objects = std::vector<Object>;
 

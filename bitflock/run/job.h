@@ -20,6 +20,8 @@ struct Job {
   bool force = false;
   bool json = false;
   bool dry_run = false;
+  bool is_resumed = false;             // of a stage: its input was accepted when the run began
+  bool is_final = true;                // of a stage: no later one goes on from its result
   std::vector<std::string> sweeps;     // each as key=a,b,c
   Settings::Changes given;             // on the command line
   Settings settings{given};            // those, and the defaults
