@@ -6,6 +6,7 @@
 #include "bitflock/base/activity.h"
 #include "bitflock/base/descriptor.h"
 #include "bitflock/base/error.h"
+#include "bitflock/base/text.h"
 
 namespace bitflock {
 namespace {
@@ -38,6 +39,17 @@ std::uint64_t size_of_file(const fs::path& path, std::string_view kind) {
 
 std::string read_file(const fs::path& path, std::string_view kind) {
   return read_file_part(path, kind, 0, size_of_file(path, kind));
+}
+
+std::string read_text(const fs::path& path, std::string_view kind) {
+  std::string text = decode_text(read_file(path, kind));
+  const std::string valid = as_utf8(text);
+  const auto broken = std::ranges::mismatch(text, valid).in1;
+  if (broken != text.end())
+    refuse(path, kind,
+           fmt::format("line {} is not UTF-8 text; save the file as UTF-8",
+                       std::count(text.begin(), broken, '\n') + 1));
+  return text;
 }
 
 std::string read_file_part(const fs::path& path, std::string_view kind, std::uint64_t offset,

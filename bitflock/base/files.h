@@ -16,6 +16,9 @@ inline constexpr std::uint64_t kMaxFileBytes = (std::uint64_t{1} << 31U) - 1;
 /// The whole file. `kind` ("model", "image") says in an InputError what it was meant to be.
 std::string read_file(const fs::path& path, std::string_view kind);
 
+/// For a file that holds names: its `decode_text`, which is refused unless it is UTF-8.
+std::string read_text(const fs::path& path, std::string_view kind);
+
 std::uint64_t size_of_file(const fs::path& path, std::string_view kind);
 
 /// Exactly `size` bytes, from `offset` on.

@@ -1,33 +1,14 @@
 #include "bitflock/base/text.h"
 
 #include <iconv.h>
-
 #include <utf8proc.h>
+
 #include <algorithm>
-#include <bit>
 #include <cctype>
 #include <memory>
+#include <nlohmann/json.hpp>
 
 namespace bitflock {
-namespace {
-
-// The length of the UTF-8 sequence that starts the text, or 0 if there is none.
-std::size_t sequence_length(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0x80) return 1;
-  const auto length = static_cast<std::size_t>(std::countl_one(lead));
-  if (lead < 0xc2 || lead > 0xf4 || length > text.size()) return 0;
-  const bool continued = std::ranges::all_of(text.substr(1, length - 1), [](char byte) {
-    return std::countl_one(static_cast<unsigned char>(byte)) == 1;
-  });
-  // After these, some bytes would give a needlessly long form, a surrogate, or too high a number.
-  const auto second = static_cast<unsigned char>(text[1]);
-  const bool is_barred = (lead == 0xe0 && second < 0xa0) || (lead == 0xed && second > 0x9f) ||
-                         (lead == 0xf0 && second < 0x90) || (lead == 0xf4 && second > 0x8f);
-  return continued && !is_barred ? length : 0;
-}
-
-}  // namespace
 
 std::string_view trimmed(std::string_view text) {
   constexpr std::string_view kSpace = " \t\r\n";
@@ -84,43 +65,33 @@ std::string shell_quoted(std::string_view text) {
 }
 
 std::string as_utf8(std::string_view text) {
-  std::string valid;
-  while (!text.empty()) {
-    const std::size_t length = sequence_length(text);
-    if (length == 0) {
-      const unsigned byte = static_cast<unsigned char>(text[0]);
-      valid += static_cast<char>(0xc0U | (byte >> 6U));
-      valid += static_cast<char>(0x80U | (byte & 0x3fU));
-    }
-    valid += text.substr(0, length);
-    text.remove_prefix(std::max<std::size_t>(length, 1));
-  }
-  return valid;
+  using Json = nlohmann::json;
+  return Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
 std::string decode_text(std::string_view bytes) {
   if (bytes.starts_with("\xef\xbb\xbf")) bytes.remove_prefix(3);
-  if (!bytes.starts_with("\xff\xfe") && !bytes.starts_with("\xfe\xff")) return as_utf8(bytes);
-  std::string wide(bytes);
-  std::string text(2 * wide.size(), '\0');
-  char* from = wide.data();
+  std::string marked(bytes);
+  if (!bytes.starts_with("\xff\xfe") && !bytes.starts_with("\xfe\xff")) return marked;
+  std::string text(2 * marked.size(), '\0');
+  char* from = marked.data();
   char* to = text.data();
-  std::size_t unread = wide.size();
+  std::size_t unread = marked.size();
   std::size_t room = text.size();
   iconv_t converter = iconv_open("UTF-8", "UTF-16");
   iconv(converter, &from, &unread, &to, &room);
   iconv_close(converter);
-  return unread == 0 ? text.substr(0, text.size() - room) : as_utf8(bytes);
+  text.resize(text.size() - room);
+  // A broken end stays broken, so that it is refused and not lost.
+  return unread == 0 ? text : text + '\xff';
 }
 
 std::string composed(std::string_view name) {
-  if (std::ranges::all_of(name, [](unsigned char byte) { return byte < 0x80; }))
-    return std::string(name);
-  std::string text = as_utf8(name);
+  std::string text(name);
+  if (std::ranges::all_of(name, [](unsigned char byte) { return byte < 0x80; })) return text;
   const std::unique_ptr<utf8proc_uint8_t, decltype(&std::free)> joined(
       utf8proc_NFC(reinterpret_cast<const utf8proc_uint8_t*>(text.c_str())), std::free);
-  if (joined) text = reinterpret_cast<const char*>(joined.get());
-  return text;
+  return joined ? reinterpret_cast<const char*>(joined.get()) : text;
 }
 
 std::string indented_by_spaces(std::string_view text, std::size_t tab_width) {

@@ -19,14 +19,14 @@ std::size_t edit_distance(std::string_view from, std::string_view to);
 /// One word of a shell's command line that stands for exactly this text.
 std::string shell_quoted(std::string_view text);
 
-/// Text with every byte that is not part of valid UTF-8 read as Latin-1.
+/// For showing a file's name, which may be any bytes: what is not UTF-8 becomes U+FFFD.
 std::string as_utf8(std::string_view text);
 
-/// The UTF-8 text of a file that was saved as UTF-8, as UTF-16 with a byte-order mark, or as
-/// Latin-1.
+/// A file's bytes without their byte-order mark, and as UTF-8 if that mark is UTF-16's.
 std::string decode_text(std::string_view bytes);
 
-/// A name as UTF-8 with its accents joined to their letters. macOS keeps them apart in file names.
+/// A name with its accents joined to their letters. macOS keeps them apart in file names. One that
+/// is not UTF-8 stays as it is.
 std::string composed(std::string_view name);
 
 /// The text with the tabs that indent its lines turned into spaces, which YAML insists on.

@@ -158,7 +158,7 @@ std::vector<std::string> list_images(const fs::path& folder) {
 std::vector<std::string> read_class_names(const fs::path& path) {
   std::vector<std::string> names;
   std::set<std::string> seen;
-  for (std::string& line : split(decode_text(read_file(path, "class list")), "\r\n")) {
+  for (std::string& line : split(read_text(path, "class list"), "\r\n")) {
     if (line.empty()) continue;
     line = composed(line);
     if (!seen.insert(line).second)

@@ -219,7 +219,7 @@ class Reader : public Content {
 
 // Where tabs and spaces are mixed, the editor's width of a tab is one with which the text makes
 // sense.
-Reader read_text(const std::string& text, const fs::path& path) {
+Reader read_tabbed(const std::string& text, const fs::path& path) {
   std::exception_ptr first_error;
   for (const std::size_t tab_width : {4, 8, 2}) {
     try {
@@ -238,7 +238,7 @@ Reader read_text(const std::string& text, const fs::path& path) {
 void take_in(const std::string& bytes, const fs::path& path,
              const std::function<std::string(const fs::path&)>& read_base, Content& content,
              Names& bases) {
-  const Reader file = read_text(decode_text(bytes), path);
+  const Reader file = read_tabbed(decode_text(bytes), path);
   for (const std::string& base : file.bases) {
     bases.push_back(base);
     if (bases.size() > kMostBases)

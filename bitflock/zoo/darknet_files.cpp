@@ -50,7 +50,7 @@ void name_classes(Graph& graph, const fs::path& cfg_file, std::int64_t classes) 
   std::vector<Names> fitting;
   for (const std::string& file :
        entries_of(cfg_file.has_parent_path() ? cfg_file.parent_path() : ".", is_names).samples) {
-    Names names = split(decode_text(read_file(file, "class list")), "\r\n");
+    Names names = split(read_text(file, "class list"), "\r\n");
     std::erase(names, "");
     if (std::ssize(names) != classes) continue;
     const bool is_own = fs::path(file).stem() == cfg_file.stem();

@@ -108,8 +108,8 @@ TEST(Facts, NameTheFirstDifference) {
 
 TEST(Text, DecodesTheUsualEncodings) {
   using namespace std::string_view_literals;
-  for (const std::string_view bytes : {"n\xc3\xa9"sv, "\xef\xbb\xbfn\xc3\xa9"sv, "n\xe9"sv,
-                                       "\xff\xfen\0\xe9\0"sv, "\xfe\xff\0n\0\xe9"sv}) {
+  for (const std::string_view bytes :
+       {"n\xc3\xa9"sv, "\xef\xbb\xbfn\xc3\xa9"sv, "\xff\xfen\0\xe9\0"sv, "\xfe\xff\0n\0\xe9"sv}) {
     EXPECT_EQ(decode_text(bytes), "n\xc3\xa9");
   }
 }
@@ -124,12 +124,18 @@ TEST(Files, AFailedWriteKeepsTheOldContent) {
   fs::remove(path);
 }
 
-TEST(Text, WhatOnlyLooksLikeUtf8IsReadAsLatin1) {
-  EXPECT_EQ(as_utf8("\xe0\x86\xa1"), "\u00e0\u0086\u00a1");
-  EXPECT_EQ(as_utf8("\xed\xa0\xa1"), "\u00ed\u00a0\u00a1");
-  EXPECT_EQ(as_utf8("\xf0\x8f\xa1\xa1"), "\u00f0\u008f\u00a1\u00a1");
-  EXPECT_EQ(as_utf8("\xf4\x90\xa1\xa1"), "\u00f4\u0090\u00a1\u00a1");
+TEST(Text, ANameThatIsNotUtf8IsShownWithReplacementMarks) {
+  EXPECT_EQ(as_utf8("caf\xe9.png"), "caf\ufffd.png");
   EXPECT_EQ(as_utf8("\u0800\ud7ff\U00010000\U0010ffff"), "\u0800\ud7ff\U00010000\U0010ffff");
+}
+
+TEST(Files, NamesInAnotherEncodingAreRefusedWithTheirLine) {
+  const fs::path path = fs::path(testing::TempDir()) / fmt::format("names-{}", ::getpid());
+  for (const char* bytes : {"tea\ncaf\xe9\n", "tea\n\xe0\x86\xa1", "tea\nna\xefve"}) {
+    write_file(path, bytes);
+    EXPECT_THAT(error_of([&] { read_text(path, "class list"); }), HasSubstr("line 2 is not UTF-8"));
+  }
+  fs::remove(path);
 }
 
 }  // namespace

@@ -12,9 +12,7 @@ using Images = std::vector<std::size_t>;
 
 constexpr std::int64_t kMostClasses = 100000;
 
-std::string text_of(const fs::path& file) {
-  return decode_text(read_file(file, "description of the data"));
-}
+std::string text_of(const fs::path& file) { return read_text(file, "description of the data"); }
 
 // The least deep first.
 Paths by_depth(Paths files) {

@@ -84,7 +84,7 @@ Row row_in(const std::string& line, const std::vector<std::size_t>& columns) {
 }  // namespace
 
 ClassTable ClassTable::read(const fs::path& path) {
-  const std::string text = decode_text(read_file(path, "class list"));
+  const std::string text = read_text(path, "class list");
   ClassTable table;
   std::vector<std::size_t> columns;
   std::int64_t number = 0;
