@@ -9,6 +9,7 @@
 #include "bitflock/base/activity.h"
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
+#include "bitflock/zoo/config_file.h"
 #include "bitflock/zoo/pretrained.h"
 
 namespace bitflock {
@@ -24,6 +25,8 @@ bool is_name(const std::string& part) {
     return std::isalnum(letter) != 0 || letter == '.' || letter == '-' || letter == '_';
   });
 }
+
+constexpr std::string_view kNotFound = "the server answers 404";
 
 // By the curl program, whose library would slow every command's start. Returns what went wrong.
 std::string download(const std::string& address, const fs::path& file) {
@@ -42,9 +45,40 @@ std::string download(const std::string& address, const fs::path& file) {
   return line.empty() ? "curl failed" : line;
 }
 
+// Puts one file of a repository into the cache, if `check` accepts it: a proxy's page must not be
+// kept. Returns what went wrong.
+template <class Check>
+std::string keep(const std::string& address, const fs::path& file, Check check) {
+  const fs::path partial = fmt::format("{}.{}{}", file.string(), ::getpid(), kPartialSuffix);
+  std::string problem = download(address, partial);
+  try {
+    if (problem.empty()) check(read_file(partial, "download"));
+  } catch (const InputError& error) {
+    problem = error.what();
+  }
+  std::error_code ignored;
+  if (problem.empty()) fs::rename(partial, file);
+  fs::remove(partial, ignored);
+  return problem;
+}
+
+// An empty folder notes that the repository lacks the file, so that it is asked for only once.
+std::string keep_config(const std::string& address, const fs::path& file, bool afresh) {
+  const fs::path absent = file.string() + ".absent";
+  std::error_code ignored;
+  if (!afresh && (fs::exists(file, ignored) || fs::exists(absent, ignored))) return "";
+  std::string problem = keep(address, file, [](const std::string& text) {
+    if (!trimmed(decode_text(text)).starts_with('{')) throw InputError("the answer is not JSON");
+  });
+  if (problem != kNotFound) return problem;
+  fs::remove(file, ignored);
+  fs::create_directory(absent, ignored);
+  return "";
+}
+
 }  // namespace
 
-fs::path fetch_weights(const std::string& source) {
+fs::path locate_weights(const std::string& source) {
   if (!source.starts_with(kHubPrefix)) return source;
   const std::string name = source.substr(kHubPrefix.size());
   const Names parts = split(name, "/");
@@ -53,25 +87,31 @@ fs::path fetch_weights(const std::string& source) {
   const fs::path folder =
       fs::path(variable("XDG_CACHE_HOME", variable("HOME", ".") + "/.cache")) / "bitflock" / name;
   fs::path file = folder / "model.safetensors";
+  const std::string remote =
+      fmt::format("{}/{}/resolve/main/", variable("HF_ENDPOINT", "https://huggingface.co"), name);
   std::error_code ignored;
-  if (fs::exists(file, ignored)) return file;
+  const bool cached = fs::exists(file, ignored);
+  if (!cached) make_output_folder(folder);
 
-  make_output_folder(folder);
-  const fs::path partial = fmt::format("{}.{}{}", file.string(), ::getpid(), kPartialSuffix);
-  const std::string address = fmt::format("{}/{}/resolve/main/model.safetensors",
-                                          variable("HF_ENDPOINT", "https://huggingface.co"), name);
-  try {
-    if (const std::string problem = download(address, partial); !problem.empty()) {
-      throw InputError("cannot download {} ({}); fetch {} yourself, and give that file instead",
-                       source, problem, address);
-    }
-    parse_weights(read_file(partial, "weights"), source);  // a proxy's page must not be kept
-  } catch (const InputError&) {
-    fs::remove(partial, ignored);
-    throw;
+  // The weights come last, so that they are never cached without their configs. Those that were
+  // put there otherwise must work without a network.
+  std::string problem;
+  for (const std::string_view config : {kModelConfig, kPreprocessorConfig}) {
+    if (problem.empty())
+      problem = keep_config(remote + std::string(config), folder / config, !cached);
   }
-  fs::rename(partial, file);
-  return file;
+  if (cached) return file;
+  if (problem.empty()) {
+    problem = keep(remote + "model.safetensors", file,
+                   [&](const std::string& bytes) { parse_weights(bytes, source); });
+  }
+  if (problem.empty()) return file;
+  throw InputError(
+      "cannot download {} ({}); fetch {}model.safetensors and the config.json beside it yourself, "
+      "and give that file instead",
+      source, problem, remote);
 }
+
+fs::path fetch_weights(const std::string& source) { return locate_weights(source); }
 
 }  // namespace bitflock
