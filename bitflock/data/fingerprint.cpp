@@ -25,7 +25,7 @@ std::string name_in_split(const std::string& split, const FileList& files, std::
 
 std::string described(const Objects& objects) {
   std::string text;
-  for (const auto& [box, label, score, crowd] : objects)
+  for (const auto& [box, label, score, crowd, difficult] : objects)
     text +=
         fmt::format("{} {} {} {} {} {}\n", label, box.left, box.top, box.right, box.bottom, crowd);
   return fmt::format(", {} box(es), digest {}", objects.size(), digest(text));
