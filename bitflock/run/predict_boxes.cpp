@@ -125,7 +125,7 @@ class Writer {
     const bool is_number = prediction.name.find_first_not_of("0123456789") == std::string::npos;
     const std::optional<std::int64_t> number =
         is_number ? whole_number_in(prediction.name) : std::nullopt;
-    for (const auto& [box, label, score, crowd] : prediction.objects) {
+    for (const auto& [box, label, score, crowd, difficult] : prediction.objects) {
       entries.push_back({{"image_id", number ? Json(*number) : Json(as_utf8(prediction.name))},
                          {"file_name", as_utf8(fs::path(prediction.file).filename().string())},
                          {"category_id", ids_[label]},
@@ -137,7 +137,7 @@ class Writer {
   void write_texts(const Prediction& prediction) const {
     std::string yolo;
     std::string xview;
-    for (const auto& [box, label, score, crowd] : prediction.objects) {
+    for (const auto& [box, label, score, crowd, difficult] : prediction.objects) {
       const Rect share = Framing{Rect::of(prediction.size), {0, 0, 1, 1}}.to_input(box);
       yolo += fmt::format("{} {:.6f} {:.6f} {:.6f} {:.6f} {:.6f}\n", label, share.x(), share.y(),
                           share.width(), share.height(), score);
