@@ -8,6 +8,7 @@
 #include <bit>
 
 #include "bitflock/graph/onnx_file.h"
+#include "bitflock/graph/opsets.h"
 
 namespace bitflock {
 namespace {
@@ -76,6 +77,7 @@ std::int64_t index_bits(std::int64_t codewords) {
 }
 
 std::string pack_graph(Graph graph) {
+  note_file_opset(graph);
   for (const auto& [name, codebook] : graph.codebooks) {
     NamedTensors parts = {{"codewords", codebook.codewords},
                           {"indices", codebook.indices.to(at::kInt)},
@@ -89,6 +91,7 @@ std::string pack_graph(Graph graph) {
 
 Graph unpack_graph(const std::string& bytes, const std::string& source) {
   Graph graph = parse_onnx(bytes, source);
+  note_file_opset(graph, graph.opset);  // a checkpoint without the note may use all of its opset
   for (const auto& [key, value] : graph.initializers) {
     if (!key.starts_with(kPacked)) continue;
     const std::size_t slash = key.find('/', kPacked.size());

@@ -4,6 +4,7 @@
 
 #include "bitflock/graph/nibbles.h"
 #include "bitflock/graph/onnx_file.h"
+#include "bitflock/graph/opsets.h"
 
 namespace bitflock {
 namespace {
@@ -149,7 +150,7 @@ std::string serialize_onnx(const Graph& graph) {
     if (!node.is_any_of({kQuantizer, kBiasQuantizer, kLiveBatchNorm})) continue;
     throw std::logic_error(fmt::format("{} is not standard ONNX; freeze the graph first", node.op));
   }
-  return serialize_working_graph(graph);
+  return serialize_working_graph(at_file_opset(graph));
 }
 
 std::string serialize_working_graph(const Graph& graph) {

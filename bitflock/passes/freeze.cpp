@@ -7,6 +7,7 @@
 #include "bitflock/graph/codebooks.h"
 #include "bitflock/graph/nibbles.h"
 #include "bitflock/graph/onnx_file.h"
+#include "bitflock/graph/opsets.h"
 #include "bitflock/passes/lookups.h"
 #include "bitflock/passes/passes.h"
 
@@ -130,6 +131,7 @@ Graph freeze(Graph graph) {
   const bool more_codes = Freezer(graph).run();
   prune(graph);
   graph = store_lookups(std::move(graph));
+  note_file_opset(graph);  // a built-in model came from no file
   return more_codes ? upgrade_opset(std::move(graph), kMoreCodesOpset) : graph;
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "bitflock/graph/builder.h"
-#include "bitflock/passes/moved_attributes.h"
+#include "bitflock/graph/opsets.h"
 #include "bitflock/passes/passes.h"
 
 namespace bitflock {
@@ -56,18 +56,15 @@ bool drop_later_options(Node& node) {
     node.attributes.erase(key);
   }
   return !node.attributes.contains("end") && !node.attributes.contains("axes") &&
-         !(node.op == "Pad" && node.has_input(3));
+         !(node.op == "Pad" && node.has_input(3)) &&
+         node.attribute<std::string>("mode", "") != "wrap" &&
+         node.attribute<std::string>("coordinate_transformation_mode", "") !=
+             "half_pixel_symmetric";
 }
 
 bool lower(Node& node, Graph& graph, Builder& builder) {
-  if (!was_there(node) || !drop_later_options(node)) return false;
-  for (const MovedAttributes& moved : kMovedAttributes) {
-    if (node.op != moved.op || moved.since <= kOldOpset) continue;
-    if (node.has_input(1) && !graph.constant(node, 1).defined()) return false;
-    if (node.has_input(1))
-      node.attributes[std::string(moved.attributes[0])] = to_ints(graph.constant(node, 1));
-    node.inputs.resize(1);
-  }
+  if (!was_there(node) || !drop_later_options(node) || !move_to_attributes(node, graph, kOldOpset))
+    return false;
   if (node.op == "HardSwish") {
     node.op = "Mul";
     node.inputs.push_back(

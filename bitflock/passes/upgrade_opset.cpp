@@ -1,8 +1,12 @@
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/tensor.h>
 
+#include <algorithm>
+
 #include "bitflock/graph/builder.h"
-#include "bitflock/passes/moved_attributes.h"
+#include "bitflock/graph/nibbles.h"
+#include "bitflock/graph/opsets.h"
 #include "bitflock/passes/passes.h"
 
 namespace bitflock {
@@ -70,7 +74,42 @@ class Upgrader {
     }
   }
 
+  void require_upgradable(const Node& node) const {
+    if (node.op == "GroupNormalization" && passes(21))
+      throw InputError(
+          "node '{}' is a GroupNormalization of opset 18, which ONNX has withdrawn; export the "
+          "model with opset 17 or 21",
+          node.label());
+    if ((node.op == "Scan" && passes(9)) || (node.op == "DFT" && passes(20)))
+      throw InputError(
+          "node '{}' is a {}, whose meaning has changed since; export the model with opset 21",
+          node.label(), node.op);
+    // Before opset 14, further outputs meant training.
+    if (node.op == "BatchNormalization" &&
+        (node.integer("training_mode", 0) != 0 || node.outputs.size() > 1))
+      throw InputError(
+          "node '{}' is a BatchNormalization in training mode, which is not supported; export the "
+          "model in eval mode, with do_constant_folding=False to keep such layers",
+          node.label());
+  }
+
+  [[nodiscard]] const Node* maker_of(const std::string& tensor, std::string_view op) const {
+    const auto found = std::ranges::find(graph_.nodes, Names{tensor}, &Node::outputs);
+    return found != graph_.nodes.end() && found->op == op ? &*found : nullptr;
+  }
+
+  // What `at_file_opset` spelled out is one step again, so that it gets no quantizers inside.
+  void restore_mish(Node& node) const {
+    if (!node.has_input(1) || node.inputs[1] != node.outputs[0] + kMishSuffix) return;
+    const Node* gate = maker_of(node.inputs[1], "Tanh");
+    const Node* soft =
+        gate != nullptr && gate->has_input(0) ? maker_of(gate->inputs[0], "Softplus") : nullptr;
+    if (soft != nullptr && soft->inputs == Names{node.inputs[0]})
+      node = {"Mish", node.name, soft->inputs, node.outputs};
+  }
+
   void respell(Node& node) {
+    require_upgradable(node);
     if (node.is_any_of({"Softmax", "LogSoftmax", "Hardmax"}) && passes(13)) upgrade_softmax(node);
     if (node.is_any_of({"Upsample", "Resize"})) upgrade_resize(node);
     if (node.op == "Scatter") node.op = "ScatterElements";
@@ -82,16 +121,14 @@ class Upgrader {
       const auto mode = node.attribute<std::string>("mode", "bilinear");
       node.attributes["mode"] = mode.substr(mode.starts_with("bi") ? 2 : 0);
     }
-    if (node.op == "GroupNormalization" && passes(21))
-      throw InputError(
-          "node '{}' is a GroupNormalization of opset 18, which ONNX has withdrawn; export the "
-          "model with opset 17 or 21",
-          node.label());
     if (node.op == "BatchNormalization") {
       node.attributes.erase("spatial");
       node.attributes.erase("training_mode");
-      node.outputs.resize(1);
     }
+    if (node.op == "Mul" && passes(18)) restore_mish(node);
+    if (node.is_any_of({"AveragePool", "MaxPool"}) &&
+        node.attribute<std::string>("auto_pad", "") == "VALID")
+      node.attributes.erase("pads");  // runtimes pass them over
     if (node.op == "Dropout")
       node = {"Identity", node.name, {node.inputs.at(0)}, {node.outputs[0]}};
   }
@@ -113,16 +150,42 @@ class Upgrader {
     node.attributes.clear();
   }
 
+  // Opset 10 rounds up along the axes that shrink, and down along the others. A later Resize has
+  // one rule for all, so it may take two.
+  void round_up_where_shrinking(Node& node) {
+    const std::string scales = node.inputs[2];
+    at::Tensor known = graph_.constant(node, 2);
+    if (const Node* constant = maker_of(scales, "Constant"))
+      known = constant->attribute<at::Tensor>("value");
+    if (known.defined() && (known >= 1).all().item<bool>()) return;
+    Attributes shrinking = node.attributes;
+    shrinking["nearest_mode"] = "ceil";
+    if (known.defined() && (known <= 1).all().item<bool>()) {
+      node.attributes = shrinking;
+      return;
+    }
+    const std::string& base = node.outputs[0];
+    const std::string one = builder_.constant(base + "_one", at::scalar_tensor(1.0F));
+    const std::string down = builder_.node("Min", base + "_down", {scales, one});
+    node.inputs[2] = builder_.node("Max", base + "_up", {scales, one});
+    node.inputs[0] =
+        builder_.node("Resize", base + "_shrunk", {node.inputs[0], "", down}, shrinking);
+  }
+
   void upgrade_resize(Node& node) {
+    const bool is_nearest = node.attribute<std::string>("mode", "nearest") == "nearest";
     if (passes(11) && node.has_input(1)) {
+      const bool may_shrink = node.op == "Resize";
       node.op = "Resize";
       node.inputs.insert(node.inputs.begin() + 1, "");
       node.attributes["coordinate_transformation_mode"] = "asymmetric";
       node.attributes["nearest_mode"] = "floor";
       if (node.attribute<std::string>("mode", "") == "bilinear") node.attributes["mode"] = "linear";
+      if (may_shrink && is_nearest) round_up_where_shrinking(node);
     }
     // TensorFlow's rule rounds down what lies half an element further on.
-    if (node.attribute<std::string>("coordinate_transformation_mode", "") ==
+    if (is_nearest &&
+        node.attribute<std::string>("coordinate_transformation_mode", "") ==
             "tf_half_pixel_for_nn" &&
         node.attribute<std::string>("nearest_mode", "") == "floor") {
       node.attributes["coordinate_transformation_mode"] = "half_pixel";
@@ -138,6 +201,14 @@ class Upgrader {
   std::int64_t to_;
 };
 
+// The zero point has the codes' type. Without one, they are bytes unless they are stored.
+bool may_have_more_codes(const Node& node, const Graph& graph) {
+  const at::Tensor codes = graph.constant(node, node.has_input(2) ? 2 : 0);
+  if (!codes.defined()) return node.has_input(2);
+  return is_four_bit(codes.scalar_type()) || codes.scalar_type() == at::kShort ||
+         codes.scalar_type() == at::kUInt16;
+}
+
 }  // namespace
 
 Graph upgrade_opset(Graph graph, std::int64_t opset) {
@@ -146,9 +217,10 @@ Graph upgrade_opset(Graph graph, std::int64_t opset) {
     if (!node.is_any_of({"com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear"}))
       continue;
     node.op.erase(0, node.op.rfind('.') + 1);
-    opset = std::max(opset, kMoreCodesOpset);
+    if (may_have_more_codes(node, graph)) opset = std::max(opset, kMoreCodesOpset);
   }
   Upgrader(graph, graph.opset, opset).run();
+  prune(graph);
   const std::int64_t format = opset < kMoreCodesOpset ? kWorkingIrVersion : kMoreCodesIrVersion;
   graph.ir_version = graph.opset <= opset ? format : std::max(graph.ir_version, format);
   graph.opset = std::max(graph.opset, opset);

@@ -11,6 +11,7 @@
 #include "bitflock/exec/quantizer.h"
 #include "bitflock/graph/builder.h"
 #include "bitflock/graph/onnx_file.h"
+#include "bitflock/graph/opsets.h"
 #include "bitflock/passes/passes.h"
 
 namespace bitflock {
@@ -52,6 +53,7 @@ Graph clip_form(Graph graph) {
     graph.nodes.push_back(std::move(node));
   }
   prune(graph);
+  note_file_opset(graph);
   return lower_opset(graph).value_or(graph);
 }
 

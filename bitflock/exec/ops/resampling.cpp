@@ -149,6 +149,9 @@ at::Tensor enlarged_image(Call call, const std::vector<Stretch>& all, const std:
 
 Tensors resize(Call call) {
   const std::vector<Stretch> all = stretches_of(call);
+  // ONNX Runtime copies what keeps its size, whatever the scales.
+  if (std::ranges::all_of(all, [](Stretch stretch) { return stretch.to == stretch.from; }))
+    return {call[0]};
   const auto mode = call.node.attribute<std::string>("mode", "nearest");
   at::Tensor result = enlarged_image(call, all, mode);
   if (result.defined()) return {result};

@@ -77,7 +77,8 @@ Tensors flatten(Call call) {
 }
 
 Tensors squeeze(Call call) {
-  return {call[1].defined() ? call[0].squeeze(to_ints(call[1])) : call[0].squeeze()};
+  const Ints axes = to_ints(call[1]);
+  return {axes.empty() ? call[0].squeeze() : call[0].squeeze(axes)};
 }
 
 Tensors unsqueeze(Call call) {

@@ -1,10 +1,26 @@
 #pragma once
 
+// A working graph is spelled at one opset, and its file at the opset that the model came with.
+
 #include <array>
 #include <cstdint>
 #include <string_view>
 
+#include "bitflock/graph/graph.h"
+
 namespace bitflock {
+
+/// The first opset with a scale for each channel.
+inline constexpr std::int64_t kLeastFileOpset = 13;
+/// In the metadata of working graphs and checkpoints, and never of a written file.
+inline constexpr const char* kFileOpsetKey = "bitflock.opset";
+/// Ends the name of the Tanh in a Mish that was spelled out, so that it can be found again.
+inline constexpr const char* kMishSuffix = "_mish";
+
+/// Says which opset the graph's file is to have, unless that has been said.
+void note_file_opset(Graph& graph, std::int64_t opset = kLeastFileOpset);
+/// The graph as its file spells it, which cannot be run. One without that note stays as it is.
+Graph at_file_opset(Graph graph);
 
 /// From opset `since` on, these attributes are the node's further inputs, in this order.
 struct MovedAttributes {
@@ -33,5 +49,9 @@ inline constexpr std::array<MovedAttributes, 18> kMovedAttributes = {{
     {"Unsqueeze", 13, {"axes"}},
     {"Upsample", 9, {"scales"}},
 }};
+
+/// Moves back the lists that were attributes at `opset`, which is 11 or later. False if they are
+/// computed.
+bool move_to_attributes(Node& node, const Graph& graph, std::int64_t opset);
 
 }  // namespace bitflock
