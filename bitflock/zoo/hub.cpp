@@ -10,7 +10,7 @@
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
 #include "bitflock/zoo/config_file.h"
-#include "bitflock/zoo/pretrained.h"
+#include "bitflock/zoo/stated_network.h"
 
 namespace bitflock {
 namespace {
@@ -103,7 +103,7 @@ fs::path locate_weights(const std::string& source) {
   if (cached) return file;
   if (problem.empty()) {
     problem = keep(remote + "model.safetensors", file,
-                   [&](const std::string& bytes) { parse_weights(bytes, source); });
+                   [](const std::string& bytes) { parse_tensor_file(bytes); });
   }
   if (problem.empty()) return file;
   throw InputError(
@@ -112,6 +112,10 @@ fs::path locate_weights(const std::string& source) {
       source, problem, remote);
 }
 
-fs::path fetch_weights(const std::string& source) { return locate_weights(source); }
+fs::path fetch_weights(const std::string& source) {
+  fs::path file = locate_weights(source);
+  require_plain_by_config(file, source);
+  return file;
+}
 
 }  // namespace bitflock

@@ -13,7 +13,7 @@ inline constexpr std::string_view kHubPrefix = "hf:";
 /// Hugging Face into the user's cache, with their config files, unless they are there.
 fs::path locate_weights(const std::string& source);
 
-/// The same for weights that a network is to be built for.
+/// The same for weights that a network is to be built for, so their config must name none other.
 fs::path fetch_weights(const std::string& source);
 
 }  // namespace bitflock

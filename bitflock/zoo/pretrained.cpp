@@ -5,7 +5,7 @@
 #include "bitflock/base/files.h"
 #include "bitflock/base/text.h"
 #include "bitflock/zoo/hub.h"
-#include "bitflock/zoo/tensor_files.h"
+#include "bitflock/zoo/stated_network.h"
 #include "bitflock/zoo/zoo.h"
 
 namespace bitflock {
@@ -59,28 +59,61 @@ NamedTensors below(const NamedTensors& tensors, const std::string& prefix, bool 
   return own;
 }
 
-}  // namespace
+struct Match {
+  const Signature& signature;
+  std::string prefix;  // checkpoints put such words as "state_dict.module." in front
+  NamedTensors tensors;
+};
 
-NamedTensors parse_weights(std::string_view bytes, const std::string& source) {
-  try {
-    return parse_tensor_file(bytes);
-  } catch (const InputError& error) {
-    throw InputError("cannot read weights '{}': {}", source, error.what());
-  }
-}
-
-Pretrained Pretrained::among(const NamedTensors& all, const std::string& source) {
-  // Checkpoints put such words as "state_dict.module." in front.
+std::optional<Match> match_among(const NamedTensors& all) {
   for (const Signature& signature : kSignatures) {
     for (const auto& [key, tensor] : all) {
       if (!key.ends_with(signature.last_filters)) continue;
-      const NamedTensors own = below(all, key.substr(0, key.size() - signature.last_filters.size()),
-                                     signature.timm_names);
+      const std::string prefix = key.substr(0, key.size() - signature.last_filters.size());
+      const NamedTensors own = below(all, prefix, signature.timm_names);
       const auto is_filters = [](const auto& entry) { return entry.second.dim() == 4; };
       if (std::ranges::count_if(own, is_filters) == signature.convolutions)
-        return {source, signature.architecture, own};
+        return Match{signature, prefix, own};
     }
   }
+  return std::nullopt;
+}
+
+// The plain networks have only filters without a bias, and batch normalization. A tensor that would
+// be passed over belongs to something else, such as attention or a PReLU.
+void require_plain_tensors(const NamedTensors& tensors, const std::string& source) {
+  for (const auto& [name, tensor] : tensors) {
+    const std::string layer = name.substr(0, name.rfind('.') + 1);
+    const std::string part = name.substr(layer.size());
+    const bool only_counts = part == "num_batches_tracked" || part.starts_with("total_");
+    const bool is_norm = tensors.contains(layer + "running_var") && tensor.dim() == 1;
+    if (is_encoder_layer(name) && !only_counts && !is_norm && tensor.dim() != 4)
+      refuse_network(source, fmt::format("'{}' belongs to no layer of theirs", as_utf8(name)));
+  }
+}
+
+}  // namespace
+
+NamedTensors parse_weights(std::string_view bytes, const std::string& source) {
+  NamedTensors tensors;
+  Notes notes;
+  try {
+    tensors = parse_tensor_file(bytes, &notes);
+  } catch (const InputError& error) {
+    throw InputError("cannot read weights '{}': {}", source, error.what());
+  }
+  if (const std::optional<Match> match = match_among(tensors)) {
+    const bool is_mobilenet = std::string_view(match->signature.architecture) == "mobilenetv2";
+    require_plain_by_notes(notes, source);
+    require_plain_layers(notes, match->prefix, is_mobilenet, source);
+    require_plain_tensors(match->tensors, source);
+  }
+  return tensors;
+}
+
+Pretrained Pretrained::among(const NamedTensors& all, const std::string& source) {
+  if (const std::optional<Match> match = match_among(all))
+    return {source, match->signature.architecture, match->tensors};
   throw InputError(
       "weights '{}' are not those of a ResNet-18, ResNet-50 or MobileNetV2 from torchvision or "
       "timm, nor of a codec from CompressAI; export any other model to ONNX",

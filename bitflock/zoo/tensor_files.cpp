@@ -40,7 +40,7 @@ at::Tensor floats_in(std::string_view bytes, at::ScalarType type) {
   return stored.to(at::kFloat);
 }
 
-NamedTensors parse_safetensors(std::string_view bytes) {
+NamedTensors parse_safetensors(std::string_view bytes, Notes& notes) {
   static const std::map<std::string, at::ScalarType> types = {
       {"F64", at::kDouble}, {"F32", at::kFloat}, {"F16", at::kHalf}, {"BF16", at::kBFloat16}};
   constexpr std::size_t kLongestHeader = 16U << 20U;
@@ -62,6 +62,10 @@ NamedTensors parse_safetensors(std::string_view bytes) {
     unclaimed -= end - begin;
   }
   NamedTensors tensors;
+  for (const auto metadata = header.value("__metadata__", nlohmann::json::object());
+       const auto& [key, value] : metadata.items()) {
+    if (value.is_string()) notes[key] = value.get<std::string>();
+  }
   for (const auto& [name, entry] : header.items()) {
     const auto type = types.find(entry.value("dtype", ""));
     if (type == types.end()) continue;
@@ -93,7 +97,8 @@ struct Storage {
 
 class Collector {
  public:
-  Collector(const Pickle& pickle, const Storages& storages) : pickle_(pickle), storages_(storages) {
+  Collector(const Pickle& pickle, const Storages& storages, Notes& notes)
+      : pickle_(pickle), storages_(storages), notes_(notes) {
     collect(pickle.root(), "", 0);
   }
   [[nodiscard]] const NamedTensors& tensors() const { return tensors_; }
@@ -103,7 +108,9 @@ class Collector {
     constexpr int kDeepest = 64;
     constexpr std::size_t kLongestName = 500;
     const Pickle::Value& value = pickle_[id];
-    if (depth > kDeepest || name.size() > kLongestName || !seen_.insert(id).second) return;
+    if (depth > kDeepest || name.size() > kLongestName) return;
+    if (!name.empty()) add_note(value, name.substr(1));
+    if (!seen_.insert(id).second) return;
     if (value.text.starts_with("torch._utils._rebuild_tensor")) add_tensor(value, name);
     if (value.text.starts_with("torch._utils._rebuild_parameter") && !value.items.empty())
       collect(value.items[0], name, depth + 1);
@@ -113,6 +120,20 @@ class Collector {
           key.empty() || key == "_modules" || key == "_parameters" || key == "_buffers";
       collect(value.entries[i + 1], is_inner ? name : fmt::format("{}.{}", name, key), depth + 1);
     }
+  }
+
+  void add_note(const Pickle::Value& value, const std::string& name) {
+    constexpr std::size_t kMostNotes = 20000;
+    constexpr std::size_t kLongestText = 200;
+    if (notes_.size() >= kMostNotes || value.text.size() > kLongestText) return;
+    const bool is_tuple = value.kind == Pickle::Kind::sequence && !value.items.empty();
+    const Pickle::Value& first = is_tuple ? pickle_[value.items[0]] : value;
+    if (first.kind == Pickle::Kind::integer) notes_[name] = std::to_string(first.number);
+    if (value.kind == Pickle::Kind::text) notes_[name] = value.text;
+    // An object comes before the dicts of its attributes, which have its name too.
+    if (value.kind == Pickle::Kind::object && !value.text.empty() &&
+        !value.text.starts_with("torch._utils") && !value.text.starts_with("collections."))
+      notes_.emplace(fmt::format("{}.{}", name, kClassNote), value.text);
   }
 
   // The arguments are the storage, the offset, the sizes and the strides.
@@ -141,6 +162,7 @@ class Collector {
 
   const Pickle& pickle_;
   const Storages& storages_;
+  Notes& notes_;
   std::set<Pickle::Id> seen_;
   NamedTensors converted_;
   NamedTensors tensors_;
@@ -171,7 +193,7 @@ std::map<std::string, std::string> members_of(std::string_view bytes) {
   return members;
 }
 
-NamedTensors parse_archive(std::string_view bytes) {
+NamedTensors parse_archive(std::string_view bytes, Notes& notes) {
   constexpr std::string_view kFolder = "data/";
   const std::map<std::string, std::string> members = members_of(bytes);
   if (!members.contains("data.pkl"))
@@ -181,11 +203,11 @@ NamedTensors parse_archive(std::string_view bytes) {
     if (name.starts_with(kFolder)) storages[name.substr(kFolder.size())] = content;
   }
   std::string_view pickled = members.at("data.pkl");
-  return Collector(Pickle(pickled), storages).tensors();
+  return Collector(Pickle(pickled), storages, notes).tensors();
 }
 
 // Before PyTorch 1.6: three pickles about the format, the object, the storages' keys, and those.
-NamedTensors parse_stream(std::string_view bytes) {
+NamedTensors parse_stream(std::string_view bytes, Notes& notes) {
   for (int i = 0; i < 3; ++i) const Pickle passed(bytes);
   const Pickle object(bytes);
   const Pickle keys(bytes);
@@ -199,16 +221,18 @@ NamedTensors parse_stream(std::string_view bytes) {
     const std::uint64_t elements = take_length(bytes);
     storages[keys[key].text] = take(bytes, elements * widths[keys[key].text]);
   }
-  return Collector(object, storages).tensors();
+  return Collector(object, storages, notes).tensors();
 }
 
 }  // namespace
 
-NamedTensors parse_tensor_file(std::string_view bytes) {
+NamedTensors parse_tensor_file(std::string_view bytes, Notes* notes) {
+  Notes unwanted;
+  Notes& found = notes != nullptr ? *notes : unwanted;
   try {
-    if (bytes.starts_with("PK\3\4")) return parse_archive(bytes);
-    if (bytes.size() > 8 && bytes[8] == '{') return parse_safetensors(bytes);
-    if (bytes.starts_with('\x80')) return parse_stream(bytes);
+    if (bytes.starts_with("PK\3\4")) return parse_archive(bytes, found);
+    if (bytes.size() > 8 && bytes[8] == '{') return parse_safetensors(bytes, found);
+    if (bytes.starts_with('\x80')) return parse_stream(bytes, found);
   } catch (const nlohmann::json::exception&) {
     refuse();
   } catch (const c10::Error&) {
