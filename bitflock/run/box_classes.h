@@ -15,16 +15,17 @@ const BoxClasses* classes_of(const Listing& listing);
 
 struct ClassMatch {
   Ints labels;               // the model's, for each class of the data
-  bool is_doubtful = false;  // they only come in the same order
+  bool is_doubtful = false;  // both have names, and those differ
 };
 
-/// By names, else by places if the counts allow, else by ids.
+/// By names in any case, else by places if the counts allow.
 std::optional<ClassMatch> match_classes(const BoxClasses& data, const BoxClasses& model);
 
 /// For each class of the data, that of the model with its name, or -1.
 Ints classes_by_name(const BoxClasses& data, const BoxClasses& model);
 
-/// The listing's splits, labelled with the model's classes. Throws if some do not match.
+/// The listing's splits, labelled with the model's classes. Throws if some do not match, or only by
+/// their order although both have names.
 Dataset open_boxes(const Listing& listing, const BoxClasses& model, ReadingOptions reading);
 
 /// The numbers that COCO gives its 80 classes, for a model that seems to have those; else 0, 1, ...

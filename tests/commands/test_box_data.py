@@ -122,6 +122,16 @@ def voc_of_images_that_were_shrunk(root):
         write_voc(write_images(root / split, named), doubled)
 
 
+def voc_with_a_templates_size_and_difficult_specks(root):
+    box = "<bndbox><xmin>0</xmin><ymin>0</ymin><xmax>3</xmax><ymax>3</ymax></bndbox>"
+    speck = f"<object><name>Red</name><difficult>1</difficult>{box}</object>"
+    for split, named in SPLITS.items():
+        write_voc(write_images(root / split, named), named)
+    for file in root.rglob("*.xml"):
+        text = file.read_text().replace("96</width><height>72", "48</width><height>48")
+        file.write_text(text.replace("</size>", "</size>" + speck * (file.stem == "0101")))
+
+
 def xview(root):
     for split, named in SPLITS.items():
         write_images(root / f"{split}_images", named, ".tif")
@@ -130,6 +140,7 @@ def xview(root):
 
 LAYOUTS = [roboflow_yolo, moved_yolo, bare_yolo_with_the_same_names_in_both_splits, darknet_lists]
 LAYOUTS += [windows_text, polygons, coco, roboflow_coco, voc, voc_of_images_that_were_shrunk, xview]
+LAYOUTS += [voc_with_a_templates_size_and_difficult_specks]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -163,6 +174,29 @@ def test_an_unsplit_folder_is_scored_whole_and_outputs_in_it_are_no_data(
     assert figures(detector, tmp_path) == expected
 
 
+def test_a_split_that_predict_wrote_into_is_still_scored(detector, expected, tmp_path):
+    roboflow_coco(tmp_path)
+    valid = tmp_path / "valid"
+    bitflock("predict", detector, valid, "--out", valid, "detect.write=[pictures,yolo,coco,xview]")
+    assert figures(detector, tmp_path) == expected
+
+
+def test_training_images_beside_unlabelled_tests_are_not_scored_whole(detector, tmp_path):
+    write_yolo(write_images(tmp_path / "train", VAL), VAL)
+    write_images(tmp_path / "test", TRAIN)
+    result = bitflock("eval", detector, "--data", tmp_path, "--json")
+    assert json.loads(result.stdout)["images"] == 1
+    assert "the 7 test image(s) have no labels" in result.stderr
+
+
+def test_unlabelled_training_images_calibrate_but_do_not_train(detector, expected, tmp_path):
+    data = write_dataset(tmp_path / "data", **SPLITS)
+    shutil.rmtree(data / "labels/train")
+    assert figures(detector, data) == expected
+    assert inspect(detector, "--data", data)["data"]["training_images"] == len(TRAIN)
+    assert "label" in error_of("train", detector, "--data", data, "--out", tmp_path / "run")
+
+
 def test_classes_are_matched_by_name(detector, expected, tmp_path):
     turned = {k: (v[0], [((c + 1) % 3, *box) for c, *box in v[1]]) for k, v in VAL.items()}
     write_dataset(tmp_path / "other", val=turned)
@@ -172,6 +206,9 @@ def test_classes_are_matched_by_name(detector, expected, tmp_path):
     write(tmp_path / "other/data.yaml", "val: images/val\nnames: [a, b, c, d]")
     message = error_of("eval", detector, "--data", tmp_path / "other")
     assert "4 classes (a, b, c, d), but the model detects 3" in message
+    write(tmp_path / "other/data.yaml", "val: images/val\nnames: [blue, green, rouge]")
+    message = error_of("eval", detector, "--data", tmp_path / "other")
+    assert "the model lacks (rouge), and the model has others (red)" in message
 
 
 def test_overshoot_is_clipped_and_empty_boxes_are_dropped_in_one_warning(detector, tmp_path):

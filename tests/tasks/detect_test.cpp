@@ -1,6 +1,8 @@
 #include <gmock/gmock.h>
 
+#include "bitflock/data/collage.h"
 #include "bitflock/tasks/detect/anchors.h"
+#include "bitflock/tasks/detect/average_precision.h"
 #include "bitflock/tasks/detect/loss.h"
 #include "bitflock/tasks/detect/suppression.h"
 #include "tests/support.h"
@@ -61,6 +63,38 @@ TEST(DetectionLoss, CompleteIouIsTorchvisions) {
       boxes, at::tensor({2.0F, 3.0F, 2.0F, 6.0F, 11.0F, 10.5F, 2.0F, 1.0F}).view({2, 4}));
   EXPECT_LT(relative_error(iou, at::tensor({0.25, 0.0})), 1e-6);
   EXPECT_LT(relative_error(complete, at::tensor({0.110577, -0.646226})), 1e-5);
+}
+
+TEST(AveragePrecision, ADifficultObjectCountsNeitherWay) {
+  const Object plain{{0, 0, 10, 10}};
+  const Object difficult{.box = {2, 0, 12, 10}, .difficult = true};
+  const auto ap50_of = [&](const std::vector<Rect>& boxes) {
+    Objects found;
+    for (const Rect& box : boxes) found.push_back({box, 0, 1 / (1.0 + std::ssize(found))});
+    AveragePrecision precision;
+    precision.add_image(found, {plain, difficult});
+    return precision.by_class().at(0).at_half;
+  };
+  EXPECT_EQ(ap50_of({plain.box}), 1);
+  EXPECT_EQ(ap50_of({difficult.box, difficult.box, plain.box}), 1);
+  // It is the nearer of the two, so the other is not found.
+  EXPECT_EQ(ap50_of({difficult.box}), 0);
+  // Unlike a crowd, it does not excuse all that lies in it.
+  EXPECT_EQ(ap50_of({{10, 0, 12, 2}, plain.box}), 0.5);
+}
+
+TEST(DifficultObjects, StaySoBetweenWorkersAndInAMosaic) {
+  const Object difficult{.box = {0, 0, 32, 32}, .difficult = true};
+  std::vector<double> numbers;
+  append_sighting(numbers, {View::whole({32, 32}), {difficult, {difficult.box, 0, 1, true}}});
+  std::span<const double> rest = numbers;
+  const Objects taken = take_sighting(rest).objects;
+  EXPECT_TRUE(taken[0].difficult && !taken[0].crowd && taken[1].crowd && !taken[1].difficult);
+  EXPECT_TRUE(rest.empty());
+  const std::vector<Piece> pieces(4, {Image::blank(32, 32, 1), {difficult}});
+  EXPECT_THAT(collage(pieces, {32, 32}, {}, Key(1)).objects,
+              testing::AllOf(testing::Not(testing::IsEmpty()),
+                             testing::Each(testing::Field(&Object::difficult, true))));
 }
 
 TEST(Anchors, LieAtTheClustersOfSizes) {

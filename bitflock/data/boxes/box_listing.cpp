@@ -2,169 +2,95 @@
 
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
-#include "bitflock/data/boxes/outline.h"
+#include "bitflock/data/boxes/fitting.h"
+#include "bitflock/data/boxes/formats.h"
+#include "bitflock/data/boxes/splits.h"
 
 namespace bitflock {
 namespace {
 
-using Splits = std::map<std::string, std::vector<std::size_t>>;
+using Images = std::vector<std::size_t>;
 
-struct Matches {
-  std::map<std::size_t, const ImageLabels*> labels;  // by image
-  std::vector<const ImageLabels*> without_image;
-};
-
-Matches match(const LabelSet& set, const BoxFolder& folder) {
-  Matches matches;
-  std::map<std::size_t, std::pair<std::size_t, std::int64_t>> claims;
-  for (const ImageLabels& labels : set.images) {
-    std::optional<BoxFolder::Match> found;
-    std::size_t rank = labels.names.size();
-    for (const std::string& name : labels.names) {
-      if (found = folder.find(name, labels.file); found) break;
-      --rank;
-    }
-    if (!found) {
-      matches.without_image.push_back(&labels);
-    } else if (const std::pair claim{rank, found->closeness}; claim > claims[found->image]) {
-      claims[found->image] = claim;
-      matches.labels[found->image] = &labels;
-    }
-  }
-  return matches;
-}
-
-// The labels of the first format that describes some of the images.
-LabelSet read_labels(const BoxFolder& folder, const Outline& outline, const fs::path& only) {
-  const Paths json = only.empty() ? folder.files(".json") : Paths{only};
-  Paths geojson = only.empty() ? folder.files(".geojson") : Paths{};
-  geojson.insert(geojson.end(), json.begin(), json.end());
-  Paths texts = folder.files(".txt");
-  std::erase_if(texts, [&](const fs::path& file) { return !folder.find(file.filename(), file); });
-  using Reader = std::function<LabelSet()>;
-  const Reader yolo = [&] { return read_yolo(texts, outline.classes, outline.keypoints); };
-  std::vector<Reader> readers = {[&] { return read_xview(geojson); },
-                                 [&] { return read_coco(json); }};
-  if (only.empty()) {
-    readers.emplace_back([&] {
-      return read_voc(folder.files(".xml"),
-                      outline.classes.named ? outline.classes.names : std::vector<std::string>{});
-    });
-    // A data.yaml speaks for the text files beside it.
-    readers.insert(outline.from_yaml ? readers.begin() : readers.end(), yolo);
-  }
-  for (const Reader& read : readers) {
-    LabelSet set = read();
-    if (!match(set, folder).labels.empty()) return set;
-  }
-  return {};
-}
-
-Splits splits_by_names(const LabelSet& set, const Matches& matches, const BoxFolder& folder) {
-  Splits splits;
-  std::map<fs::path, std::string> labelled_folders;
-  for (const auto& [image, labels] : matches.labels) {
-    const fs::path place = folder.images()[image].parent_path();
-    std::string split =
-        folder.split_in(set.file_for_each ? labels->file.parent_path() : labels->file);
-    // One xView file may label the images of several splits.
-    if (split.empty() || (!set.lists_background && !folder.split_in(place).empty()))
-      split = folder.split_in(place);
-    if (split.empty()) split = "train";
-    splits[split].push_back(image);
-    std::string& of_folder = labelled_folders.try_emplace(place, split).first->second;
-    if (of_folder != split) of_folder = "train";
-  }
-  for (std::size_t image = 0; image < folder.images().size() && !set.lists_background; ++image) {
-    const auto found = labelled_folders.find(folder.images()[image].parent_path());
-    if (found != labelled_folders.end() && !matches.labels.contains(image))
-      splits[found->second].push_back(image);
-  }
-  return splits;
-}
-
-// Brings boxes into their images, and counts what that changes.
-class Fitter {
+// Each image's header and boxes, read once although splits may share it.
+class Annotator {
  public:
-  Objects fit(const ImageLabels& labels, const ImageHeader& header) {
-    // Labels are often rounded to a few digits.
-    constexpr double kRounding = 0.01;
-    const Size declared = labels.declared.value_or(header.size);
-    const bool as_stored =
-        declared != header.size && header.orientation.upright(declared) == header.size;
-    const Rect whole = Rect::of(header.size);
-    Objects objects;
-    for (Object object : labels.objects) {
-      const Rect box = as_stored && declared != Size{1, 1}
-                           ? header.orientation.upright(object.box, declared)
-                           : Framing{whole, Rect::of(declared)}.to_image(object.box);
-      object.box = box.within(whole);
-      const bool clipped = box.within(whole.grown(kRounding)).area() < box.area();
-      if (!object.box.empty()) objects.push_back(object);
-      if (!object.box.empty() && !clipped) continue;
-      ++(object.box.empty() ? dropped_ : clipped_);
-      if (first_.empty()) first_ = labels.file;
+  Annotator(const SplitImages& splits, const Matches& matches, const BoxFolder& folder,
+            bool skips_damaged)
+      : matches_(matches) {
+    std::vector<LabelledImage> labelled;
+    for (const auto& [split, images] : splits) {
+      if (!has_labels(images)) continue;
+      for (const std::size_t image : images) {
+        if (matches.doubts.contains(image)) throw InputError("{}", matches.doubts.at(image));
+        if (!headers_.contains(image))
+          headers_[image] = header_if_whole(folder.images()[image], skips_damaged);
+        const std::optional<ImageHeader>& header = headers_[image];
+        const ImageLabels* labels = matches.of(image, split);
+        if (labels != nullptr && header && places_.try_emplace(labels, labelled.size()).second)
+          labelled.push_back({labels, *header, split});
+      }
     }
-    return objects;
+    fitted_ = fit_boxes(labelled);
   }
 
-  [[nodiscard]] std::string warning() const {
-    if (first_.empty()) return "";
-    return fmt::format(
-        "{} box(es) reached past their image and were clipped, and {} empty one(s) were dropped; "
-        "the first is in '{}'",
-        clipped_, dropped_, first_.string());
+  [[nodiscard]] const FittedBoxes& fitted() const { return fitted_; }
+
+  [[nodiscard]] bool has_labels(const Images& images) const {
+    return std::ranges::any_of(images,
+                               [&](std::size_t image) { return matches_.labels.contains(image); });
+  }
+
+  [[nodiscard]] Annotations of(const std::string& split, const Images& images) const {
+    Annotations annotations;
+    for (const std::size_t image : images) {
+      const auto place = places_.find(matches_.of(image, split));
+      annotations.headers.push_back(headers_.at(image).value_or(ImageHeader{}));
+      annotations.objects.push_back(place == places_.end() ? Objects{}
+                                                           : fitted_.objects[place->second]);
+    }
+    return annotations;
   }
 
  private:
-  std::int64_t clipped_ = 0;
-  std::int64_t dropped_ = 0;
-  fs::path first_;
+  static std::optional<ImageHeader> header_if_whole(const std::string& file, bool skips_damaged) {
+    try {
+      return header_of_file(file);
+    } catch (const InputError&) {
+      if (!skips_damaged) throw;
+      return std::nullopt;
+    }
+  }
+
+  const Matches& matches_;
+  std::map<std::size_t, std::optional<ImageHeader>> headers_;
+  std::map<const ImageLabels*, std::size_t> places_;
+  FittedBoxes fitted_;
 };
 
-std::optional<ImageHeader> header_if_whole(const std::string& file, bool skips_damaged) {
-  try {
-    return header_of_file(file);
-  } catch (const InputError&) {
-    if (!skips_damaged) throw;
-    return std::nullopt;
-  }
+void sort_by_name(Images& images, const BoxFolder& folder) {
+  std::set<std::pair<std::string, std::size_t>> named;
+  for (const std::size_t image : images)
+    named.emplace(composed(folder.images()[image].native()), image);
+  images.clear();
+  for (const auto& [name, image] : named) images.push_back(image);
 }
 
-Listing listing_of(const Splits& splits, const LabelSet& set, const Matches& matches,
-                   const BoxFolder& folder, bool skips_damaged) {
-  Listing listing;
-  Fitter fitter;
-  std::map<std::size_t, std::pair<ImageHeader, Objects>> fitted;  // splits may share images
-  for (auto [name, images] : splits) {
-    if (std::ranges::none_of(images,
-                             [&](std::size_t image) { return matches.labels.contains(image); })) {
-      listing.notes.push_back(fmt::format("the {} images have no labels and are left out", name));
-      continue;
-    }
-    std::ranges::sort(images, {}, [&](std::size_t image) {
-      return std::pair(composed(folder.images()[image].native()), image);
-    });
-    images.erase(std::ranges::unique(images).begin(), images.end());
-    std::vector<std::string> files;
-    BoxLabels labels{.classes = set.classes};
-    for (const std::size_t image : images) {
-      files.push_back(folder.images()[image]);
-      const auto [entry, is_new] = fitted.try_emplace(image);
-      auto& [header, objects] = entry->second;
-      if (const auto read = is_new ? header_if_whole(files.back(), skips_damaged) : std::nullopt) {
-        header = *read;
-        if (matches.labels.contains(image)) objects = fitter.fit(*matches.labels.at(image), header);
-      }
-      labels.annotations.headers.push_back(header);
-      labels.annotations.objects.push_back(objects);
-    }
-    listing.splits[name] = {.files = FileList(files),
-                            .boxes = std::make_shared<BoxLabels>(std::move(labels))};
+std::vector<std::string> unused_in(const Matches& matches, const BoxFolder& folder) {
+  std::vector<std::string> notes;
+  if (!matches.without_image.empty()) {
+    const ImageLabels& first = *matches.without_image.front();
+    notes.push_back(fmt::format("{} labelled image(s) are not there, such as '{}' of '{}'",
+                                matches.without_image.size(), first.names.back(),
+                                first.file.string()));
   }
-  if (listing.splits.size() == 1) listing.splits = {{"all", listing.splits.begin()->second}};
-  if (!fitter.warning().empty()) listing.warnings.push_back(fitter.warning());
-  return listing;
+  if (!matches.outdone.empty())
+    notes.push_back(fmt::format(
+        "{} label file(s) are left out, as others lie nearer to their images, such as '{}'",
+        matches.outdone.size(), matches.outdone.front()->file.string()));
+  if (!folder.predicted().empty())
+    notes.push_back(fmt::format("{} folder(s) that 'predict' wrote are left out, such as '{}'",
+                                folder.predicted().size(), *folder.predicted().begin()));
+  return notes;
 }
 
 }  // namespace
@@ -178,19 +104,26 @@ Listing list_boxes(const fs::path& root, bool skips_damaged) {
   folder.add(labels_beside(folder.root()));
 
   const Outline outline = is_json ? Outline{} : read_outline(folder, file);
-  const LabelSet set = read_labels(folder, outline, is_json ? file : fs::path());
-  const Matches matches = match(set, folder);
-  if (matches.labels.empty()) return {};
-  Listing listing =
-      listing_of(outline.splits.empty() ? splits_by_names(set, matches, folder) : outline.splits,
-                 set, matches, folder, skips_damaged);
-  listing.notes.insert(listing.notes.end(), outline.notes.begin(), outline.notes.end());
-  if (!matches.without_image.empty()) {
-    const ImageLabels& first = *matches.without_image.front();
-    listing.notes.push_back(fmt::format("{} labelled image(s) are not there, such as '{}' of '{}'",
-                                        matches.without_image.size(), first.names.back(),
-                                        first.file.string()));
+  const auto labels = read_labels(folder, outline, is_json ? file : fs::path());
+  if (!labels) return {};
+  if (!outline.error.empty()) throw InputError("{}", outline.error);
+  Division division = divide(labels->set, labels->matches, folder, outline, is_json);
+  for (auto& [name, images] : division.splits) sort_by_name(images, folder);
+  const Annotator annotator(division.splits, labels->matches, folder, skips_damaged);
+
+  Listing listing;
+  for (const auto& [name, images] : division.splits) {
+    std::vector<std::string> files;
+    for (const std::size_t image : images) files.push_back(folder.images()[image]);
+    SplitListing& split = listing.splits[name] = {.files = FileList(files)};
+    if (annotator.has_labels(images))
+      split.boxes = std::make_shared<BoxLabels>(
+          BoxLabels{annotator.of(name, images), labels->set.classes, division.is_for_training});
   }
+  for (const auto& notes : {outline.notes, labels->set.notes, division.notes,
+                            annotator.fitted().notes, unused_in(labels->matches, folder)})
+    listing.notes.insert(listing.notes.end(), notes.begin(), notes.end());
+  if (!annotator.fitted().warning.empty()) listing.warnings.push_back(annotator.fitted().warning);
   return listing;
 }
 

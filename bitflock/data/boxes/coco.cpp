@@ -7,6 +7,7 @@
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
 #include "bitflock/data/boxes/json_records.h"
+#include "bitflock/data/boxes/names.h"
 
 namespace bitflock {
 namespace {
@@ -18,10 +19,14 @@ struct CocoFile {
     std::int64_t line;
   };
 
+  struct Category {
+    std::string name;
+    std::string group;  // its supercategory, if that says anything
+  };
+
   std::map<std::string, ImageLabels> images;
   std::vector<Annotation> annotations;
-  std::map<std::int64_t, std::string> categories;
-  std::set<std::string> supercategories;
+  std::map<std::int64_t, Category> categories;
 
   void add(const JsonRecord& record) {
     if (record.list == "images") {
@@ -40,58 +45,127 @@ struct CocoFile {
            {{left, top, left + width, top + height}, record.integer("category_id"), 1, crowd},
            record.line});
     } else if (record.list == "categories") {
-      categories[record.integer("id")] = record.text(record.has("name") ? "name" : "id");
-      if (record.has("supercategory") &&
-          record.text("supercategory") != categories[record.integer("id")])
-        supercategories.insert(record.text("supercategory"));
+      add_category(record);
     }
   }
 
-  // Roboflow lists the project itself as category 0, above the real ones.
+  void add_category(const JsonRecord& record) {
+    const std::string name = record.text(record.has("name") ? "name" : "id");
+    std::string group = record.has("supercategory") ? record.text("supercategory") : "";
+    if (group == name || group == "none") group.clear();
+    const std::int64_t id = record.integer("id");
+    if (categories.try_emplace(id, Category{name, group}).first->second.name != name)
+      record.refuse(fmt::format("a second category has id {}", id));
+  }
+
+  // Roboflow lists the project itself as category 0, above the real ones, and may give it the name
+  // of one of those.
   void drop_project_category() {
-    if (categories.contains(0) && supercategories.contains(categories[0]) &&
-        std::ranges::none_of(annotations,
-                             [](const Annotation& one) { return one.object.label == 0; }))
+    if (!categories.contains(0) || std::ranges::any_of(annotations, [](const Annotation& one) {
+          return one.object.label == 0;
+        }))
+      return;
+    const std::string project = categories[0].name;
+    if (std::ranges::any_of(categories, [&](const auto& other) {
+          return other.first != 0 &&
+                 (other.second.group == project || other.second.name == project);
+        }))
       categories.erase(0);
   }
 };
 
 // Files may number their categories differently, so those are joined by name.
-void merge(CocoFile coco, const fs::path& file, LabelSet& set) {
-  BoxClasses& classes = set.classes;
-  const std::ptrdiff_t known = std::ssize(classes.names);
-  std::map<std::int64_t, std::int64_t> labels;
-  for (const auto& [id, name] : coco.categories) {
-    labels[id] = std::find(classes.names.begin(), classes.names.begin() + known, name) -
-                 classes.names.begin();
-    if (labels[id] < known) continue;
-    labels[id] = std::ssize(classes.names);
-    classes.names.push_back(name);
-    classes.ids.push_back(id);
+class Merger {
+ public:
+  void merge(CocoFile coco, const fs::path& file) {
+    const std::map<std::int64_t, std::int64_t> labels = labels_of(coco, file);
+    for (auto& [image, object, line] : coco.annotations) {
+      if (!coco.images.contains(image))
+        refuse_label(file, line, fmt::format("image_id {} is not among the images", image));
+      if (!labels.contains(object.label))
+        refuse_label(file, line,
+                     fmt::format("category_id {} is not among the categories", object.label));
+      object.label = labels.at(object.label);
+      coco.images[image].objects.push_back(object);
+    }
+    for (auto& [id, image] : coco.images) set_.images.push_back(std::move(image));
   }
-  for (auto& [image, object, line] : coco.annotations) {
-    if (!coco.images.contains(image))
-      refuse_label(file, line, fmt::format("image_id {} is not among the images", image));
-    if (!labels.contains(object.label))
-      refuse_label(file, line,
-                   fmt::format("category_id {} is not among the categories", object.label));
-    object.label = labels[object.label];
-    coco.images[image].objects.push_back(object);
+
+  LabelSet finished() { return std::move(set_); }
+
+ private:
+  static std::string split_of(const fs::path& file) {
+    return split_among(file.parent_path().filename() / file.filename());
   }
-  for (auto& [id, image] : coco.images) set.images.push_back(std::move(image));
+
+  std::map<std::int64_t, std::int64_t> labels_of(const CocoFile& coco, const fs::path& file) {
+    std::map<std::string, std::vector<std::string>> groups;  // by name
+    std::map<std::string, std::set<std::string>> spellings;
+    for (const auto& [id, category] : coco.categories) {
+      groups[category.name].push_back(category.group);
+      spellings[plain_name(category.name)].insert(category.name);
+    }
+    BoxClasses& classes = set_.classes;
+    std::map<std::int64_t, std::int64_t> labels;
+    for (const auto& [id, category] : coco.categories) {
+      // One file may tell the bird from the machine, both called "crane", and "K" from "k".
+      const std::string plain = plain_name(category.name);
+      const std::string key =
+          category.name + (category.group == groups[category.name][0] ? "" : "\n" + category.group);
+      if (key == category.name && spellings[plain].size() == 1 && by_plain_name_.contains(plain))
+        by_key_.try_emplace(key, by_plain_name_[plain]);
+      const auto [entry, is_new] = by_key_.try_emplace(key, std::ssize(classes.names));
+      labels[id] = entry->second;
+      if (!is_new) continue;
+      require_no_renaming(id, category.name, file, spellings);
+      by_plain_name_.try_emplace(plain, entry->second);
+      by_id_.try_emplace(id, entry->second, file);
+      classes.names.push_back(category.name);
+      classes.ids.push_back(id);
+    }
+    return labels;
+  }
+
+  // Else one split would teach a class, and another score it under a second name.
+  void require_no_renaming(std::int64_t id, const std::string& name, const fs::path& file,
+                           const std::map<std::string, std::set<std::string>>& own_names) const {
+    const auto earlier = by_id_.find(id);
+    if (earlier == by_id_.end()) return;
+    const auto& [label, other_file] = earlier->second;
+    const std::string& other = set_.classes.names[label];
+    if (!own_names.contains(plain_name(other)) && split_of(file) != split_of(other_file))
+      throw InputError(
+          "category {} is '{}' in '{}', but '{}' in '{}'; give both files the same categories", id,
+          other, other_file.string(), name, file.string());
+  }
+
+  LabelSet set_{.lists_background = true};
+  std::map<std::string, std::int64_t> by_key_;
+  std::map<std::string, std::int64_t> by_plain_name_;
+  std::map<std::int64_t, std::pair<std::int64_t, fs::path>> by_id_;
+};
+
+// COCO's own download has captions and keypoints of the same images beside its instances.
+Paths without_other_tasks(Paths files) {
+  std::set<std::string> splits;
+  for (const fs::path& file : files) {
+    if (file.filename().native().starts_with("instances")) splits.insert(split_among(file.stem()));
+  }
+  std::erase_if(files, [&](const fs::path& file) {
+    const std::string name = file.stem();
+    if (splits.empty() || name.starts_with("instances")) return false;
+    const std::string split = split_among(name);
+    return split.empty() || splits.contains(split) || name.starts_with("person_keypoints") ||
+           name.starts_with("panoptic") || name.starts_with("stuff");
+  });
+  return files;
 }
 
 }  // namespace
 
 LabelSet read_coco(const Paths& files) {
-  // COCO's own download has captions and keypoints of the same images beside its instances.
-  const auto has_instances = [](const fs::path& file) {
-    return file.filename().string().starts_with("instances");
-  };
-  const bool instances_only = std::ranges::any_of(files, has_instances);
-  LabelSet set{.lists_background = true};
-  for (const fs::path& file : files) {
-    if (instances_only && !has_instances(file)) continue;
+  Merger merger;
+  for (const fs::path& file : without_other_tasks(files)) {
     const UsingFile use("reading", file);
     const std::string text = decode_text(read_file(file, "label file"));
     const auto has = [&](const char* key) { return text.find(key) != std::string::npos; };
@@ -100,9 +174,9 @@ LabelSet read_coco(const Paths& files) {
     CocoFile coco;
     for_each_record(file, text, std::bind_front(&CocoFile::add, &coco));
     coco.drop_project_category();
-    merge(std::move(coco), file, set);
+    merger.merge(std::move(coco), file);
   }
-  return set;
+  return merger.finished();
 }
 
 }  // namespace bitflock

@@ -84,6 +84,8 @@ void for_each_record(const fs::path& file, std::string_view text,
     std::ignore = json::parse(stream, keep);
   } catch (const json::exception& error) {
     const std::string_view problem = error.what();
+    if (problem.find("ill-formed UTF-8") != std::string_view::npos)
+      refuse_label(file, buffer.line(), "it is not UTF-8 text; save the file as UTF-8");
     const std::size_t cause = problem.find(": ");
     refuse_label(file, buffer.line(),
                  fmt::format("it is not valid JSON ({})",

@@ -17,6 +17,7 @@ struct BoxClasses {
   bool named = true;
   /// If only the highest label says how many there are: its file and line.
   std::string highest_origin;
+  bool only_ids = false;  // the files have no names, which come from the format's own table
 };
 
 struct ImageLabels {
@@ -31,6 +32,8 @@ struct LabelSet {
   BoxClasses classes;
   bool file_for_each = false;  // else a file holds many images, and its name may tell their split
   bool lists_background = false;  // else an image that it does not mention has no objects
+  bool withholds_val = false;     // the format's own dataset has no labels for val
+  std::vector<std::string> notes;
 };
 
 using Paths = std::vector<fs::path>;
@@ -42,13 +45,15 @@ std::optional<double> number_in(std::string_view text);
 /// The same if it is whole, however it is spelled.
 std::optional<std::int64_t> whole_number_in(std::string_view text);
 
-// Each reader passes over files that are of another kind. `listed` are the classes that a
-// data.yaml or a list of names gives, if any.
+class ClassLists;
+
+// Each reader passes over files that are of another kind.
 
 LabelSet read_coco(const Paths& files);
-LabelSet read_voc(const Paths& files, const std::vector<std::string>& listed);
+LabelSet read_voc(const Paths& files, const ClassLists& lists);
 LabelSet read_xview(const Paths& files);
-/// With `keypoints`, what follows a box is left out. Else more numbers make a polygon.
-LabelSet read_yolo(const Paths& files, const BoxClasses& listed, bool keypoints);
+LabelSet read_yolo(const Paths& files, const ClassLists& lists);
+/// Whether a text file starts as YOLO's labels do.
+bool starts_with_box(const fs::path& file);
 
 }  // namespace bitflock

@@ -2,15 +2,14 @@
 
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
-#include "bitflock/data/bounded_yaml.h"
+#include "bitflock/data/boxes/data_yaml.h"
+#include "bitflock/data/boxes/names.h"
 #include "bitflock/data/listing.h"
 
 namespace bitflock {
 namespace {
 
 using Images = std::vector<std::size_t>;
-
-constexpr std::int64_t kMostClasses = 100000;
 
 std::string text_of(const fs::path& file) { return read_text(file, "description of the data"); }
 
@@ -34,198 +33,196 @@ Paths folders_above(const BoxFolder& folder) {
   return above;
 }
 
-bool describes_data(const fs::path& file) {
-  const std::string text = "\n" + text_of(file);
-  return std::ranges::any_of(
-             std::array{"\nnames", "\n\"names\"", "\nnc:"},
-             [&](const char* key) { return text.find(key) != std::string::npos; }) &&
-         text.find("\nbackbone") == std::string::npos;
-}
+struct Yamls {
+  Paths outer;  // each describes a dataset
+  Paths inner;  // in the folders below those
+};
 
-fs::path find_yaml(const BoxFolder& folder) {
+Yamls find_yamls(const BoxFolder& folder, const fs::path& given) {
   Paths files = folder.files(".yaml");
   std::ranges::copy(folder.files(".yml"), std::back_inserter(files));
   std::ranges::stable_partition(files, [](const fs::path& file) { return file.stem() == "data"; });
   files = by_depth(std::move(files));
-  for (const fs::path& above : folders_above(folder)) {
-    if (fs::exists(above / "data.yaml")) files.push_back(above / "data.yaml");
+  std::erase_if(files, std::not_fn(describes_data));
+  Yamls yamls;
+  if (!given.empty()) yamls.outer = {given};
+  for (const fs::path& file : files) {
+    const auto above = std::ranges::find_if(
+        yamls.outer, [&](const fs::path& outer) { return lies_in(file, outer.parent_path()); });
+    if (above == yamls.outer.end()) {
+      yamls.outer.push_back(file);
+    } else if (above->parent_path() != file.parent_path()) {
+      yamls.inner.push_back(file);
+    } else if (given.empty() && above->stem() != "data" && text_of(file) != text_of(*above)) {
+      throw InputError("both '{}' and '{}' describe the data; give one of them as --data",
+                       above->string(), file.string());
+    }
   }
-  const auto found = std::ranges::find_if(files, describes_data);
-  return found == files.end() ? fs::path() : *found;
+  for (const fs::path& above : folders_above(folder)) {
+    const fs::path file = above / "data.yaml";
+    if (yamls.outer.empty() && fs::exists(file) && describes_data(file)) yamls.outer = {file};
+  }
+  return yamls;
 }
 
-std::vector<std::string> find_names(const BoxFolder& folder) {
+void add_class_lists(const BoxFolder& folder, const Paths& inner_yamls, ClassLists& lists) {
   Paths files = folder.files(".names");
+  std::ranges::copy(folder.files(".labels"), std::back_inserter(files));
   for (const fs::path& file : folder.files(".txt")) {
     if (file.filename() == "classes.txt") files.push_back(file);
   }
-  files = by_depth(std::move(files));
   for (const fs::path& above : folders_above(folder)) {
-    if (fs::exists(above / "classes.txt")) files.push_back(above / "classes.txt");
+    if (files.empty() && fs::exists(above / "classes.txt")) files.push_back(above / "classes.txt");
   }
-  return files.empty() ? std::vector<std::string>{} : read_class_names(files.front());
-}
-
-// Lines are paths, or the bare names of Pascal VOC.
-Images read_list(const fs::path& file, BoxFolder& folder, std::vector<std::string>& notes) {
-  Images images;
-  std::int64_t missing = 0;
-  for (const std::string& line : split(text_of(file), "\r\n")) {
-    if (line.empty()) continue;
-    Images found = has_image_extension(line) ? folder.add(file.parent_path() / line) : Images{};
-    if (!found.empty() &&
-        folder.images()[found[0]].lexically_relative(folder.root()).native().starts_with("..")) {
-      fs::path label = folder.images()[found[0]];
-      folder.add(label.replace_extension(".txt"));
-      folder.add(labels_beside(label.parent_path()) / label.filename());
+  files.insert(files.end(), inner_yamls.begin(), inner_yamls.end());
+  for (const fs::path& file : by_depth(std::move(files))) {
+    ClassList list{file};
+    try {
+      list = std::ranges::count(inner_yamls, file) > 0 ? classes_in_yaml(file)
+                                                       : ClassList{file, {read_class_names(file)}};
+    } catch (const InputError& error) {
+      list.error = error.what();
     }
-    for (const std::string& name : {line, split(line, " \t").front()}) {
-      if (!found.empty()) break;
-      if (const auto match = folder.find(name, file)) found = {match->image};
-    }
-    missing += found.empty() ? 1 : 0;
-    images.insert(images.end(), found.begin(), found.end());
+    if (!list.classes.names.empty() || !list.error.empty()) lists.add(std::move(list), false);
   }
-  if (missing > 0 && !images.empty())
-    notes.push_back(
-        fmt::format("{} image(s) that '{}' lists are not there", missing, file.string()));
-  return images;
 }
 
-void read_lists(BoxFolder& folder, Outline& outline) {
-  Paths files = by_depth(folder.files(".txt"));
-  std::ranges::stable_partition(
-      files, [](const fs::path& file) { return file.parent_path().filename() == "Main"; });
-  Images both;
-  for (const fs::path& file : files) {
-    const std::string name = lower_case(file.stem().string());
-    const std::string split(split_named(name));
-    if ((split.empty() && name != "trainval") || outline.splits.contains(split) ||
-        (split.empty() && !both.empty()))
-      continue;
-    if (folder.find(file.filename(), file)) continue;  // an image's labels
-    Images images = read_list(file, folder, outline.notes);
-    if (!images.empty()) (split.empty() ? both : outline.splits[split]) = std::move(images);
-  }
-  if (both.empty() || outline.splits.contains("train")) return;
-  if (const auto val = outline.splits.find("val"); val != outline.splits.end()) {
-    const std::set<std::size_t> scored(val->second.begin(), val->second.end());
-    std::erase_if(both, [&](std::size_t image) { return scored.contains(image); });
-  }
-  outline.splits["train"] = both;
-}
-
-class YamlReader {
+// Datasets that lie side by side are joined. Another division of the same images, such as a further
+// fold, only adds the splits that are lacking.
+class Joiner {
  public:
-  YamlReader(const fs::path& file, BoxFolder& folder)
-      : file_(plain_path(file)),
-        folder_(folder),
-        root_(load_bounded_yaml(indented_by_spaces(text_of(file)))) {
-    if (!root_.IsMap())
-      refuse_label(file_, 1, "it should have entries such as 'names:' and 'train:'");
-  }
+  explicit Joiner(SplitImages& joined) : joined_(joined) {}
 
-  [[nodiscard]] bool has_keypoints() const { return root_["kpt_shape"].IsDefined(); }
-
-  [[nodiscard]] BoxClasses classes() const {
-    const YAML::Node names = root_["names"];
-    const YAML::Node count = root_["nc"];
-    BoxClasses classes;
-    if (names && names.IsSequence()) classes.names = names.as<std::vector<std::string>>();
-    if (names && names.IsScalar())
-      classes.names = read_class_names(file_.parent_path() / names.Scalar());
-    if (names && names.IsMap()) {
-      for (const auto& [number, name] : names.as<std::map<std::int64_t, std::string>>()) {
-        if (number != std::ssize(classes.names))
-          refuse(names, fmt::format("class {} has no name", classes.names.size()));
-        classes.names.push_back(name);
-      }
+  void add(const SplitImages& splits, bool is_other_division = false) {
+    for (const auto& [split, images] : splits) {
+      is_other_division = is_other_division || std::ranges::any_of(images, [&](std::size_t image) {
+                            return taken_.contains(image);
+                          });
     }
-    if (!count) return classes;
-    const auto declared = count.as<std::int64_t>();
-    classes.named = !classes.names.empty();
-    if (!classes.named && declared > kMostClasses)
-      refuse(count, fmt::format("nc is {}, over the limit of {}", declared, kMostClasses));
-    if (classes.named ? declared != std::ssize(classes.names) : declared < 1)
-      refuse(count,
-             fmt::format("nc is {}, but there are {} names", declared, classes.names.size()));
-    while (std::ssize(classes.names) < declared)
-      classes.names.push_back(std::to_string(classes.names.size()));
-    return classes;
-  }
-
-  void read_splits(Outline& outline) {
-    for (const auto& entry : root_) {
-      const std::string split(split_named(entry.first.Scalar()));
-      if (split.empty() || entry.second.IsNull()) continue;
-      for (const std::string& name : entry.second.IsSequence()
-                                         ? entry.second.as<std::vector<std::string>>()
-                                         : std::vector{entry.second.as<std::string>()}) {
-        if (name.empty()) continue;
-        const Images images = images_at(locate(name), outline.notes);
-        if (images.empty())
-          outline.notes.push_back(
-              fmt::format("'{}' names '{}', where there are no images", file_.string(), name));
-        for (const std::size_t image : images) outline.splits[split].push_back(image);
-      }
+    for (const auto& [split, images] : splits) {
+      if (is_other_division && joined_.contains(split)) continue;
+      std::ranges::copy(images, std::back_inserter(joined_[split]));
+      taken_.insert(images.begin(), images.end());
     }
   }
 
  private:
-  [[noreturn]] void refuse(const YAML::Node& node, std::string_view problem) const {
-    refuse_label(file_, node.Mark().line + 1, problem);
-  }
-
-  // Such files travel with their data, and keep the paths of where they were written. So a copy
-  // beside the file comes first, with as much of the path as is found there.
-  [[nodiscard]] fs::path locate(std::string name) const {
-    std::ranges::replace(name, '\\', '/');
-    const fs::path here = file_.parent_path();
-    const YAML::Node base = root_["path"];
-    const fs::path written = fs::path(base && base.IsScalar() ? base.Scalar() : "") / name;
-    std::error_code unreadable;
-    if (fs::path(name).is_relative() && !name.starts_with("..") &&
-        fs::exists(here / name, unreadable))
-      return here / name;
-    if (fs::exists(here / written, unreadable)) return here / written;
-    for (auto part = written.begin(); part != written.end(); ++part) {
-      fs::path rest;
-      for (auto later = part; later != written.end(); ++later) rest /= *later;
-      if (!rest.empty() && rest.is_relative() && fs::exists(here / rest, unreadable))
-        return here / rest;
-    }
-    return {};
-  }
-
-  Images images_at(const fs::path& path, std::vector<std::string>& notes) {
-    if (path.empty()) return {};
-    if (!fs::is_directory(path) && !has_image_extension(path.native()))
-      return read_list(plain_path(path), folder_, notes);
-    folder_.add(labels_beside(plain_path(path)));
-    return folder_.add(path);
-  }
-
-  fs::path file_;
-  BoxFolder& folder_;
-  const YAML::Node root_;
+  SplitImages& joined_;
+  std::set<std::size_t> taken_;
 };
+
+// The lists in one folder.
+SplitImages read_lists(const Paths& files, BoxFolder& folder, Outline& outline) {
+  SplitImages splits;
+  for (const fs::path& file : files) {
+    const std::string split = split_among(file.stem());
+    const Images images = read_image_list(file, folder, outline);
+    if (images.empty())
+      outline.missing.try_emplace(split,
+                                  fmt::format("'{}' lists no image that is there", file.string()));
+    for (const std::size_t image : images) splits[split].push_back(image);
+  }
+  auto both = splits.extract(std::string(kTrainAndVal));
+  if (!both || splits.contains("train")) return splits;
+  if (const auto val = splits.find("val"); val != splits.end()) {
+    const std::set<std::size_t> scored(val->second.begin(), val->second.end());
+    std::erase_if(both.mapped(), [&](std::size_t image) { return scored.contains(image); });
+  }
+  if (!both.mapped().empty()) splits["train"] = both.mapped();
+  return splits;
+}
+
+// Called as a split is, or if not `exactly`, with that among other words: '2007_val.txt'.
+void read_all_lists(BoxFolder& folder, bool exactly, Outline& outline) {
+  Paths places;
+  std::map<fs::path, Paths> lists;
+  for (const fs::path& file : by_depth(folder.files(".txt"))) {
+    const std::string name = lower_case(file.stem().string());
+    if (split_among(name).empty() || (exactly && split_named(name).empty() && name != kTrainAndVal))
+      continue;
+    if (folder.find(file.filename(), file) || starts_with_box(file) ||
+        (!exactly && size_of_file(file, "list") == 0))
+      continue;  // an image's labels
+    if (!lists.contains(file.parent_path())) places.push_back(file.parent_path());
+    lists[file.parent_path()].push_back(file);
+  }
+  // Pascal VOC has lists for its other tasks beside the main ones.
+  std::ranges::stable_partition(places,
+                                [](const fs::path& place) { return place.filename() == "Main"; });
+  Joiner joiner(outline.splits);
+  for (const fs::path& place : places) {
+    joiner.add(read_lists(lists[place], folder, outline),
+               place.filename() != "Main" && lists.contains(place.parent_path() / "Main"));
+  }
+}
+
+// Names in a list then say less than the folders do.
+bool lies_in_splits(const BoxFolder& folder) {
+  for (std::size_t image = 0; image < folder.images().size(); ++image) {
+    if (!folder.split_of(image).empty()) return true;
+  }
+  return false;
+}
+
+Images listed_images(const std::string& line, const fs::path& list, BoxFolder& folder,
+                     Outline& outline) {
+  Images found = has_image_extension(line) ? folder.add(list.parent_path() / line) : Images{};
+  if (!found.empty() && !lies_in(folder.images()[found[0]], folder.root())) {
+    fs::path label = folder.images()[found[0]];
+    folder.add(label.replace_extension(".txt"));
+    folder.add(labels_beside(label.parent_path()) / label.filename());
+  }
+  if (!found.empty()) return found;
+  for (const std::string& name : {line, split(line, " \t").front()}) {
+    const auto match = folder.find(name, list);
+    if (!match) continue;
+    if (outline.error.empty()) outline.error = folder.doubt_about(*match, list);
+    return {match->image};
+  }
+  return {};
+}
 
 }  // namespace
 
+Images read_image_list(const fs::path& file, BoxFolder& folder, Outline& outline) {
+  Images images;
+  std::int64_t missing = 0;
+  for (const std::string& line : split(decode_text(read_file(file, "list of images")), "\r\n")) {
+    if (line.empty()) continue;
+    const Images found = listed_images(line, file, folder, outline);
+    missing += found.empty() ? 1 : 0;
+    images.insert(images.end(), found.begin(), found.end());
+  }
+  if (missing > 0 && !images.empty())
+    outline.notes.push_back(
+        fmt::format("{} image(s) that '{}' lists are not there", missing, file.string()));
+  return images;
+}
+
 Outline read_outline(BoxFolder& folder, const fs::path& yaml) {
   Outline outline;
-  if (const fs::path file = yaml.empty() ? find_yaml(folder) : yaml; !file.empty()) {
-    try {
-      YamlReader reader(file, folder);
-      outline = {reader.classes(), reader.has_keypoints(), true};
-      if (!plain_path(file).lexically_relative(folder.root()).native().starts_with(".."))
-        reader.read_splits(outline);
-    } catch (const YAML::Exception& error) {
-      refuse_label(file, error.mark.line + 1, error.msg);
+  const Yamls yamls = find_yamls(folder, yaml);
+  Joiner joiner(outline.splits);
+  for (const fs::path& file : yamls.outer) {
+    outline.from_yaml = true;
+    outline.lists.add(classes_in_yaml(file), true);
+    if (lies_in(file, folder.root())) joiner.add(splits_in_yaml(file, folder, outline));
+  }
+  add_class_lists(folder, yamls.inner, outline.lists);
+  if (outline.splits.empty()) read_all_lists(folder, true, outline);
+  if (outline.splits.empty() && !lies_in_splits(folder)) {
+    // Such a file may as well be a log, so it counts only if it names images to score.
+    Outline worded;
+    read_all_lists(folder, false, worded);
+    if (worded.splits.contains("val") || worded.splits.contains("test")) {
+      outline.splits = worded.splits;
+      std::ranges::copy(worded.notes, std::back_inserter(outline.notes));
+      if (outline.error.empty()) outline.error = worded.error;
     }
   }
-  if (outline.classes.names.empty()) outline.classes.names = find_names(folder);
-  if (outline.splits.empty()) read_lists(folder, outline);
+  for (const auto& [split, images] : outline.splits) {
+    for (const std::size_t image : images) folder.prefer(image);
+  }
   return outline;
 }
 

@@ -1,5 +1,7 @@
 // xView's GeoJSON: a feature for each object, with its box in pixels among its properties.
 
+#include <fmt/format.h>
+
 #include <map>
 
 #include "bitflock/base/activity.h"
@@ -38,7 +40,7 @@ bool is_stray(std::int64_t id) { return id == 75 || id == 82; }
 }  // namespace
 
 LabelSet read_xview(const Paths& files) {
-  LabelSet set;
+  LabelSet set{.withholds_val = true};
   std::map<std::int64_t, std::int64_t> labels;  // by id
   for (const fs::path& file : files) {
     const UsingFile use("reading", file);
@@ -59,6 +61,7 @@ LabelSet read_xview(const Paths& files) {
   }
 
   BoxClasses& classes = set.classes;
+  classes.only_ids = true;
   classes.named = std::ranges::all_of(labels, [](const auto& entry) {
     return xview_classes().contains(entry.first) || is_stray(entry.first);
   });
@@ -68,11 +71,15 @@ LabelSet read_xview(const Paths& files) {
     classes.ids.push_back(id);
     classes.names.push_back(classes.named ? xview_classes().at(id) : std::to_string(id));
   }
+  std::size_t strays = 0;
   for (ImageLabels& image : set.images) {
-    std::erase_if(image.objects,
-                  [&](const Object& object) { return !labels.contains(object.label); });
+    strays += std::erase_if(image.objects,
+                            [&](const Object& object) { return !labels.contains(object.label); });
     for (Object& object : image.objects) object.label = labels[object.label];
   }
+  if (strays > 0)
+    set.notes.push_back(fmt::format(
+        "{} object(s) of the ids 75 and 82, which name no class of xView, are left out", strays));
   return set;
 }
 

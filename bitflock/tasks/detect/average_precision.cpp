@@ -10,29 +10,46 @@ constexpr int kRecallSteps = 100;
 
 double least_overlap(unsigned threshold) { return 0.5 + threshold * (0.45 / (kThresholds - 1)); }
 
+struct Truth {
+  const Object* object;
+  unsigned taken = 0;  // a bit for each threshold
+};
+
+// What a detection overlaps.
+struct Surroundings {
+  std::vector<std::pair<double, Truth*>> near;
+  double in_crowd = 0;
+  double on_difficult = 0;  // its IoU with such an object, if no other is as near
+
+  Surroundings(const Rect& found, std::vector<Truth>& truths) {
+    double nearest = 0;
+    for (Truth& truth : truths) {
+      const Rect& box = truth.object->box;
+      const double iou = overlap(found, box);
+      if (truth.object->crowd) {
+        in_crowd = std::max(in_crowd, found.within(box).area() / found.area());
+      } else if (truth.object->difficult) {
+        on_difficult = std::max(on_difficult, iou);
+      } else if (iou >= least_overlap(0)) {
+        near.emplace_back(iou, &truth);
+        nearest = std::max(nearest, iou);
+      }
+    }
+    if (on_difficult <= nearest) on_difficult = 0;
+  }
+};
+
 }  // namespace
 
 void AveragePrecision::add_image(const Objects& found, const Objects& truths) {
-  struct Truth {
-    const Object* object;
-    unsigned taken = 0;  // a bit for each threshold
-  };
   std::map<std::int64_t, std::vector<Truth>> by_label;
   for (const Object& truth : truths) {
     by_label[truth.label].push_back({&truth});
-    records_[truth.label].objects += truth.crowd ? 0 : 1;
+    records_[truth.label].objects += truth.crowd || truth.difficult ? 0 : 1;
   }
   for (const Object& detection : found) {
-    std::vector<std::pair<double, Truth*>> near;
-    double in_crowd = 0;
-    for (Truth& truth : by_label[detection.label]) {
-      const Rect& box = truth.object->box;
-      if (truth.object->crowd) {
-        in_crowd = std::max(in_crowd, detection.box.within(box).area() / detection.box.area());
-      } else if (const double iou = overlap(detection.box, box); iou >= least_overlap(0)) {
-        near.emplace_back(iou, &truth);
-      }
-    }
+    const auto [near, in_crowd, on_difficult] =
+        Surroundings(detection.box, by_label[detection.label]);
     Verdict verdict{detection.score, 0, 0};
     for (unsigned threshold = 0; threshold < kThresholds; ++threshold) {
       const auto bit = static_cast<std::uint16_t>(1U << threshold);
@@ -40,10 +57,10 @@ void AveragePrecision::add_image(const Objects& found, const Objects& truths) {
       for (const auto& match : near) {
         if (match.first >= best.first && (match.second->taken & bit) == 0) best = match;
       }
-      if (best.second != nullptr) {
+      if (best.second != nullptr && on_difficult < best.first) {
         best.second->taken |= bit;
         verdict.hits |= bit;
-      } else if (in_crowd >= best.first) {
+      } else if (std::max(in_crowd, on_difficult) >= best.first) {
         verdict.ignored |= bit;
       }
     }

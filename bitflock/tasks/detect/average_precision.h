@@ -1,6 +1,6 @@
 #pragma once
 
-// COCO's average precision, over objects of all sizes.
+// COCO's average precision, over objects of all sizes, with Pascal VOC's rule for difficult ones.
 
 #include <map>
 
@@ -18,7 +18,7 @@ class AveragePrecision {
     double at_half;  // at an IoU of 0.5
     double mean;     // over 0.5, 0.55, ... 0.95
   };
-  /// By label, for the classes that have an object outside crowds.
+  /// By label, for the classes that have an object that is neither a crowd nor difficult.
   [[nodiscard]] std::map<std::int64_t, Figures> by_class() const;
 
  private:

@@ -185,8 +185,8 @@ void append_sighting(std::vector<double>& numbers, const Sighting& sighting) {
   numbers.push_back(static_cast<double>(sighting.objects.size()));
   for (const Object& object : sighting.objects) {
     append(object.box);
-    numbers.insert(numbers.end(),
-                   {static_cast<double>(object.label), object.score, object.crowd ? 1.0 : 0.0});
+    numbers.insert(numbers.end(), {static_cast<double>(object.label), object.score,
+                                   object.crowd ? 1.0 : 0.0, object.difficult ? 1.0 : 0.0});
   }
 }
 
@@ -202,7 +202,7 @@ Sighting take_sighting(std::span<const double>& numbers) {
   Sighting sighting{{{image.height, image.width}, next_box(), next_rect()}};
   sighting.objects.resize(std::llround(next()));
   for (Object& object : sighting.objects)
-    object = {next_rect(), std::llround(next()), next(), next() != 0};
+    object = {next_rect(), std::llround(next()), next(), next() != 0, next() != 0};
   return sighting;
 }
 
