@@ -44,6 +44,7 @@ std::vector<std::string> words_of(const Job& job) {
   for (const auto& [key, value] : job.settings)
     words.emplace_back("++").append(key).append("=").append(value);
   if (job.workers != 0) words.insert(words.end(), {"--workers", std::to_string(job.workers)});
+  if (job.force) words.emplace_back("--force");
   if (prints_json(job)) words.emplace_back("--json");
   words.insert(words.end(), job.flags.begin(), job.flags.end());
   return words;

@@ -59,8 +59,8 @@ constexpr std::array<Command, 13> kCommands = {{
     {"encode", "Compress an image with a codec", "run/model.onnx cat.png --out cat.bfc",
      Operand::model, Need::none, false, "one image", "FILE"},
     {"decode", "Restore an image that encode has compressed",
-     "run/model.onnx cat.bfc --out cat.png", Operand::model, Need::none, false, "one coded file",
-     "IMAGE"},
+     "run/model.onnx cat.bfc --out decoded.png", Operand::model, Need::none, false,
+     "one coded file", "IMAGE"},
     {"report", "Compare runs on one page; codecs also with JPEG, WebP and published curves",
      "run1 run2 --out report.html", Operand::none, Need::optional, false,
      "folders of runs or sweeps, codecs or CompressAI's .json curves", "FILE"},
@@ -100,7 +100,8 @@ void declare_resources(CLI::App& parser, const Command& command, Resources& reso
 
 void declare_start(CLI::App& parser, Job& job) {
   add_path(parser, "--out", job.out, "DIR", "Where to write (required, except for a dry run)");
-  parser.add_flag("--force", job.force, "Overwrite the run in that folder");
+  parser.add_flag("--force", job.force,
+                  "Replace what that folder holds of a run, once this one is done");
   parser.add_option("--sweep", job.sweeps, "A run for each value, in folders below --out")
       ->type_name("KEY=A,B")
       ->allow_extra_args(false);
@@ -135,8 +136,10 @@ void declare(CLI::App& app, const Command& command, Job& job, Resources& resourc
         ->required(command.data == Need::required);
   }
   const bool starts_run = command.writes_run && !resumes;
-  if (command.out != nullptr)
+  if (command.out != nullptr) {
     add_path(parser, "--out", job.out, command.out, "Where to write")->required();
+    parser.add_flag("--force", job.force, "Replace files that are there, but never an input");
+  }
   if (starts_run) declare_start(parser, job);
   if (name == "eval" || name == "inspect") parser.add_flag("--json", job.json, "Print JSON");
   declare_resources(parser, command, resources);

@@ -7,20 +7,27 @@
 #include "bitflock/run/commands.h"
 #include "bitflock/run/dry_run.h"
 #include "bitflock/run/sweep_runs.h"
+#include "bitflock/run/unused_settings.h"
 
 namespace bitflock {
 namespace {
 
-std::string run_in(RunJournal& journal, Recipe recipe, bool is_new, Fleet& fleet,
+std::string run_in(RunJournal& journal, Recipe recipe, const Settings::Changes& given, Fleet& fleet,
                    Progress& progress) {
-  Chain chain(std::move(recipe), std::bind_front(&RunJournal::witness, &journal), fleet, progress);
-  chain.plan(is_new, journal.stage());
+  const auto mend = [&, data = recipe.data](Listing& listing, const std::string& path, bool skips) {
+    StandIns& stand_ins = journal.stand_ins();
+    return path == data ? stand_ins.fill(listing, path, skips, fleet) : stand_ins.in_use();
+  };
+  Chain chain(std::move(recipe), journal.is_reopened() ? Chain::Mode::resumed : Chain::Mode::fresh,
+              Inputs(fleet, std::bind_front(&RunJournal::witness, &journal), mend), progress);
+  chain.plan(!journal.is_reopened(), journal.stage());
+  require_effective(given, chain.recipe().stages);
   return chain.run(journal);
 }
 
-std::string resume(const Job& job, RunJournal& journal, Fleet& fleet, Progress& progress) {
-  if (journal.is_finished()) return fmt::format("'{}' is finished; nothing to resume\n", job.out);
-  return run_in(journal, journal.reopen(), false, fleet, progress);
+std::string resume(RunJournal& journal, Fleet& fleet, Progress& progress) {
+  const std::string finished = journal.complete_finished();
+  return finished.empty() ? run_in(journal, journal.reopen(), {}, fleet, progress) : finished;
 }
 
 }  // namespace
@@ -30,6 +37,9 @@ std::unique_ptr<Stage> Chain::open(std::size_t index, const Settings& settings,
   const Job job{.command = recipe_.stages[index].name,
                 .model = recipe_.model,
                 .data = recipe_.data,
+                .dry_run = mode_ == Mode::dry,
+                .is_resumed = mode_ == Mode::resumed,
+                .is_final = recipe_.is_final(index),
                 .settings = settings};
   const bool trains =
       std::ranges::any_of(recipe_.stages, [](const auto& any) { return any.name != "eval"; });
@@ -73,7 +83,7 @@ std::string Chain::run(RunJournal& journal) {
     }
   } catch (const std::exception& error) {
     if (dynamic_cast<const Diverged*>(&error) != nullptr) set_advice("");
-    journal.abandon(as_error(error).exit_status());
+    journal.abandon(error);
     throw;
   }
 }
@@ -90,29 +100,33 @@ Handover Chain::run_stage(RunJournal& journal) {
 }
 
 Recipe recipe_of(const Job& job, Fleet& fleet) {
-  if (job.command != "run") return {job.model, job.data, {{job.command, job.settings}}};
   const auto read = [&](const fs::path& path) {
     return fleet.once([&] { return Recipe::read(path); });
   };
-  return Recipe::parse(read(job.recipe), job.recipe, job, read);
+  Recipe recipe = job.command == "run" ? Recipe::parse(read(job.recipe), job.recipe, job, read)
+                                       : Recipe{job.model, job.data, {{job.command, job.settings}}};
+  require_read(job.given, recipe.stages, recipe.model);
+  return recipe;
 }
 
-std::string start_run(const Job& job, const Recipe& recipe, Fleet& fleet, Progress& progress) {
+std::string start_run(const Job& job, const Recipe& recipe, Fleet& fleet, Progress& progress,
+                      const std::optional<ExpectedInputs>& expected) {
   RunJournal journal(job, fleet, progress);
   journal.claim(recipe);
-  return run_in(journal, recipe, true, fleet, progress);
+  if (expected) journal.expect(*expected);
+  return run_in(journal, recipe, job.given, fleet, progress);
 }
 
 std::string resume_run(const Job& job, Fleet& fleet, Progress& progress) {
   RunJournal journal(job, fleet, progress);
-  return resume(job, journal, fleet, progress);
+  return resume(journal, fleet, progress);
 }
 
 std::string run_stages(const Job& job, Fleet& fleet, Progress& progress) {
   if (job.dry_run) return dry_run(job, fleet, progress);
   if (!job.sweeps.empty()) return start_sweep(job, fleet, progress);
   if (RunJournal journal(job, fleet, progress); journal.was_begun_by_this_command())
-    return resume(job, journal, fleet, progress);
+    return resume(journal, fleet, progress);
   return start_run(job, recipe_of(job, fleet), fleet, progress);
 }
 

@@ -8,11 +8,15 @@ namespace bitflock {
 /// The stages of a recipe, one after the other.
 class Chain {
  public:
-  Chain(Recipe recipe, Inputs::Witness witness, Fleet& fleet, Progress& progress)
+  /// What a chain is for.
+  enum class Mode : std::uint8_t { fresh, resumed, dry };
+
+  Chain(Recipe recipe, Mode mode, Inputs inputs, Progress& progress)
       : recipe_(std::move(recipe)),
-        fleet_(fleet),
+        mode_(mode),
+        fleet_(inputs.fleet()),
         progress_(progress),
-        inputs_(fleet, std::move(witness)) {}
+        inputs_(std::move(inputs)) {}
 
   /// Opens every stage, so that a mistake in the last shows before the first has run. A new run
   /// also `looks_at_images`. `next` is the stage that is to run.
@@ -31,6 +35,7 @@ class Chain {
   Handover run_stage(RunJournal& journal);
 
   Recipe recipe_;
+  Mode mode_;
   Fleet& fleet_;
   Progress& progress_;
   Inputs inputs_;
@@ -42,7 +47,8 @@ class Chain {
 Recipe recipe_of(const Job& job, Fleet& fleet);
 
 // These work in the job's folder, and return the text for standard output.
-std::string start_run(const Job& job, const Recipe& recipe, Fleet& fleet, Progress& progress);
+std::string start_run(const Job& job, const Recipe& recipe, Fleet& fleet, Progress& progress,
+                      const std::optional<ExpectedInputs>& expected = std::nullopt);
 std::string resume_run(const Job& job, Fleet& fleet, Progress& progress);
 
 }  // namespace bitflock

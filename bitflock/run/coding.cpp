@@ -13,6 +13,7 @@
 #include "bitflock/run/commands.h"
 #include "bitflock/run/predict_boxes.h"
 #include "bitflock/run/predicted_files.h"
+#include "bitflock/run/replacing.h"
 #include "bitflock/run/report.h"
 
 namespace bitflock {
@@ -37,16 +38,6 @@ Model codec_of(const Job& job, Fleet& fleet) {
     throw InputError(
         "model '{}' is no image codec; make one with 'bitflock train zoo:mbt2018-mean'", job.model);
   return model;
-}
-
-void require_other_output(const Job& job) {
-  std::error_code missing;
-  for (const std::string& input : {job.inputs.front(), model_source(job)}) {
-    if (fs::equivalent(input, job.out, missing))
-      throw InputError("--out would replace the input '{}'; give another", input);
-  }
-  if (fs::is_directory(job.out, missing))
-    throw InputError("--out '{}' is a folder; give a file's name", job.out);
 }
 
 void write_output(const Job& job, std::string_view bytes) {
@@ -83,7 +74,7 @@ Image picture_of_bits(const Image& image, const at::Tensor& bits) {
 }
 
 std::string run_encode(const Job& job, Fleet& fleet, Progress& /*progress*/) {
-  fleet.once([&] { require_other_output(job); });
+  fleet.once([&] { require_free_file(job); });
   const Model model = codec_of(job, fleet);
   return fleet.once([&] {
     const Image image = images_at(job.inputs, job, model.graph)->load(0);
@@ -105,7 +96,7 @@ std::string run_decode(const Job& job, Fleet& fleet, Progress& /*progress*/) {
     throw InputError("--out '{}' must end in .png, .jpg or .webp, or in .npy for the latents",
                      job.out);
   const std::string bytes = fleet.once([&] {
-    require_other_output(job);
+    require_free_file(job);
     return read_file(source, "coded image");
   });
   const Container container = naming("decode", source, [&] { return Container::parse(bytes); });
@@ -127,12 +118,16 @@ std::string run_decode(const Job& job, Fleet& fleet, Progress& /*progress*/) {
   });
 }
 
-std::string predict_codec(const Job& job, const Model& model, const Names& files, Fleet& fleet,
-                          Progress& progress) {
-  const fs::path folder = fs::path(job.out) / "pictures";
+std::string predict_codec(const Job& job, const Model& model, const Names& files,
+                          PredictionFolder& out, Fleet& fleet, Progress& progress) {
+  const Names stems = distinct_stems(files);
   fleet.once([&] {
-    require_no_input_in(folder, files);
-    make_output_folder(folder);
+    require_no_input_in(out.path() / "pictures", files);
+    Names names = {kPredictionsFile};
+    for (const std::string& stem : stems) {
+      for (const auto& [kind, name] : codec_files(stem)) names.push_back(name);
+    }
+    out.claim(names, files);
   });
   const auto images = images_at(files, job, model.graph);
   const ImageCoder coder(model, fleet.lanes());
@@ -149,22 +144,22 @@ std::string predict_codec(const Job& job, const Model& model, const Names& files
         packed);
     return packed;
   };
-  const Names stems = distinct_stems(files);
   Json predictions = Json::array();
   std::string lines;
   const auto write = [&](std::int64_t index, const std::string& packed) {
     const Json made = Json::from_msgpack(packed);
-    write_file(folder / (stems[index] + ".png"), made[1].get<std::string>());
-    write_file(folder / (stems[index] + ".bits.png"), made[2].get<std::string>());
-    predictions.emplace_back(Json{{"image", as_utf8(files[index])}}).update(made[0]);
+    const auto names = codec_files(stems[index]);
+    out.write(names.at("picture"), made[1].get<std::string>());
+    out.write(names.at("bits"), made[2].get<std::string>());
+    predictions.emplace_back(Json{{"image", as_utf8(files[index])}, {"files", names}})
+        .update(made[0]);
     lines += fmt::format("{}: {:.4f} bpp, {:.2f} dB\n", files[index], made[0]["bpp"].get<double>(),
                          made[0]["psnr"].get<double>());
   };
   make_and_write(std::ssize(files), "predicting", make, write, fleet, progress);
   return fleet.once([&] {
-    const fs::path path = fs::path(job.out) / kPredictionsFile;
-    write_file(path, json_text({{"format", 1}, {"predictions", predictions}}));
-    return fmt::format("{}wrote {}\n", lines, path.string());
+    out.write(kPredictionsFile, json_text({{"format", 1}, {"predictions", predictions}}));
+    return fmt::format("{}wrote {}\n", lines, (out.path() / kPredictionsFile).string());
   });
 }
 

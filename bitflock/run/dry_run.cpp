@@ -8,6 +8,7 @@
 
 #include "bitflock/run/chain.h"
 #include "bitflock/run/progress_display.h"
+#include "bitflock/run/unused_settings.h"
 #include "bitflock/run/variations.h"
 
 namespace bitflock {
@@ -138,11 +139,11 @@ void require_usable_folder(const Job& job, const Recipe& recipe, Fleet& fleet, P
   });
 }
 
-// Adds the run's stages to the `estimate`.
-void rehearse(const Variation& run, const Recipe& recipe, Json& estimate, Fleet& fleet,
-              Progress& progress) {
+// Adds the run's stages to the `estimate`, and returns them with their settings resolved.
+std::vector<Recipe::Stage> rehearse(const Variation& run, const Recipe& recipe, Json& estimate,
+                                    Fleet& fleet, Progress& progress) {
   double began = now();
-  Chain chain(recipe, {}, fleet, progress);
+  Chain chain(recipe, Chain::Mode::dry, Inputs(fleet), progress);
   chain.plan(true);
   std::optional<Handover> handover;
   for (std::size_t index = 0; index < recipe.stages.size(); ++index) {
@@ -163,6 +164,7 @@ void rehearse(const Variation& run, const Recipe& recipe, Json& estimate, Fleet&
     estimate["memory_bytes"] = std::max(estimate["memory_bytes"].get<std::int64_t>(),
                                         peak_memory(fleet) + cache_bytes(full, extent));
   }
+  return chain.recipe().stages;
 }
 
 std::string text_of(const Json& estimate, const Fleet& fleet) {
@@ -182,11 +184,15 @@ std::string text_of(const Json& estimate, const Fleet& fleet) {
 
 std::string dry_run(const Job& job, Fleet& fleet, Progress& progress) {
   Json estimate = {{"format", 1}, {"seconds", 0.0}, {"memory_bytes", 0}, {"stages", Json::array()}};
-  for (const Variation& run : variations_of(job)) {
+  const std::vector<Variation> runs = variations_of(job);
+  std::vector<Recipe::Stage> stages;
+  for (const Variation& run : runs) {
     const Recipe recipe = recipe_of(run.job, fleet);
     if (!job.out.empty()) require_usable_folder(job, recipe, fleet, progress);
-    rehearse(run, recipe, estimate, fleet, progress);
+    if (!job.out.empty()) RunJournal(run.job, fleet, progress).claim(recipe);
+    std::ranges::move(rehearse(run, recipe, estimate, fleet, progress), std::back_inserter(stages));
   }
+  require_effective(runs.front().job.given, stages);
   return job.json ? json_line(estimate) : text_of(estimate, fleet);
 }
 

@@ -10,6 +10,7 @@
 #include "bitflock/run/progress_display.h"
 #include "bitflock/run/run_journal.h"
 #include "bitflock/run/sweep_runs.h"
+#include "bitflock/run/unused_settings.h"
 #include "bitflock/zoo/zoo.h"
 
 namespace bitflock {
@@ -37,9 +38,11 @@ std::string resume_command(const Job& job, const Resources& resources) {
 // read it takes a first look.
 Settings settings_at_start(const Job& job) {
   if (job.command != "run" && job.command != "resume") return job.settings;
-  const fs::path path =
-      job.command == "run" ? fs::path(job.recipe) : fs::path(job.out) / RunFolder::kRecipe;
   try {
+    RunFolder folder(job.out);
+    if (job.command == "resume") folder.follow();
+    const fs::path path =
+        job.command == "run" ? fs::path(job.recipe) : folder.path() / RunFolder::kRecipe;
     return Recipe::parse(Recipe::read(path), path, job).stages.front().settings;
   } catch (const Error&) {
     return job.settings;
@@ -80,7 +83,10 @@ Facts command_facts(const Job& job, const Resources& resources) {
     fleet.require_same("the settings", [&] { return job.settings.facts(); });
     fleet.take_device(resources.device);
     fleet.compare_machines(machine_kind());
-    const std::string result = commands.at(job.command)(job, fleet, progress);
+    const auto command = commands.at(job.command);
+    if (command != run_stages && command != run_resume)
+      require_read(job.given, std::array{Recipe::Stage{job.command, job.settings}}, job.model);
+    const std::string result = command(job, fleet, progress);
     fleet.once([&] { show_result(result); });
   });
 }
@@ -90,8 +96,9 @@ void mark_lost_run(const fs::path& out, int status) {
   Progress silence;
   try {
     folder.lock(0, false, silence);
+    folder.follow();
     folder.mark(status_after(status));
-    for (const fs::path& run : runs_of_sweep(out)) mark_lost_run(run, status);
+    for (const fs::path& run : runs_of_sweep(folder.path())) mark_lost_run(run, status);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): then the folder is another run's
   }
 }

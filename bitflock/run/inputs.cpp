@@ -36,7 +36,8 @@ const Listing& Inputs::listing(const std::string& path, const Sought& sought) {
   if (listings_.contains(key)) return listings_.at(key);
   set_activity("listing the data");
   Listing listed = list_data(path, sought);
-  if (sought.skips_damaged) listed = without_damaged(std::move(listed), fleet_);
+  const bool is_mended = mender_ && mender_(listed, path, sought.skips_damaged);
+  if (sought.skips_damaged && !is_mended) listed = without_damaged(std::move(listed), fleet_);
   return listings_[key] = std::move(listed);
 }
 

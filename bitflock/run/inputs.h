@@ -18,8 +18,11 @@ class Inputs {
   /// Gets each input's name and facts, on every worker and in the same order in every equal run.
   using Witness = std::function<void(const std::string& name, const Facts& facts)>;
 
-  explicit Inputs(Fleet& fleet, Witness witness = {})
-      : fleet_(fleet), witness_(std::move(witness)) {}
+  /// Gets each listing as it is made, and says whether it has dealt with damaged images itself.
+  using Mender = std::function<bool(Listing& listing, const std::string& path, bool skips_damaged)>;
+
+  explicit Inputs(Fleet& fleet, Witness witness = {}, Mender mender = {})
+      : fleet_(fleet), witness_(std::move(witness)), mender_(std::move(mender)) {}
 
   [[nodiscard]] Fleet& fleet() const { return fleet_; }
   /// Its working graph.
@@ -37,6 +40,7 @@ class Inputs {
  private:
   Fleet& fleet_;
   Witness witness_;
+  Mender mender_;
   std::map<std::string, ModelFile> models_;
   std::map<std::pair<std::string, Sought>, Listing> listings_;
   std::set<std::string> vouched_;

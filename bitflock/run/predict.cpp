@@ -1,7 +1,6 @@
 #include <fmt/ranges.h>
 
 #include <cctype>
-#include <set>
 
 #include "bitflock/base/text.h"
 #include "bitflock/data/array_file.h"
@@ -16,55 +15,58 @@
 #include "bitflock/run/model_file.h"
 #include "bitflock/run/predict_boxes.h"
 #include "bitflock/run/predict_maps.h"
+#include "bitflock/run/predicted_files.h"
 #include "bitflock/run/report.h"
 #include "bitflock/run/subject.h"
+#include "bitflock/run/unused_settings.h"
 #include "bitflock/train/sweep.h"
 
 namespace bitflock {
 namespace {
 
+// In a file's name. With `keeps_odd`, only what cannot be in one is replaced.
+std::string made_safe(std::string name, bool keeps_odd) {
+  constexpr std::size_t kLongest = 200;
+  name.resize(std::min(name.size(), kLongest));
+  const auto is_replaced = [&](unsigned char letter) {
+    return keeps_odd ? letter == '/' || letter == 0
+                     : letter < 0x80 && std::isalnum(letter) == 0 && letter != '-';
+  };
+  std::ranges::replace_if(name, is_replaced, '_');
+  return name;
+}
+
 // Writes raw outputs as .npy files, under names that are safe and that differ.
 class ArrayWriter {
  public:
-  ArrayWriter(const Job& job, const Graph& graph) : job_(job), outputs_(graph.output_names()) {}
+  /// For each of the `inputs`, whose stems go in front of the names if they are `named`.
+  ArrayWriter(const Names& inputs, bool named, const Graph& graph, PredictionFolder& out)
+      : out_(out) {
+    const std::size_t outputs = graph.outputs.size();
+    const Names stems = distinct_stems(inputs);
+    names_ = distinct_names(inputs.size() * outputs, 2, [&](std::size_t index, int level) {
+      const std::string& output = graph.outputs[index % outputs].name;
+      return made_safe(named ? stems[index / outputs] + "_" + output : output, level > 0);
+    });
+    for (std::string& name : names_) name += ".npy";
+    out.claim(names_, inputs);
+  }
 
-  /// `input` goes in front of the names, unless it is empty. Returns a line for each file.
-  std::string write(const std::string& input, const Names& arrays) {
+  /// Those of the next input. Returns a line for each file.
+  std::string write(const Names& arrays) {
     std::string written;
-    for (std::size_t i = 0; i < arrays.size(); ++i) {
-      const fs::path path = fresh_path(
-          input.empty() ? outputs_[i] : fs::path(input).stem().string() + "_" + outputs_[i]);
-      write_file(path, arrays[i]);
-      written += fmt::format("wrote {}\n", path.string());
+    for (const std::string& array : arrays) {
+      const std::string& name = names_.at(next_++);
+      out_.write(name, array);
+      written += fmt::format("wrote {}\n", (out_.path() / name).string());
     }
     return written;
   }
 
  private:
-  fs::path fresh_path(std::string base) {
-    constexpr std::size_t kLongest = 200;
-    base.resize(std::min(base.size(), kLongest));
-    std::ranges::replace_if(
-        base,
-        [](unsigned char letter) {
-          return letter < 0x80 && std::isalnum(letter) == 0 && letter != '-';
-        },
-        '_');
-    for (int number = 1;; ++number) {
-      fs::path path = fs::path(job_.out) /
-                      (number == 1 ? base + ".npy" : fmt::format("{}_{}.npy", base, number));
-      std::error_code missing;
-      const bool is_input =
-          fs::exists(path, missing) && std::ranges::any_of(job_.inputs, [&](const auto& input) {
-            return fs::equivalent(input, path, missing);
-          });
-      if (!is_input && taken_.insert(path).second) return path;
-    }
-  }
-
-  const Job& job_;
-  Names outputs_;
-  std::set<fs::path> taken_;
+  PredictionFolder& out_;
+  Names names_;
+  std::size_t next_ = 0;
 };
 
 Tensors run_on_arrays(Model model, const std::string& path, Fleet& fleet) {
@@ -86,16 +88,16 @@ Tensors run_on_arrays(Model model, const std::string& path, Fleet& fleet) {
 }
 
 std::string predict_arrays(const Job& job, const Names& paths, const Model& model,
-                           ArrayWriter& writer, Fleet& fleet) {
+                           PredictionFolder& out, Fleet& fleet) {
   return fleet.once([&] {
+    ArrayWriter writer(paths, job.inputs.size() > 1, model.graph, out);
     std::string written;
     for (const std::string& path : paths) {
       Names arrays;
       for (const at::Tensor& output : run_on_arrays(model, path, fleet)) {
         arrays.push_back(serialize_npy(output));
       }
-      make_output_folder(job.out);
-      written += writer.write(job.inputs.size() > 1 ? path : "", arrays);
+      written += writer.write(arrays);
     }
     return written;
   });
@@ -105,7 +107,9 @@ Names find_images(const Names& inputs, const Settings& settings, Fleet& fleet) {
   const std::string listed = fleet.once([&] {
     Names files;
     for (const std::string& input : inputs) {
-      const Names found = fs::is_directory(input) ? list_images(input) : Names{input};
+      const Names found = fs::is_directory(input)
+                              ? without_predictions(list_images(input), input, fleet.voice())
+                              : Names{input};
       if (found.empty()) throw InputError("folder '{}' holds no images", input);
       files.insert(files.end(), found.begin(), found.end());
     }
@@ -146,33 +150,43 @@ Json predict_slice(const Slice& slice, const FixedModel& model, const Graph& gra
   return images;
 }
 
-std::string predict_images(const Job& job, const Names& inputs, Graph graph, ArrayWriter& writer,
+std::string predict_images(const Job& job, const Names& inputs, Graph graph, PredictionFolder& out,
                            Fleet& fleet, Progress& progress) {
   Settings settings = job.settings;
-  if (is_codec(graph))
+  if (is_codec(graph)) {
+    settings.fill("task", "codec");
+    require_effective(job.given, std::array{Recipe::Stage{job.command, settings}});
     return predict_codec(job, {std::move(graph), runtime_for(settings, fleet)},
-                         find_images(inputs, job.settings, fleet), fleet, progress);
+                         find_images(inputs, job.settings, fleet), out, fleet, progress);
+  }
   const Subject subject = Subject::open(std::move(graph), settings, fleet);
   const Names files = find_images(inputs, settings, fleet);
+  require_effective(job.given, std::array{Recipe::Stage{job.command, settings}});
   if (subject.head) {
     note_guesses(subject, job.settings, settings, progress);
     settings.fill("detect.confidence", "0.25");
     fill_class_ids(subject, settings);
-    return predict_boxes(subject, settings, files, job.out, fleet, progress);
+    return predict_boxes(subject, settings, files, out, fleet, progress);
   }
-  if (!subject.maps.empty())
-    return predict_maps(subject, settings, files, job.out, fleet, progress);
+  if (!subject.maps.empty()) return predict_maps(subject, settings, files, out, fleet, progress);
   const std::unique_ptr<Task> task =
       settings.text("task") == "distill" ? nullptr : subject.task(settings);
   const FixedModel model(subject.model, fleet.lanes(),
                          task ? Names{} : subject.model.graph.output_names());
-  fleet.once([&] { make_output_folder(job.out); });
+  std::optional<ArrayWriter> writer;
+  fleet.once([&] {
+    if (task) {
+      out.claim({kPredictionsFile}, files);
+    } else {
+      writer.emplace(files, true, subject.model.graph, out);
+    }
+  });
 
   Json predictions = Json::array();
   std::string lines;
   auto file = files.begin();
   const auto record = [&](const Json& image) {
-    if (image.is_array()) return writer.write(*file, image.get<Names>());
+    if (writer) return writer->write(image.get<Names>());
     Json& entry = predictions.emplace_back(Json{{"image", as_utf8(*file)}});
     entry.update(image);
     return fmt::format(
@@ -196,9 +210,8 @@ std::string predict_images(const Job& job, const Names& inputs, Graph graph, Arr
   });
   return fleet.once([&] {
     if (predictions.empty()) return lines;
-    const fs::path path = fs::path(job.out) / kPredictionsFile;
-    write_file(path, json_text({{"format", 1}, {"predictions", predictions}}));
-    return fmt::format("{}wrote {}\n", lines, path.string());
+    out.write(kPredictionsFile, json_text({{"format", 1}, {"predictions", predictions}}));
+    return fmt::format("{}wrote {}\n", lines, (out.path() / kPredictionsFile).string());
   });
 }
 
@@ -211,11 +224,12 @@ std::string run_predict(const Job& job, Fleet& fleet, Progress& progress) {
   Names images;
   for (const std::string& input : job.inputs)
     (has_array_extension(input) ? arrays : images).push_back(input);
-  ArrayWriter writer(job, graph);
+  PredictionFolder out(job);
   Settings settings = job.settings;
   std::string result =
-      predict_arrays(job, arrays, {graph, runtime_for(settings, fleet)}, writer, fleet);
-  if (!images.empty()) result += predict_images(job, images, graph, writer, fleet, progress);
+      predict_arrays(job, arrays, {graph, runtime_for(settings, fleet)}, out, fleet);
+  if (!images.empty()) result += predict_images(job, images, graph, out, fleet, progress);
+  fleet.once([&] { out.finish(); });
   return result;
 }
 

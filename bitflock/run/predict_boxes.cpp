@@ -49,20 +49,22 @@ Image shrunk(const Samples& samples, std::int64_t index, Size size) {
 
 class Writer {
  public:
-  Writer(const Subject& subject, const Settings& settings, fs::path out)
+  Writer(const Subject& subject, const Settings& settings, PredictionFolder& out)
       : classes_(subject.classes),
         ids_(settings.list<std::int64_t>("detect.class_ids")),
         wanted_(settings.list<std::string>("detect.write")),
-        out_(std::move(out)) {}
+        out_(out) {}
 
   [[nodiscard]] bool wants(const char* kind) const { return std::ranges::count(wanted_, kind) > 0; }
 
-  void prepare(const Names& files) const {
-    if (wants("pictures")) require_no_input_in(out_ / "pictures", files);
-    make_output_folder(out_);
-    for (const char* kind : {"pictures", "yolo", "xview"}) {
-      if (wants(kind)) make_output_folder(out_ / kind);
+  void prepare(const std::vector<Prediction>& predictions, const Names& files) const {
+    if (wants("pictures")) require_no_input_in(out_.path() / "pictures", files);
+    Names names = {kPredictionsFile};
+    if (wants("coco")) names.emplace_back("coco.json");
+    for (const Prediction& prediction : predictions) {
+      for (const auto& [kind, name] : files_of(prediction)) names.push_back(name);
     }
+    out_.claim(names, files);
   }
 
   [[nodiscard]] std::string picture(Image image, const Prediction& prediction) const {
@@ -75,7 +77,7 @@ class Writer {
   }
 
   void write_picture(const Prediction& prediction, const std::string& bytes) const {
-    write_file(out_ / "pictures" / (prediction.name + ".jpg"), bytes);
+    out_.write(files_of(prediction).at("pictures"), bytes);
   }
 
   [[nodiscard]] std::string write_lists(const std::vector<Prediction>& predictions) const {
@@ -88,21 +90,26 @@ class Writer {
       if (wants("coco")) add_coco_entries(prediction, coco);
       write_texts(prediction);
     }
-    write_file(out_ / kPredictionsFile,
-               json_text({{"format", 1}, {"predictions", std::move(all)}}));
+    out_.write(kPredictionsFile, json_text({{"format", 1}, {"predictions", std::move(all)}}));
     if (wants("coco"))
-      write_file(out_ / "coco.json",
-                 coco.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n");
-    lines += fmt::format("wrote {}\n", (out_ / kPredictionsFile).string());
+      out_.write("coco.json", coco.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n");
+    lines += fmt::format("wrote {}\n", (out_.path() / kPredictionsFile).string());
     for (const std::string& kind : wanted_)
-      lines +=
-          fmt::format("wrote {}\n", (out_ / (kind == "coco" ? "coco.json" : kind + "/")).string());
+      lines += fmt::format("wrote {}\n",
+                           (out_.path() / (kind == "coco" ? "coco.json" : kind + "/")).string());
     return lines;
   }
 
  private:
   [[nodiscard]] std::string name_of(const Object& object) const {
     return classes_.empty() ? std::to_string(object.label) : classes_[object.label];
+  }
+
+  // By the kinds that are wanted.
+  [[nodiscard]] std::map<std::string, std::string> files_of(const Prediction& prediction) const {
+    auto files = box_files(prediction.name, prediction.file);
+    std::erase_if(files, [&](const auto& file) { return !wants(file.first.c_str()); });
+    return files;
   }
 
   [[nodiscard]] Json own_entry(const Prediction& prediction) const {
@@ -117,7 +124,8 @@ class Writer {
     return {{"image", as_utf8(prediction.file)},
             {"width", prediction.size.width},
             {"height", prediction.size.height},
-            {"objects", objects}};
+            {"objects", objects},
+            {"files", files_of(prediction)}};
   }
 
   // COCO's images are named after their ids.
@@ -144,17 +152,14 @@ class Writer {
       xview += fmt::format("{:.0f} {:.0f} {:.0f} {:.0f} {} {:.6f}\n", box.left, box.top, box.right,
                            box.bottom, ids_[label], score);
     }
-    if (wants("yolo")) write_file(out_ / "yolo" / (prediction.name + ".txt"), yolo);
-    if (wants("xview"))
-      write_file(out_ / "xview" /
-                     (prediction.name + fs::path(prediction.file).extension().string() + ".txt"),
-                 xview);
+    if (wants("yolo")) out_.write(files_of(prediction).at("yolo"), yolo);
+    if (wants("xview")) out_.write(files_of(prediction).at("xview"), xview);
   }
 
   Names classes_;
   Ints ids_;
   Names wanted_;
-  fs::path out_;
+  PredictionFolder& out_;
 };
 
 void write_pictures(const Samples& images, const std::vector<Prediction>& predictions,
@@ -171,7 +176,7 @@ void write_pictures(const Samples& images, const std::vector<Prediction>& predic
 }  // namespace
 
 std::string predict_boxes(const Subject& subject, const Settings& settings, const Names& files,
-                          const fs::path& out, Fleet& fleet, Progress& progress) {
+                          PredictionFolder& out, Fleet& fleet, Progress& progress) {
   if (!subject.head) throw std::logic_error("the subject is no detector");
   const Head& head = *subject.head;
   const Writer writer(subject, settings, out);
@@ -180,9 +185,9 @@ std::string predict_boxes(const Subject& subject, const Settings& settings, cons
   const Samples images(image_files(FileList(files), ReadingOptions::of(settings)), {});
   const PlainSlices slices{subject.views_of(images, settings), subject.how,
                            settings.integer("train.slice")};
-  fleet.once([&] { writer.prepare(files); });
-
   std::vector<Prediction> predictions = predictions_for(files);
+  fleet.once([&] { writer.prepare(predictions, files); });
+
   auto next = predictions.begin();
   std::vector<Sighting> of_image;
   const auto look = [&](const Slice& slice) {

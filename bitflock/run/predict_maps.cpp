@@ -90,16 +90,28 @@ Image picture_of_map(const DenseHead& head, const at::Tensor& result, Image imag
 }
 
 std::string predict_maps(const Subject& subject, const Settings& settings, const Names& files,
-                         const fs::path& out, Fleet& fleet, Progress& progress) {
+                         PredictionFolder& out, Fleet& fleet, Progress& progress) {
   const FixedModel model(subject.model, fleet.lanes());
   const PlainSlices slices{samples_of(files, subject, settings), subject.how, 1};
   const Names stems = distinct_stems(files);
   Names folders;
-  for (const DenseHead& head : subject.maps)
-    std::ranges::copy(folders_of(head), std::back_inserter(folders));
+  Names endings;
+  for (const DenseHead& head : subject.maps) {
+    for (const std::string& folder : folders_of(head)) {
+      folders.push_back(folder);
+      endings.emplace_back(folder == head.name ? ".png" : ".jpg");
+    }
+  }
+  const auto name_of = [&](std::size_t folder, const std::string& stem) {
+    return fmt::format("{}/{}{}", folders[folder], stem, endings[folder]);
+  };
   fleet.once([&] {
-    for (const std::string& folder : folders) require_no_input_in(out / folder, files);
-    for (const std::string& folder : folders) make_output_folder(out / folder);
+    Names names = {kPredictionsFile};
+    for (std::size_t i = 0; i < folders.size(); ++i) {
+      require_no_input_in(out.path() / folders[i], files);
+      for (const std::string& stem : stems) names.push_back(name_of(i, stem));
+    }
+    out.claim(names, files);
   });
 
   const auto make = [&](std::int64_t index) {
@@ -122,20 +134,18 @@ std::string predict_maps(const Subject& subject, const Settings& settings, const
     Json& entry = predictions.emplace_back(Json{{"image", as_utf8(files[index])}});
     const auto contents = Json::from_msgpack(packed).get<Names>();
     for (std::size_t i = 0; i < folders.size(); ++i) {
-      const fs::path path = fs::path(folders[i]) /
-                            (stems[index] + (contents[i].starts_with("\x89PNG") ? ".png" : ".jpg"));
-      write_file(out / path, contents[i]);
-      entry["files"][folders[i]] = as_utf8(path.native());
+      out.write(name_of(i, stems[index]), contents[i]);
+      entry["files"][folders[i]] = as_utf8(name_of(i, stems[index]));
     }
   };
   make_and_write(std::ssize(files), "predicting", make, write, fleet, progress);
   return fleet.once([&] {
-    write_file(
-        out / kPredictionsFile,
+    out.write(
+        kPredictionsFile,
         json_text({{"format", 1}, {"classes", subject.classes}, {"predictions", predictions}}));
-    std::string lines = fmt::format("wrote {}\n", (out / kPredictionsFile).string());
+    std::string lines = fmt::format("wrote {}\n", (out.path() / kPredictionsFile).string());
     for (const std::string& folder : folders)
-      lines += fmt::format("wrote {}/\n", (out / folder).string());
+      lines += fmt::format("wrote {}/\n", (out.path() / folder).string());
     return lines;
   });
 }

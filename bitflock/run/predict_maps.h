@@ -1,6 +1,7 @@
 #pragma once
 
 #include "bitflock/base/files.h"
+#include "bitflock/run/prediction_folder.h"
 #include "bitflock/run/subject.h"
 
 namespace bitflock {
@@ -10,6 +11,6 @@ Image picture_of_map(const DenseHead& head, const at::Tensor& result, Image imag
 
 /// Writes each head's map of each image, and an overlay of it. Returns what to print.
 std::string predict_maps(const Subject& subject, const Settings& settings, const Names& files,
-                         const fs::path& out, Fleet& fleet, Progress& progress);
+                         PredictionFolder& out, Fleet& fleet, Progress& progress);
 
 }  // namespace bitflock

@@ -1,6 +1,7 @@
 #include "bitflock/run/predicted_files.h"
 
-#include <set>
+#include <algorithm>
+#include <map>
 
 #include "bitflock/base/activity.h"
 #include "bitflock/base/files.h"
@@ -27,16 +28,47 @@ void sweep_images(std::int64_t images, std::string_view activity,
 
 }  // namespace
 
-Names distinct_stems(const Names& files) {
+Names distinct_names(std::size_t count, int spellings,
+                     const std::function<std::string(std::size_t, int)>& spelling) {
   Names names;
-  std::set<std::string> taken;
-  for (const std::string& file : files) {
-    const std::string stem = fs::path(file).stem();
-    std::string& name = names.emplace_back(stem);
-    for (int number = 2; !taken.insert(name).second; ++number)
-      name = fmt::format("{}_{}", stem, number);
+  std::map<std::string, int> uses;
+  for (std::size_t i = 0; i < count; ++i) ++uses[names.emplace_back(spelling(i, 0))];
+  for (int level = 1; level < spellings; ++level) {
+    const std::map<std::string, int> before = std::exchange(uses, {});
+    for (std::size_t i = 0; i < count; ++i) {
+      if (before.at(names[i]) > 1) names[i] = spelling(i, level);
+      ++uses[names[i]];
+    }
+  }
+  // Such as one file that is given twice.
+  std::map<std::string, int> numbers;
+  for (std::string& name : names) {
+    const std::string shared = name;
+    if (numbers.try_emplace(shared, 1).second) continue;
+    while (!uses.emplace(name, 1).second) name = fmt::format("{}~{}", shared, ++numbers[shared]);
   }
   return names;
+}
+
+Names distinct_stems(const Names& files) {
+  constexpr std::size_t kLongest = 200;
+  Names paths;
+  for (const std::string& file : files) paths.push_back(fs::absolute(file).lexically_normal());
+  if (paths.empty()) return {};
+  const auto [first, last] = std::ranges::minmax(paths);
+  const std::size_t common =
+      first.rfind('/', std::ranges::mismatch(first, last).in1 - first.begin() - 1) + 1;
+  return distinct_names(files.size(), 3, [&](std::size_t index, int level) {
+    const fs::path path = paths[index].substr(common);
+    std::string name = level < 2 ? path.stem() : path.filename();
+    for (fs::path folder = path.parent_path(); level > 0 && !folder.empty();
+         folder = folder.parent_path()) {
+      std::string longer = fmt::format("{}__{}", folder.filename().string(), name);
+      if (longer.size() > kLongest) break;
+      name = std::move(longer);
+    }
+    return name;
+  });
 }
 
 void make_and_write(std::int64_t images, std::string_view activity,

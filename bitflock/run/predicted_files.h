@@ -10,7 +10,12 @@
 
 namespace bitflock {
 
-/// The files' stems, with a number added where two have the same.
+/// A name for each of `count` things. Each starts as `spelling(index, 0)`, and all that share one
+/// go on to their next spelling, so that none keeps a name that could be another's.
+Names distinct_names(std::size_t count, int spellings,
+                     const std::function<std::string(std::size_t, int)>& spelling);
+
+/// The files' stems. Those that share one have their folders in front, and then their extensions.
 Names distinct_stems(const Names& files);
 
 /// Any worker may `make` an image's bytes, and one has them to `write`, in order.

@@ -27,7 +27,8 @@ void Provenance::add_input(const std::string& name, const Facts& facts) {
   inputs_.push_back({{"name", as_utf8(name)}, {"digest", digest(facts.bytes())}});
 }
 
-void Provenance::begin(const Job& job, bool resumes, Fleet& fleet) {
+void Provenance::begin(fs::path file, const Job& job, bool resumes, Fleet& fleet) {
+  file_ = std::move(file);
   const auto machines = fleet.ask_each(machine_kind);
   began_ = fleet.seconds();
   times_before_ = fleet.time_uses();

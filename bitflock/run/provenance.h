@@ -9,11 +9,9 @@ namespace bitflock {
 /// provenance.json: what a run was made from, and by which commands on which machines.
 class Provenance {
  public:
-  explicit Provenance(fs::path file) : file_(std::move(file)) {}
-
   void add_input(const std::string& name, const Facts& facts);
   /// A verb. This command follows those in the file if it `resumes`.
-  void begin(const Job& job, bool resumes, Fleet& fleet);
+  void begin(fs::path file, const Job& job, bool resumes, Fleet& fleet);
   /// With the workers' times so far. Only one worker calls it.
   void write(const Fleet& fleet) const;
 

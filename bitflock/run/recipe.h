@@ -35,6 +35,15 @@ struct Recipe {
 
   /// As a file that holds every setting, and full paths.
   [[nodiscard]] std::string text() const;
+
+  [[nodiscard]] std::vector<std::string> stage_names() const;
+  /// Whether no later stage goes on from this one's result. One that only scores it does not count.
+  [[nodiscard]] bool is_final(std::size_t stage) const;
+  /// The files and folders that it is made from.
+  [[nodiscard]] std::vector<std::string> inputs() const;
+  /// What a resumed run may not change. It may begin to skip damaged images.
+  [[nodiscard]] Facts fixed_facts() const;
+  [[nodiscard]] bool skips_damaged() const;
 };
 
 }  // namespace bitflock

@@ -5,13 +5,10 @@
 #include <ranges>
 
 #include "bitflock/base/activity.h"
-#include "bitflock/base/digest.h"
 #include "bitflock/base/text.h"
 #include "bitflock/fleet/console.h"
 #include "bitflock/fleet/machine.h"
 #include "bitflock/graph/codebooks.h"
-#include "bitflock/run/report/run_page.h"
-#include "bitflock/zoo/zoo.h"
 
 namespace bitflock {
 namespace {
@@ -37,42 +34,6 @@ Facts machine_facts() {
   return facts;
 }
 
-std::string change_in(const Facts& before, const Facts& now) {
-  const auto difference = Facts::difference(before, now);
-  if (!difference) return "";
-  if (!difference->first) return fmt::format(": {} is new", difference->name);
-  if (!difference->second) return fmt::format(": {} is gone", difference->name);
-  return fmt::format(": {} was {} and is {}", difference->name, *difference->first,
-                     *difference->second);
-}
-
-// What a resumed run may not change.
-Facts fixed_facts(const Recipe& recipe) {
-  Facts facts;
-  Names names;
-  for (const Recipe::Stage& stage : recipe.stages) names.push_back(stage.name);
-  facts.add("the list of stages", fmt::format("[{}]", fmt::join(names, ", ")));
-  facts.add("the model", recipe.model.starts_with(kZooPrefix) ? recipe.model : "a file");
-  for (std::size_t i = 0; i < recipe.stages.size(); ++i) {
-    for (const SettingSpec& spec : setting_specs()) {
-      if (!spec.changes_result) continue;
-      facts.add(
-          fmt::format("{}{}", spec.key, names.size() > 1 ? fmt::format(" of stage {}", i + 1) : ""),
-          recipe.stages[i].settings.comparable(spec.key));
-    }
-  }
-  return facts;
-}
-
-// For what only tells of a run, and is not worth its result.
-void despite_failure(std::string_view loss, Progress& progress, const std::function<void()>& work) {
-  try {
-    work();
-  } catch (const std::exception& error) {
-    progress.note(fmt::format("warning: {}: {}", loss, as_error(error).what()));
-  }
-}
-
 }  // namespace
 
 std::string_view status_after(int exit_status) {
@@ -91,13 +52,19 @@ RunJournal::RunJournal(const Job& job, Fleet& fleet, Progress& progress)
       fleet_(fleet),
       progress_(progress),
       folder_(job.out),
-      provenance_(folder_.path() / RunFolder::kProvenance),
-      tracker_(folder_.path() / RunFolder::kEvents, progress),
+      tracker_(progress),
+      inputs_(fleet),
       outcomes_(1) {
   set_activity("opening the run folder");
 }
 
 void RunJournal::lock(bool make) { folder_.lock(lock_patience(fleet_), make, progress_); }
+
+void RunJournal::follow_successor() {
+  if (!folder_.follow()) return;
+  lock(true);
+  if (folder_.is_half_moved()) folder_.succeed();
+}
 
 bool RunJournal::was_begun_by_this_command() {
   const auto launched = Launched::of_this_process();
@@ -105,27 +72,21 @@ bool RunJournal::was_begun_by_this_command() {
   return !fleet_
               .once([&] {
                 lock(false);
-                const bool begun =
-                    folder_.has_checkpoint() && folder_.load_inputs()[kLaunch] == launched->id;
+                follow_successor();
+                const bool begun = folder_.has_checkpoint() &&
+                                   folder_.load(RunFolder::kInputs)[kLaunch] == launched->id;
                 return std::string(begun ? "yes" : "");
               })
               .empty();
 }
 
 void RunJournal::claim(const Recipe& recipe) {
-  Names inputs = recipe.bases;
-  inputs.insert(inputs.end(), {recipe.model, job_.recipe});
-  for (const Recipe::Stage& stage : recipe.stages) {
-    if (stage.settings.has("train.teacher")) inputs.push_back(stage.settings.text("train.teacher"));
-  }
+  Names inputs = recipe.inputs();
+  inputs.push_back(job_.recipe);
   fleet_.once([&] {
     lock(false);
-    folder_.require_free(inputs, job_.force);
+    folder_.require_free(inputs, recipe.stage_names(), job_.force);
   });
-}
-
-bool RunJournal::is_finished() {
-  return fleet_.once([&] { return folder_.status(); }) == "done";
 }
 
 // Part by part, since one exchange carries at most 2 GiB.
@@ -157,7 +118,6 @@ Recipe RunJournal::reopen() {
   share_checkpoint();
   reopened_ = true;
   const Json progress = Json::parse(kept_.at(kProgress));
-  input_digests_ = progress.at("inputs").get<Names>();
   outcomes_.clear();
   for (const Json& stored : progress.at("stages"))
     outcomes_.push_back(Outcome::from_stored(stored));
@@ -166,30 +126,22 @@ Recipe RunJournal::reopen() {
   const std::string edited =
       fleet_.once([&] { return fs::exists(path) ? Recipe::read(path) : kept_.at(kRecipe); });
   Recipe recipe = Recipe::parse(edited, path, job_.command == "resume" ? job_ : Job{});
-  const std::string change =
-      change_in(fixed_facts(Recipe::parse(kept_.at(kRecipe), path, {})), fixed_facts(recipe));
+  const Recipe before = Recipe::parse(kept_.at(kRecipe), path, {});
+  const std::string change = change_in(before.fixed_facts(), recipe.fixed_facts());
   if (!change.empty()) {
     throw InputError("cannot resume with other settings{}; for a new run, use 'bitflock run {}'",
                      change, shell_quoted(path.native()));
   }
+  fleet_.once([&] { folder_.require_no_result_among(recipe.inputs(), recipe.stage_names()); });
+  inputs_.expect({.digests = progress.at("inputs").get<Names>(),
+                  .run = folder_.path(),
+                  .begins_to_skip = recipe.skips_damaged() && !before.skips_damaged()});
   return recipe;
 }
 
 void RunJournal::witness(const std::string& name, const Facts& facts) {
-  const std::size_t index = inputs_seen_++;
   provenance_.add_input(name, facts);
-  if (!reopened_) {
-    input_digests_.push_back(digest(facts.bytes()));
-    input_facts_[std::to_string(index)] = facts.bytes();
-    return;
-  }
-  if (index < input_digests_.size() && input_digests_[index] == digest(facts.bytes())) return;
-  fleet_.once([&] {
-    const std::string before = folder_.load_inputs()[std::to_string(index)];
-    throw InputError(
-        "cannot resume: {} has changed since the run began{}; restore it, or start a new run", name,
-        before.empty() ? "" : change_in(Facts(before), facts));
-  });
+  inputs_.add(name, facts);
 }
 
 void RunJournal::start(Recipe recipe, const Names& skipped) {
@@ -197,17 +149,22 @@ void RunJournal::start(Recipe recipe, const Names& skipped) {
   recipe_ = std::move(recipe);
   outcome().stage = recipe_.stages[stage()].name;
   kept_[kMachine] = machine_facts().bytes();
-  provenance_.begin(job_, reopened_, fleet_);
+  State facts = inputs_.take_facts();
   fleet_.once([&] {
     kept_[kRecipe] = recipe_.text();
-    if (reopened_) return;
-    lock(true);
-    folder_.require_free({}, job_.force);  // another run may have come and gone since the claim
-    folder_.clear();
-    input_facts_[kLaunch] = Launched::of_this_process().value_or(Launched{}).id;
-    folder_.save_inputs(input_facts_);
+    if (reopened_) {
+      folder_.remove_report();  // which told of a failure
+    } else {
+      lock(true);
+      // Another run may have come and gone since the claim.
+      folder_.require_free({}, recipe_.stage_names(), job_.force);
+      folder_.begin(!folder_.at_stake(recipe_.stage_names()).empty(), progress_);
+      facts[kLaunch] = Launched::of_this_process().value_or(Launched{}).id;
+      folder_.save(RunFolder::kInputs, facts);
+    }
+    save_stand_ins();
   });
-  input_facts_.clear();
+  provenance_.begin(folder_.path() / RunFolder::kProvenance, job_, reopened_, fleet_);
   set_advice(job_.resume_command);
   started_ = true;
   // The first checkpoint makes it a run: all else can be written again from that.
@@ -215,11 +172,11 @@ void RunJournal::start(Recipe recipe, const Names& skipped) {
   fleet_.once([&] {
     write_summary("running");
     write_file(folder_.path() / RunFolder::kRecipe, kept_[kRecipe]);
-    write_file(folder_.path() / RunFolder::kMetrics, kept_[kLog]);
+    write_log();
     if (!skipped.empty())
       write_file(folder_.path() / RunFolder::kSkipped,
                  fmt::format("{}\n", fmt::join(skipped, "\n")));
-    tracker_.begin(steps_so_far());
+    tracker_.begin(folder_.path() / RunFolder::kEvents, steps_so_far());
   });
   next_checkpoint_time_ = fleet_.seconds() + kCheckpointSeconds;
   if (reopened_) {
@@ -232,7 +189,7 @@ void RunJournal::start(Recipe recipe, const Names& skipped) {
 void RunJournal::save(State training) {
   const double began = fleet_.seconds();
   fleet_.once([&] {
-    Json progress = {{"inputs", input_digests_}, {"stages", Json::array()}};
+    Json progress = {{"inputs", inputs_.digests()}, {"stages", Json::array()}};
     for (const Outcome& outcome : outcomes_) progress["stages"].push_back(outcome.stored());
     State state = kept_;
     state[kProgress] = progress.dump();
@@ -250,6 +207,21 @@ void RunJournal::write_summary(std::string_view status) const {
   provenance_.write(fleet_);
   write_file(folder_.path() / RunFolder::kSummary,
              json_text(summary_of(status, outcomes_, recipe_.stages.size())));
+}
+
+void RunJournal::write_log() { write_file(folder_.path() / RunFolder::kMetrics, kept_[kLog]); }
+
+void RunJournal::despite_failure(std::string_view loss, const std::function<void()>& work) const {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    progress_.note(fmt::format("warning: {}: {}", loss, as_error(error).what()));
+  }
+}
+
+void RunJournal::save_stand_ins() const {
+  if (inputs_.stand_ins().in_use())
+    folder_.save(RunFolder::kDamaged, {{"images", inputs_.stand_ins().stored()}});
 }
 
 std::optional<Handover> RunJournal::handover() const {
@@ -275,29 +247,29 @@ Graph RunJournal::remember(const std::string& name, const std::function<Graph()>
   return unpack_graph(kept_.at(part), name);
 }
 
-fs::path RunJournal::model_path(std::size_t stage) const {
-  const bool is_last = std::ranges::all_of(recipe_.stages | std::views::drop(stage + 1),
-                                           [](const auto& later) { return later.name == "eval"; });
-  return is_last ? folder_.path() / RunFolder::kModel
-                 : folder_.path() / RunFolder::kStageModels /
-                       fmt::format("{}-{}.onnx", stage + 1, recipe_.stages[stage].name);
-}
-
+// The last one waits beside the checkpoints, so that a run that fails leaves no model.
 void RunJournal::write_model(const std::string& bytes, const Companions& companions) {
   set_activity("writing the model");
   fleet_.once([&] {
-    const fs::path path = model_path(stage());
-    make_output_folder(path.parent_path());
-    write_file(path, bytes);
-    for (const auto& [ending, content] : companions(path.stem()))
-      write_file(fs::path(path).replace_extension(ending), content);
+    const bool is_final = recipe_.is_final(stage());
+    const fs::path name =
+        is_final ? RunFolder::kModel : RunFolder::stage_model(stage(), outcome().stage);
+    State files = {{name, bytes}};
+    for (const auto& [ending, content] : companions(name.stem()))
+      files[fs::path(name).replace_extension(ending)] = content;
+    if (is_final) {
+      folder_.save(RunFolder::kResult, files);
+      return;
+    }
+    make_output_folder(folder_.path() / RunFolder::kStageModels);
+    for (const auto& [file, content] : files) write_file(folder_.path() / file, content);
   });
 }
 
 void RunJournal::write_findings(const std::function<Json()>& find) {
   set_activity("looking into the model for the report");
   fleet_.once([&] {
-    despite_failure("the report lacks its view of the model", progress_, [&] {
+    despite_failure("the report lacks its view of the model", [&] {
       const Json findings = find();
       write_file(folder_.path() / RunFolder::kFindings, json_line(findings));
       tracker_.add_samples(steps_so_far(), findings);
@@ -316,30 +288,6 @@ void RunJournal::next_stage(const Handover& handover) {
   fleet_.once([&] { tracker_.add_scores(steps_so_far(), outcome()); });
   outcomes_.push_back({recipe_.stages[stage() + 1].name});
   save();
-}
-
-std::string RunJournal::finish() {
-  set_activity("writing the summary");
-  return fleet_.once([&] {
-    // Until now, only the checkpoints had to reach the disk.
-    write_file(folder_.path() / RunFolder::kMetrics, kept_[kLog]);
-    tracker_.add_scores(steps_so_far(), outcome());
-    // The summary is last, since a run that it calls done is not taken up again.
-    provenance_.write(fleet_);
-    despite_failure("the run has no report", progress_, [&] {
-      const RunRecord record =
-          RunRecord::read(folder_.path(), summary_of("done", outcomes_, recipe_.stages.size()));
-      write_file(folder_.path() / RunFolder::kReport, page_of_runs({record}));
-    });
-    write_summary("done");
-    const fs::path model = folder_.path() / RunFolder::kModel;
-    return fmt::format("{}wrote {}\n", outcome_tables(outcomes_),
-                       (fs::exists(model) ? model : folder_.path() / RunFolder::kSummary).string());
-  });
-}
-
-void RunJournal::abandon(int status) const {
-  if (started_) folder_.mark(status_after(status));
 }
 
 std::int64_t RunJournal::steps_so_far() const {

@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 
+#include "bitflock/run/input_record.h"
 #include "bitflock/run/provenance.h"
 #include "bitflock/run/recipe.h"
 #include "bitflock/run/run_folder.h"
@@ -22,11 +23,17 @@ class RunJournal : public StageJournal {
   bool was_begun_by_this_command();
   /// Refuses a folder that a new run may not have.
   void claim(const Recipe& recipe);
-  bool is_finished();
+  /// If the run is done, writes again what is missing of its model, and returns the text for
+  /// standard output. Empty if it must be reopened.
+  std::string complete_finished();
   /// Takes up the newest checkpoint. Returns the recipe, with what the job may change in it.
   Recipe reopen();
-  /// An Inputs::Witness. A reopened run refuses an input that has changed.
+  [[nodiscard]] bool is_reopened() const { return reopened_; }
+  /// For a new run that is to compare with others.
+  void expect(ExpectedInputs inputs) { inputs_.expect(std::move(inputs)); }
+  /// An Inputs::Witness. It refuses an input that is not as expected, or as when the run began.
   void witness(const std::string& name, const Facts& facts);
+  StandIns& stand_ins() { return inputs_.stand_ins(); }
 
   /// `recipe` has its settings resolved. `skipped` says why images are left out.
   void start(Recipe recipe, const Names& skipped);
@@ -41,8 +48,8 @@ class RunJournal : public StageJournal {
   void next_stage(const Handover& handover);
   /// Ends the last stage. Returns the text for standard output.
   std::string finish();
-  /// For a run that ends with this exit status before its time.
-  void abandon(int status) const;
+  /// For a run that ends before its time. It is no verb.
+  void abandon(const std::exception& cause);
 
   void log(const StepRecord& record) override;
   [[nodiscard]] bool checkpoint_due(std::int64_t step) const override;
@@ -51,12 +58,17 @@ class RunJournal : public StageJournal {
 
  private:
   [[nodiscard]] const Settings& settings() const { return recipe_.stages[stage()].settings; }
-  [[nodiscard]] fs::path model_path(std::size_t stage) const;
   [[nodiscard]] std::int64_t steps_so_far() const;
   void lock(bool make);
+  void follow_successor();
   void share_checkpoint();
   void save(State training = {});
   void write_summary(std::string_view status) const;
+  void write_report(const Json& summary) const;
+  void write_log();
+  void save_stand_ins() const;
+  /// For what only tells of a run, and is not worth its result.
+  void despite_failure(std::string_view loss, const std::function<void()>& work) const;
 
   const Job& job_;
   Fleet& fleet_;
@@ -64,15 +76,13 @@ class RunJournal : public StageJournal {
   RunFolder folder_;
   Provenance provenance_;
   Tracker tracker_;
+  InputRecord inputs_;
   Recipe recipe_;
   bool reopened_ = false;
   bool started_ = false;
   State kept_;                     // the parts of every checkpoint of this stage
   State saved_training_;           // until the loop takes it
   std::vector<Outcome> outcomes_;  // the last is that of the stage under way
-  Names input_digests_;
-  State input_facts_;  // until they are written
-  std::size_t inputs_seen_ = 0;
   double next_checkpoint_time_ = 0;
 };
 

@@ -2,10 +2,12 @@
 
 #include <fmt/ranges.h>
 
+#include "bitflock/base/digest.h"
 #include "bitflock/base/text.h"
 #include "bitflock/fleet/console.h"
 #include "bitflock/run/chain.h"
 #include "bitflock/run/report/run_page.h"
+#include "bitflock/run/unused_settings.h"
 #include "bitflock/run/variations.h"
 
 namespace bitflock {
@@ -39,6 +41,26 @@ std::string plan_text(const fs::path& folder) {
   return fs::exists(file, unreadable) ? decode_text(read_file(file, "sweep")) : "";
 }
 
+// That of the successor, if there is one.
+std::string newest_plan(const fs::path& out, Fleet& fleet) {
+  return fleet.once([&] {
+    RunFolder folder(out);
+    folder.follow();
+    return plan_text(folder.path());
+  });
+}
+
+Names texts_in(const Json& list) {
+  Names texts;
+  for (const Json& item : list) texts.push_back(item.is_string() ? item.get<std::string>() : "");
+  return texts;
+}
+
+// Whether the setting can change which files a run reads, or what it finds in them.
+bool chooses_inputs(const std::string& key) {
+  return key == "task" || key == "data.on_error" || key == "dense.heads" || spec_of(key).is_path();
+}
+
 std::string launch_id() { return Launched::of_this_process().value_or(Launched{}).id; }
 
 class Sweep {
@@ -49,7 +71,7 @@ class Sweep {
   // Whether an earlier attempt of this very command has written the plan.
   bool was_begun() {
     if (Launched::of_this_process().value_or(Launched{}).attempt == 0) return false;
-    const Json plan = Json::parse(fleet_.once([&] { return plan_text(job_.out); }), nullptr, false);
+    const Json plan = Json::parse(newest_plan(job_.out, fleet_), nullptr, false);
     return plan.contains("launch") && plan["launch"] == launch_id();
   }
 
@@ -57,12 +79,18 @@ class Sweep {
   void begin() {
     const std::vector<Variation> variations = variations_of(job_);
     Json runs = Json::array();
+    std::vector<Recipe::Stage> stages;
+    Names names;
     Progress silence;
     for (const auto& [folder, values, job] : variations) {
       const Recipe recipe = recipe_of(job, fleet_);
       RunJournal(job_, fleet_, progress_).claim(recipe);
       RunJournal(job, fleet_, progress_).claim(recipe);
-      Chain chain(recipe, {}, fleet_, silence);
+      Names inputs;
+      const auto witness = [&](const std::string& /*name*/, const Facts& facts) {
+        inputs.push_back(digest(facts.bytes()));
+      };
+      Chain chain(recipe, Chain::Mode::fresh, Inputs(fleet_, witness), silence);
       try {
         chain.plan(false);
       } catch (const InputError& error) {
@@ -71,13 +99,22 @@ class Sweep {
       runs.push_back({{"folder", folder},
                       {"settings", std::map(values.begin(), values.end())},
                       {"status", "waiting"},
+                      {"inputs", inputs},
                       {"recipe", chain.recipe().text()}});
+      std::ranges::copy(chain.recipe().stages, std::back_inserter(stages));
+      names = recipe.stage_names();
     }
+    require_effective(variations.front().job.given, stages);
     plan_ = {{"format", kFormat}, {"launch", launch_id()}, {"runs", runs}};
     fleet_.once([&] {
       lock();
-      folder_.clear();
-      for (const Variation& variation : variations) RunFolder(variation.job.out).clear();
+      folder_.require_free({}, {}, job_.force);
+      const auto replaces = [&](const Variation& run) {
+        return !RunFolder(run.job.out).at_stake(names).empty();
+      };
+      folder_.begin(!folder_.at_stake({}).empty() || std::ranges::any_of(variations, replaces),
+                    progress_);
+      for (const Variation& run : variations) RunFolder(folder_.path() / run.folder).clear();
       save();
     });
   }
@@ -85,7 +122,8 @@ class Sweep {
   void reopen() {
     plan_ = parse_plan(fleet_.once([&] {
       lock();
-      return plan_text(job_.out);
+      if (folder_.follow() && folder_.is_half_moved()) folder_.succeed();
+      return plan_text(folder_.path());
     }),
                        job_.out);
   }
@@ -97,7 +135,7 @@ class Sweep {
       set_advice(job_.resume_command);
       progress_.note(fmt::format("run {} of {}: {}", number++, plan_["runs"].size(), name));
       try {
-        go_on_with(name, run["recipe"]);
+        go_on_with(run);
         run["status"] = "done";
       } catch (const Diverged& error) {  // which is a result, in a sweep over rates
         progress_.note(fmt::format("warning: {}", error.what()));
@@ -105,48 +143,65 @@ class Sweep {
         diverged.push_back(name);
       }
       fleet_.once([&] { save(); });
+      previous_ = folder_.path() / name;
     }
     set_advice("");
-    const fs::path page = folder_.path() / RunFolder::kReport;
     const std::string table = fleet_.once([&] {
-      const std::vector<RunRecord> records = RunRecord::all_in({job_.out});
-      write_file(page, page_of_runs(records));
+      const std::vector<RunRecord> records = RunRecord::all_in({folder_.path()});
+      write_file(folder_.path() / RunFolder::kReport, page_of_runs(records));
+      // What it was to replace stays, unless every run has a result.
+      if (diverged.empty()) folder_.succeed();
       return text_table(overview_of(records));
     });
+    const std::string page =
+        fleet_.once([&] { return (folder_.path() / RunFolder::kReport).string(); });
     if (!diverged.empty())
-      throw RunError("training diverged in {}; '{}' compares the runs", fmt::join(diverged, ", "),
-                     page.string());
-    return fmt::format("{}wrote {}\n", table, page.string());
+      throw RunError("the result was ruined or training diverged in {}; '{}' compares the runs",
+                     fmt::join(diverged, ", "), page);
+    return fmt::format("{}wrote {}\n", table, page);
   }
 
  private:
   void lock() { folder_.lock(lock_patience(fleet_), true, progress_); }
   void save() const { write_file(folder_.path() / RunFolder::kSweep, json_text(plan_)); }
 
-  void go_on_with(const std::string& name, const std::string& recipe) {
+  // A plan that lacks them goes by what the first run has read.
+  Names input_digests(const Json& run) {
+    if (run.contains("inputs")) return texts_in(run["inputs"]);
+    const Json swept = run.value("settings", Json::object());
+    for (const auto& setting : swept.items()) {
+      if (chooses_inputs(setting.key())) return {};
+    }
+    return texts_in(Json::parse(fleet_.once([&] {
+      Json digests = Json::array();
+      if (previous_.empty()) return digests.dump();
+      Json provenance = RunRecord::read(runs_of_sweep(folder_.path()).front()).provenance;
+      for (Json& input : provenance["inputs"]) digests.push_back(input["digest"]);
+      return digests.dump();
+    })));
+  }
+
+  void go_on_with(const Json& run) {
     Job job = job_.command == "resume" ? job_ : Job{.command = "resume"};
-    job.out = folder_.path() / name;
+    job.out = folder_.path() / run["folder"].get<std::string>();
     job.resume_command = job_.resume_command;
     job.arguments = job_.arguments;
-    const bool is_begun =
-        !fleet_
-             .once([&] {
-               const RunFolder folder(job.out);
-               return std::string(folder.has_checkpoint() || folder.status() == "done" ? "yes"
-                                                                                       : "");
-             })
-             .empty();
-    if (is_begun) {
-      resume_run(job, fleet_, progress_);
-      return;
-    }
+    const std::string state = fleet_.once([&] {
+      const RunFolder folder(job.out);
+      return folder.has_checkpoint() ? std::string("begun") : folder.status();
+    });
+    if (state == "begun") resume_run(job, fleet_, progress_);
+    if (state == "begun" || state == "done") return;
     const fs::path path = folder_.path() / RunFolder::kSweep;
-    const Recipe parsed = Recipe::parse(recipe, path, job);
-    for (const auto& [key, value] : job.given) {
-      if (spec_of(key).changes_result)
-        throw InputError("cannot resume with another {}; start a new sweep", key);
-    }
-    start_run(job, parsed, fleet_, progress_);
+    const Recipe planned = Recipe::parse(run["recipe"], path, {});
+    const Recipe recipe = Recipe::parse(run["recipe"], path, job);
+    const std::string change = change_in(planned.fixed_facts(), recipe.fixed_facts());
+    if (!change.empty())
+      throw InputError("cannot resume with other settings{}; start a new sweep", change);
+    job.given.clear();
+    start_run(job, recipe, fleet_, progress_,
+              ExpectedInputs{input_digests(run), previous_, "sweep",
+                             recipe.skips_damaged() && !planned.skips_damaged()});
   }
 
   const Job& job_;
@@ -154,13 +209,12 @@ class Sweep {
   Progress& progress_;
   RunFolder folder_;
   Json plan_;
+  fs::path previous_;  // the folder of the run before
 };
 
 }  // namespace
 
-bool is_sweep(const fs::path& folder, Fleet& fleet) {
-  return !fleet.once([&] { return plan_text(folder).substr(0, 1); }).empty();
-}
+bool is_sweep(const fs::path& folder, Fleet& fleet) { return !newest_plan(folder, fleet).empty(); }
 
 std::vector<fs::path> runs_of_sweep(const fs::path& folder) {
   const std::string text = plan_text(folder);

@@ -70,11 +70,11 @@ double seconds_now() {
 
 }  // namespace
 
-void Tracker::begin(std::int64_t step) {
+void Tracker::begin(const fs::path& folder, std::int64_t step) {
   std::error_code shows_when_writing;
-  fs::create_directory(folder_, shows_when_writing);
+  fs::create_directory(folder, shows_when_writing);
   // Readers take the files in the order of their names.
-  file_ = folder_ / fmt::format("events.out.tfevents.{:.3f}.bitflock", seconds_now());
+  file_ = folder / fmt::format("events.out.tfevents.{:.3f}.bitflock", seconds_now());
   add_event(0, field(kFileVersion, std::string("brain.Event:2")));
   constexpr std::int64_t kStart = 1;
   add_event(step + 1, field(kSessionLog, field(1, kStart)));

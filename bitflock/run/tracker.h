@@ -9,10 +9,10 @@ namespace bitflock {
 /// a failure it warns, and writes no more.
 class Tracker {
  public:
-  Tracker(fs::path folder, Progress& progress) : folder_(std::move(folder)), progress_(progress) {}
+  explicit Tracker(Progress& progress) : progress_(progress) {}
 
   /// Readers drop what an earlier command wrote beyond this step.
-  void begin(std::int64_t step);
+  void begin(const fs::path& folder, std::int64_t step);
   void add_step(std::int64_t step, const StepRecord& record);
   void add_scores(std::int64_t step, const Outcome& outcome);
   void add_samples(std::int64_t step, const Json& findings);
@@ -20,7 +20,6 @@ class Tracker {
  private:
   void add_event(std::int64_t step, const std::string& content);
 
-  fs::path folder_;
   Progress& progress_;
   fs::path file_;  // empty unless it is being written
 };

@@ -49,7 +49,7 @@ def write_whole(file: Path, content: bytes) -> None:
         raise Error(f"cannot write '{file}': {error.strerror}", FAILED) from error
 
 
-def run_mark(folder: Path) -> int | None:
-    """Changes when a run begins in the folder."""
-    recipe = folder / "recipe.yaml"
-    return recipe.stat().st_mtime_ns if recipe.exists() else None
+def run_mark(folder: Path) -> list[int]:
+    """Changes when a run begins in the folder, or one that is to replace it."""
+    recipes = (folder / "recipe.yaml", folder / "next.partial/recipe.yaml")
+    return [recipe.stat().st_mtime_ns for recipe in recipes if recipe.exists()]

@@ -23,13 +23,20 @@ class ModelOptions(Options, total=False):
     example: "Tensor | tuple[Tensor, ...]"  # a batch that a torch.nn.Module is exported with
 
 
+class WriteOptions(Options, total=False):
+    force: bool  # whether files that are there may be replaced
+
+
+class PredictOptions(ModelOptions, WriteOptions, total=False):
+    pass
+
+
 class ResumeOptions(Options, total=False):
     retries: int
 
 
-class RunOptions(ModelOptions, ResumeOptions, total=False):
+class RunOptions(ModelOptions, WriteOptions, ResumeOptions, total=False):
     out: AnyPath | None
-    force: bool
     dry_run: bool
 
 

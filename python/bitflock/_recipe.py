@@ -10,6 +10,23 @@ import yaml
 from bitflock._words import Value
 
 COMPRESSING = ("calibrate", "qat", "codebook")
+# Groups and settings that eval refuses, as they have no effect there, and the exceptions.
+UNUSED = (
+    "train.",
+    "quant.",
+    "codebook.",
+    "codec.",
+    "zoo.",
+    "dense.",
+    "detect.write",
+    "detect.fit_anchors",
+    "data.augment",
+    "data.scale",
+    "data.rotation",
+    "data.shear",
+)
+USED = ("train.batch", "train.slice", "train.gradients", "quant.arithmetic", "dense.heads")
+OF_TASK = {"detect": ("detect.",), "dense": ("dense.", "data.ignore", "data.depth_scale")}
 
 
 @dataclass
@@ -28,12 +45,21 @@ def read_scoring(run: Path) -> Scoring:
     ]
     names = [name for stage in stages for name in stage]
     settings = dotted(recipe) | dotted(stages[-1][names[-1]])
-    teacher = settings.pop("train.teacher", None)
-    weights = settings.pop("zoo.weights", None)
-    settings.pop("train.head", None)  # the result has its head by now
+    teacher = settings.get("train.teacher")
+    weights = settings.get("zoo.weights")
     source = weights if weights and inputs["model"].startswith("zoo:") else inputs["model"]
     original = None if names[-1] == "train" else teacher or last_float_model(run, names, source)
-    return Scoring(inputs["data"], settings, original)
+    return Scoring(inputs["data"], for_eval(settings), original)
+
+
+def for_eval(settings: dict[str, Any]) -> dict[str, Value]:
+    tasks = [task for task in OF_TASK if settings["task"] not in (task, "distill")]
+    foreign = tuple(start for task in tasks for start in OF_TASK[task])
+    return {
+        key: value
+        for key, value in settings.items()
+        if (key in USED or not key.startswith(UNUSED)) and not key.startswith(foreign)
+    }
 
 
 def dotted(nested: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from bitflock._models import Model, named
-from bitflock._options import ModelOptions, Options, option_words, require_known
+from bitflock._options import (
+    ModelOptions,
+    Options,
+    PredictOptions,
+    WriteOptions,
+    option_words,
+    require_known,
+)
 from bitflock._process import execute
 from bitflock._words import AnyPath, path_word
 
@@ -29,20 +36,22 @@ def predict(
     inputs: AnyPath | Iterable[AnyPath],
     *,
     out: AnyPath,
-    **options: Unpack[ModelOptions],
+    **options: Unpack[PredictOptions],
 ) -> Path:
     """Runs a model on images, folders or arrays. Returns the folder that it wrote to."""
     use("predict", model, path_words(inputs), options, out=out)
     return Path(out).absolute()
 
 
-def encode(model: AnyPath, image: AnyPath, *, out: AnyPath, **options: Unpack[Options]) -> Path:
+def encode(
+    model: AnyPath, image: AnyPath, *, out: AnyPath, **options: Unpack[WriteOptions]
+) -> Path:
     """Compresses an image with a codec. Returns the coded file."""
     use("encode", model, [path_word(image)], options, out=out)
     return Path(out).absolute()
 
 
-def decode(model: AnyPath, file: AnyPath, *, out: AnyPath, **options: Unpack[Options]) -> Path:
+def decode(model: AnyPath, file: AnyPath, *, out: AnyPath, **options: Unpack[WriteOptions]) -> Path:
     """Restores an image that `encode` has compressed. Returns the image's file."""
     use("decode", model, [path_word(file)], options, out=out)
     return Path(out).absolute()
@@ -53,10 +62,10 @@ def report(
     *,
     out: AnyPath,
     data: AnyPath | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[WriteOptions],
 ) -> Path:
     """Compares runs on one page. Returns its file."""
-    require_known("report", options, Options)
+    require_known("report", options, WriteOptions)
     execute(["report", *path_words(runs), *option_words(options, data=data, out=out)])
     return Path(out).absolute()
 
@@ -68,6 +77,6 @@ def path_words(paths: AnyPath | Iterable[AnyPath]) -> list[str]:
 def use(
     command: str, model: Model, words: list[str], options: Options, **paths: AnyPath | None
 ) -> str:
-    require_known(command, options, ModelOptions)
+    require_known(command, options, PredictOptions if "out" in paths else ModelOptions)
     with named(model, options) as name:
         return execute([command, name, *words, *option_words(options, **paths)])

@@ -70,8 +70,8 @@ def their_model(kind):
 
 def round_trip(model, image, folder, *arguments):
     image.save(folder / "in.png")
-    bitflock("encode", model, folder / "in.png", "--out", folder / "in.bfc", *arguments)
-    bitflock("decode", model, folder / "in.bfc", "--out", folder / "out.png", *arguments)
+    bitflock("encode", model, folder / "in.png", "--out", folder / "in.bfc", "--force", *arguments)
+    bitflock("decode", model, folder / "in.bfc", "--out", folder / "out.png", "--force", *arguments)
     return np.asarray(Image.open(folder / "out.png"), float)
 
 

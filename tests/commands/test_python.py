@@ -64,6 +64,17 @@ def test_a_run_returns_its_summary_and_says_where_it_is(model, data, tmp_path, c
     assert pickle.loads(pickle.dumps(first)).out == first.out
 
 
+def test_files_are_replaced_only_by_force(tmp_path):
+    image = tmp_path / "image.png"
+    image.write_text("mine")
+    with pytest.raises(bitflock.Error, match="exists already"):
+        bitflock.decode(CODEC / "model.onnx", CODEC / "stream.bfc", out=image)
+    bitflock.decode(CODEC / "model.onnx", CODEC / "stream.bfc", out=image, force=True)
+    (tmp_path / "predictions.json").write_text("mine")
+    bitflock.predict(CODEC / "model.onnx", image, out=tmp_path, force=True)
+    assert "bpp" in (tmp_path / "predictions.json").read_text()
+
+
 def test_names_are_never_flags_settings_or_shell_words(model, data, tmp_path):
     shutil.copy(model, "seed=1")
     Path("-d $(touch x)").symlink_to(data)

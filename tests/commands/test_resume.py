@@ -7,13 +7,16 @@ import pytest
 
 from running import Running, file_fault, wait_until
 from support import (
+    PLAIN,
     at_step,
+    attempt,
     bitflock,
     error_of,
     logged_steps,
     results_in,
     save_classifier,
     summary_of,
+    write_pictures,
 )
 
 SETTINGS = ["train.steps=9", "train.batch=12", "train.slice=4", "checkpoint.steps=3"]
@@ -144,3 +147,46 @@ def test_a_folder_is_locked_against_a_second_run(qat, tmp_path):
         assert contents(out) == before
     bitflock("resume", out)
     assert summary_of(out)["status"] == "done"
+
+
+@pytest.fixture(scope="module")
+def many(tmp_path_factory):
+    """Too many to be tried before the work. A tenth is held out."""
+    return write_pictures(tmp_path_factory.mktemp("many"), 1200)
+
+
+def test_a_damaged_training_image_costs_no_work(many, model, tmp_path):
+    data = shutil.copytree(many, tmp_path / "data")
+    image = data / "green/601.png"
+    whole_image = image.read_bytes()
+    image.write_bytes(whole_image[:200])
+    words = [*PLAIN, "train.epochs=1", "checkpoint.steps=1", "report.images=0"]
+    failed = attempt("train", model, "--data", data, "--out", tmp_path / "failed", *words)
+    assert failed.returncode == 2
+    assert f"replaced or removed, 'bitflock resume {tmp_path}/failed' goes on" in failed.stderr
+    steps = summary_of(tmp_path / "failed")["steps"]
+    assert steps > 0
+
+    def resumed(name, *settings):
+        run = shutil.copytree(tmp_path / "failed", tmp_path / name)
+        assert f"after step {steps}\n" in bitflock("resume", run, *settings).stderr
+        return (run / "model.onnx").read_bytes(), (run / "skipped.txt").exists()
+
+    skipped = resumed("skipped", "data.on_error=skip", "--workers=2")
+    assert "601.png" in (tmp_path / "skipped/skipped.txt").read_text()
+    image.unlink()
+    assert resumed("removed") == skipped
+    image.write_bytes(whole_image)
+    assert resumed("replaced") != skipped
+    assert not (tmp_path / "replaced/skipped.txt").exists()
+    (data / "red/002.png").unlink()
+    assert "has changed since the run began" in error_of("resume", tmp_path / "failed")
+
+
+def test_a_sweep_goes_on_without_a_damaged_training_image(many, model, tmp_path):
+    data = shutil.copytree(many, tmp_path / "data")
+    (data / "green/601.png").write_bytes(b"")
+    words = [*PLAIN, "train.epochs=1", "report.images=0", "--sweep", "seed=1,2"]
+    assert "601.png" in error_of("train", model, "--data", data, "--out", tmp_path / "out", *words)
+    (data / "green/601.png").unlink()
+    assert bitflock("resume", tmp_path / "out").stdout.count(" done ") == 2

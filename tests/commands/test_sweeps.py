@@ -1,10 +1,11 @@
 import json
+import shutil
 import signal
 
 import pytest
 
 from running import Running, file_fault
-from support import attempt, bitflock, error_of, results_in, run_stage, summary_of
+from support import PLAIN, attempt, bitflock, error_of, results_in, run_stage, summary_of
 
 SWEEP = ["train.steps=3", "--sweep", "seed=1,2", "--sweep", "data.augment=[],[crop,flip]"]
 
@@ -75,3 +76,20 @@ def test_a_run_that_diverges_does_not_end_the_sweep(model, data, tmp_path):
 def test_a_mistake_in_any_run_is_refused_before_the_first(words, expected, model, data, tmp_path):
     assert expected in error_of("train", model, "--data", data, "--out", tmp_path / "out", *words)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("has_digests", [True, False])
+def test_a_sweep_is_not_resumed_on_other_images(has_digests, model, data, tmp_path):
+    data, out = shutil.copytree(data, tmp_path / "data"), tmp_path / "out"
+    command = ["train", model, "--data", data, "--out", out, *PLAIN, "train.steps=1"]
+    between = file_fault("*/sweep.json.partial", "raise", signal.SIGKILL, nth=2)
+    error_of(*command, "--sweep", "seed=1,2", fault=between, status=1)
+    if not has_digests:
+        plan = json.loads((out / "sweep.json").read_text())
+        for run in plan["runs"]:
+            del run["inputs"]
+        (out / "sweep.json").write_text(json.dumps(plan))
+    (data / "train/red/005.png").rename(tmp_path / "aside.png")
+    assert "since the sweep began: 'train/red/005.png' is gone" in error_of("resume", out)
+    (tmp_path / "aside.png").rename(data / "train/red/005.png")
+    assert bitflock("resume", out).stdout.count(" done ") == 2

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <fstream>
+#include <utility>
 
 #include "cpp/include/bitflock/bitflock.h"
 
@@ -58,6 +59,17 @@ TEST_F(Interface, RunsARecipeAndScoresItsResult) {
   scoring.model = job.out / "model.onnx";
   scoring.settings = job.settings;
   EXPECT_EQ(run(scoring).metrics.at("top1"), made.metrics.at("top1"));
+}
+
+TEST_F(Interface, ReplacesAFileOnlyByForce) {
+  Job job = job_for("predict");
+  job.inputs = {std::exchange(job.data, {}) / "val"};
+  job.settings = {{"data.mean", "0"}, {"data.std", "1"}};
+  job.out = folder;
+  std::ofstream(folder / "predictions.json") << "mine";
+  EXPECT_THAT(failure_of(job), testing::Pair(2, HasSubstr("--force")));
+  job.force = true;
+  EXPECT_EQ(failure_of(job).first, 0);
 }
 
 TEST_F(Interface, SaysWhatEndedAJob) {

@@ -1,7 +1,9 @@
 #include <algorithm>
 
+#include "bitflock/base/digest.h"
 #include "bitflock/base/text.h"
 #include "bitflock/run/commands.h"
+#include "bitflock/run/replacing.h"
 #include "bitflock/run/report/compare_codecs.h"
 #include "bitflock/run/report/page.h"
 #include "bitflock/run/report/run_page.h"
@@ -9,6 +11,18 @@
 
 namespace bitflock {
 namespace {
+
+// The last line of a page, by which the command knows it for its own, and unchanged.
+std::string seal_for(std::string_view page) {
+  return fmt::format("<!-- bitflock report {} -->\n", digest(page));
+}
+
+bool is_sealed(const fs::path& file) {
+  if (std::error_code missing; !fs::is_regular_file(file, missing)) return false;
+  const std::string text = read_file(file, "page");
+  const std::size_t size = text.size() - std::min(text.size(), seal_for("").size());
+  return text.ends_with(seal_for(std::string_view(text).substr(0, size)));
+}
 
 bool holds_codec(const RunRecord& run) {
   return run.recipe.stages.back().settings.find("task") == Settings::Value("codec") &&
@@ -43,6 +57,7 @@ Names codecs_among(const Job& job, std::vector<RunRecord>& runs) {
 std::string run_report(const Job& job, Fleet& fleet, Progress& progress) {
   if (!lower_case(fs::path(job.out).extension().string()).starts_with(".htm"))
     throw InputError("--out '{}' must end in .html", job.out);
+  fleet.once([&] { require_free_file(job, is_sealed(job.out)); });
   std::vector<RunRecord> runs;
   Job scoring = job;
   scoring.inputs = Json::from_msgpack(fleet.once([&] {
@@ -56,7 +71,7 @@ std::string run_report(const Job& job, Fleet& fleet, Progress& progress) {
     const std::string page =
         runs.empty() ? html_page("Codecs", codecs.html) : page_of_runs(runs, codecs.html);
     make_output_folder(fs::absolute(job.out).parent_path());
-    write_file(job.out, page);
+    write_file(job.out, page + seal_for(page));
     return fmt::format("{}wrote {}\n",
                        codecs.text.empty() ? text_table(overview_of(runs)) : codecs.text, job.out);
   });

@@ -171,20 +171,28 @@ std::string class_list(const RunRecord& run) {
 }
 
 std::string results_of(const RunRecord& run) {
-  Names stages;
-  for (const Recipe::Stage& stage : run.recipe.stages) stages.push_back(stage.name);
   const auto short_name = [](const std::string& path) {
     return fs::path(path).filename().string();
   };
-  std::string about =
-      fmt::format("{} of {} on {}: {}", fmt::join(stages, ", "), short_name(run.recipe.model),
-                  short_name(run.recipe.data), run.summary.value("status", ""));
+  std::string about = fmt::format("{} of {} on {}: {}", fmt::join(run.recipe.stage_names(), ", "),
+                                  short_name(run.recipe.model), short_name(run.recipe.data),
+                                  run.summary.value("status", ""));
   if (run.summary.value("steps", 0) > 0)
     about +=
         fmt::format(", after {} steps at {:.1f} images a second", run.summary.value("steps", 0),
                     run.summary.value("images_per_second", 0.0));
   return html_element("p", about) + class_list(run) +
          html_section("Before and after", "", before_and_after(run) + class_table(run));
+}
+
+std::string failures_of(Runs runs) {
+  std::string html;
+  for (const RunRecord& run : runs) {
+    if (!run.summary.contains("error")) continue;
+    const std::string error = run.summary["error"];
+    html += html_element("p", runs.size() > 1 ? fmt::format("{}: {}", run.name, error) : error);
+  }
+  return html_section("Failed, and made no model", "", html);
 }
 
 template <class Work>
@@ -219,7 +227,7 @@ std::vector<Names> overview_of(const std::vector<RunRecord>& runs) {
 std::string page_of_runs(const std::vector<RunRecord>& runs, const std::string& first) {
   return reading(runs, [&] {
     const bool is_alone = runs.size() == 1;
-    std::string body = first;
+    std::string body = failures_of(runs) + first;
     if (is_alone) {
       body += results_of(runs[0]) + (first.empty() ? rate_section(runs[0]) : "");
     } else {

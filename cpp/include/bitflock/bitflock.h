@@ -33,6 +33,7 @@ struct Job {
   int workers = 0;
   std::vector<std::string> flags;                    // any others, such as {"--device", "cpu"}
   std::filesystem::path program = BITFLOCK_PROGRAM;  // a bare name is looked for on the PATH
+  bool force = false;                                // whether files in `out` may be replaced
 };
 
 struct Result {
