@@ -88,6 +88,7 @@ Facts fingerprint(const Listing& listing, const fs::path& root, ReadingBudget bu
     }
     if (split.idx_file.empty()) {
       add_list(fmt::format("the list of class folders ({})", name), split.folders);
+      if (!split.table.empty()) add_list(fmt::format("the labels ({})", name), split.labels);
       continue;
     }
     facts.add(name_of(split.idx_file), described(size_of_file(split.idx_file, "IDX file"),

@@ -1,5 +1,7 @@
 // Which files are images, and which decoder each needs.
 
+#include "bitflock/data/image_formats.h"
+
 #include <algorithm>
 #include <array>
 
@@ -28,11 +30,14 @@ Image picture_of(const Raster& raster) {
   return image;
 }
 
-Image decode_as_stored(std::string_view bytes, Size least) {
+Image decode_as_stored(std::string_view bytes, Size least, double white) {
   const ImageFormat format = format_of(bytes);
   if (format == ImageFormat::jpeg) return decode_jpeg(bytes, least);
-  if (format == ImageFormat::png) return decode_png(bytes);
-  return format == ImageFormat::webp ? decode_webp(bytes) : picture_of(decode_bmp_raster(bytes));
+  if (format != ImageFormat::png && format != ImageFormat::webp)
+    return picture_of(decode_bmp_raster(bytes));
+  Image image = format == ImageFormat::png ? decode_png(bytes, white) : decode_webp(bytes);
+  if (image.channels % 2 == 0) return on_ground(image);
+  return image;
 }
 
 bool ends_with_any(std::string_view name, std::initializer_list<std::string_view> extensions) {
@@ -58,11 +63,16 @@ ImageFormat format_of(std::string_view first_bytes) {
 }
 
 Image decode_image(std::string_view bytes, const std::string& name, Size least) {
+  return decode_image(bytes, name, least, 0);
+}
+
+Image decode_image(std::string_view bytes, const std::string& name, Size least, double white) {
   try {
     const ImageHeader header = read_header([&](std::uint64_t offset, std::uint64_t count) {
       return std::string(bytes.substr(std::min(offset, bytes.size()), count));
     });
-    return header.orientation.upright(decode_as_stored(bytes, header.orientation.upright(least)));
+    return header.orientation.upright(
+        decode_as_stored(bytes, header.orientation.upright(least), white));
   } catch (const InputError& error) {
     refuse_image(name, error.what());
   }

@@ -7,6 +7,7 @@
 #include "bitflock/base/activity.h"
 #include "bitflock/base/error.h"
 #include "bitflock/base/files.h"
+#include "bitflock/data/image_formats.h"
 #include "bitflock/data/tiff.h"
 
 namespace bitflock {
@@ -63,8 +64,8 @@ class ImageFiles : public ImageSource {
     const UsingFile use("reading", path);
     constexpr std::uint64_t kReadAtOnce = 1 << 24;
     const FileStart file(path, kReadAtOnce);
-    if (!file.is_tiff()) return decode_image(file.whole(), path, least);
-    return naming_image(path, [&] { return TiffFile(path, options_.white).read_upright(); });
+    if (!file.is_tiff()) return decode_image(file.whole(), path, least, options_.white);
+    return naming_image(path, [&] { return TiffFile(path, options_.white).read_as_shown(); });
   }
 
   [[nodiscard]] Image load_window(std::int64_t index, Box window) const override {

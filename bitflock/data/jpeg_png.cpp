@@ -111,30 +111,16 @@ struct PngReader {
     unread.remove_prefix(size);
   }
 
-  bool read(Image& image) {
-    if (setjmp(png_jmpbuf(png)) != 0) return false;
-    png_set_read_fn(png, this, supply);
-    png_read_info(png, info);
-    png_set_expand(png);
-    png_set_scale_16(png);
-    png_set_strip_alpha(png);
-    const int passes = png_set_interlace_handling(png);
-    png_read_update_info(png, info);
-    image = Image::blank(png_get_image_height(png, info), png_get_image_width(png, info),
-                         png_get_channels(png, info));
-    for (std::int64_t row = 0; row < passes * image.height; ++row) {
-      png_read_row(png, &image.pixels[row % image.height * image.width * image.channels], nullptr);
-    }
-    return true;
-  }
+  enum class Form : std::uint8_t { levels, samples, stored };
 
-  // The bytes of a 16-bit value come high one first.
-  bool read_stored(Image& bytes) {
+  // Except as levels, a 16-bit value takes two channels, the high byte first.
+  bool read(Form form, Image& bytes) {
     if (setjmp(png_jmpbuf(png)) != 0) return false;
     png_set_read_fn(png, this, supply);
     png_read_info(png, info);
     png_set_packing(png);
-    png_set_strip_alpha(png);
+    if (form != Form::stored) png_set_expand(png);
+    if (form == Form::levels) png_set_scale_16(png);
     const int passes = png_set_interlace_handling(png);
     png_read_update_info(png, info);
     bytes = Image::blank(png_get_image_height(png, info), png_get_image_width(png, info),
@@ -144,11 +130,40 @@ struct PngReader {
     return true;
   }
 
+  Image read(Form form) {
+    Image bytes;
+    if (!read(form, bytes)) throw InputError("{}", problem);
+    return bytes;
+  }
+
+  [[nodiscard]] std::int64_t channels() const { return png_get_channels(png, info); }
+  [[nodiscard]] bool is_alpha(std::size_t sample) const {
+    const std::size_t count = channels();
+    return count % 2 == 0 && sample % count == count - 1;
+  }
+
   std::string_view unread;
   std::string problem;
   png_structp png;
   png_infop info;
 };
+
+int wide_sample(const Image& bytes, std::size_t index) {
+  return 256 * bytes.pixels[2 * index] + bytes.pixels[2 * index + 1];
+}
+
+// A mask may be drawn in one colour on a transparent ground. Then its alpha is the mask.
+Image mask_among(const Image& stored) {
+  const Image colours = without_alpha(stored);
+  Image alpha = Image::blank(stored.height, stored.width, 1);
+  for (std::size_t i = 0; i < alpha.pixels.size(); ++i)
+    alpha.pixels[i] = stored.pixels[(i + 1) * stored.channels - 1];
+  const auto is_even = [](const Image& image) {
+    return std::equal(image.pixels.begin() + image.channels, image.pixels.end(),
+                      image.pixels.begin());
+  };
+  return is_even(colours) && (!is_even(alpha) || alpha.pixels[0] == 0) ? alpha : colours;
+}
 
 struct JpegWriter {
   JpegWriter() {
@@ -203,24 +218,46 @@ Image decode_jpeg(std::string_view bytes, Size least) {
   return image;
 }
 
-Image decode_png(std::string_view bytes) {
+Image decode_png(std::string_view bytes, double white) {
   PngReader reader(bytes);
-  Image image;
-  if (!reader.read(image)) throw InputError("{}", reader.problem);
+  Image stored = reader.read(white == 0 ? PngReader::Form::levels : PngReader::Form::samples);
+  if (stored.channels == reader.channels()) return stored;
+  Image image = Image::blank(stored.height, stored.width, reader.channels());
+  for (std::size_t i = 0; i < image.pixels.size(); ++i)
+    image.pixels[i] = level_of(wide_sample(stored, i), 255 / (reader.is_alpha(i) ? 65535 : white));
   return image;
+}
+
+DeepSamples some_png_samples(std::string_view bytes) {
+  constexpr std::size_t kEnough = 1 << 18;
+  PngReader reader(bytes);
+  const Image stored = reader.read(PngReader::Form::samples);
+  DeepSamples samples{.highest = UINT16_MAX, .white = UINT16_MAX};
+  const std::size_t count = stored.pixels.size() / 2;
+  // The step takes each channel in turn.
+  for (std::size_t i = 0; i < count; i += 1 + count / kEnough * reader.channels()) {
+    if (!reader.is_alpha(i)) samples.values.push_back(static_cast<float>(wide_sample(stored, i)));
+  }
+  png_color_8p significant = nullptr;
+  if (png_get_sBIT(reader.png, reader.info, &significant) == 0) return samples;
+  const int bits = reader.channels() < 3 ? significant->gray : significant->green;
+  if (bits < 16) samples.stated = (1 << bits) - 1;
+  return samples;
 }
 
 Raster decode_png_raster(std::string_view bytes) {
   PngReader reader(bytes);
-  Image stored;
-  if (!reader.read_stored(stored)) throw InputError("{}", reader.problem);
+  Image stored = reader.read(PngReader::Form::stored);
+  const std::int64_t depth = stored.channels / reader.channels();
+  if (depth == 1 && stored.channels % 2 == 0) stored = mask_among(stored);
   Raster raster{stored.size(), std::vector<std::uint32_t>(stored.height * stored.width),
-                stored.channels >= 3};
-  const std::uint8_t* byte = stored.pixels.data();
-  const std::int64_t step = stored.channels == 6 ? 2 : 1;
+                stored.channels / depth >= 3};
+  const std::uint8_t* pixel = stored.pixels.data();
   for (std::uint32_t& value : raster.values) {
-    for (std::int64_t i = 0; i < stored.channels; i += step, byte += step)
-      value = value << 8U | *byte;
+    // Of 16-bit colours, the high bytes.
+    for (std::int64_t i = 0; i < (raster.is_colour ? 3 : depth); ++i)
+      value = value << 8U | pixel[raster.is_colour ? i * depth : i];
+    pixel += stored.channels;
   }
   png_colorp colours = nullptr;
   int count = 0;

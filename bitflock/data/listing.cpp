@@ -9,8 +9,9 @@
 #include "bitflock/base/text.h"
 #include "bitflock/data/array_file.h"
 #include "bitflock/data/boxes/box_listing.h"
-#include "bitflock/data/idx.h"
+#include "bitflock/data/class_folders.h"
 #include "bitflock/data/image.h"
+#include "bitflock/data/label_tables.h"
 #include "bitflock/data/maps/map_listing.h"
 
 namespace bitflock {
@@ -20,25 +21,6 @@ namespace {
 constexpr std::array kLitter = {"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir",
                                 "lost+found"};
 
-std::string name_of(const std::string& path) { return fs::path(path).filename(); }
-
-void add_samples(const fs::path& folder, IsSample is_sample, std::set<fs::path>& above,
-                 std::vector<std::string>& images) {
-  const FolderEntries entries = entries_of(folder, is_sample);
-  const auto [place, is_new] = above.insert(fs::canonical(folder));
-  if (!is_new) return;  // a link back to a folder that contains it
-  images.insert(images.end(), entries.samples.begin(), entries.samples.end());
-  for (const std::string& inner : entries.folders) add_samples(inner, is_sample, above, images);
-  above.erase(place);
-}
-
-std::vector<std::string> list_samples(const fs::path& folder, IsSample is_sample) {
-  std::vector<std::string> files;
-  std::set<fs::path> above;
-  add_samples(folder, is_sample, above, files);
-  return files;
-}
-
 // The order must not depend on how the file system stores accents.
 void sort_paths(std::vector<std::string>& paths) {
   std::ranges::sort(paths);
@@ -46,79 +28,21 @@ void sort_paths(std::vector<std::string>& paths) {
     std::ranges::stable_sort(paths, {}, composed);
 }
 
-// People put their runs beside the classes, and a run must not change the data that it resumes on.
-bool holds_runs(const fs::path& folder) {
-  std::error_code unreadable;
-  return std::ranges::any_of(
-      fs::recursive_directory_iterator(folder, unreadable),
-      [](const fs::directory_entry& entry) { return entry.path().filename() == kRunLockFile; });
-}
-
-SplitListing list_split(const fs::path& folder, IsSample is_sample,
-                        std::vector<std::string>& notes) {
-  const FolderEntries entries = entries_of(folder, is_sample);
-  SplitListing split;
-  std::vector<std::string> files;
-  for (const std::string& class_folder : entries.folders) {
-    std::vector<std::string> images = list_samples(class_folder, is_sample);
-    if (images.empty() && holds_runs(class_folder)) continue;
-    for (std::string& image : images) {
-      files.push_back(std::move(image));
-      split.labels.push_back(std::ssize(split.folders));
-    }
-    split.folders.push_back(name_of(class_folder));
-  }
-  split.files = FileList(files);
-  if (entries.samples.empty()) return split;
-  const bool has_classes = !split.labels.empty() && split.labels.front() != split.labels.back();
-  if (!has_classes || entries.samples.size() >= split.files.size())
-    return {.files = FileList(list_samples(folder, is_sample))};
-  notes.push_back(fmt::format("{} image(s) in '{}' lie in no class folder and are left out",
-                              entries.samples.size(), folder.string()));
-  return split;
-}
-
-void add_idx_splits(const std::vector<std::string>& files, Listing& listing) {
-  for (const std::string& file : files) {
-    // Such as train-images-idx3-ubyte.gz, t10k-images.idx3-ubyte or
-    // emnist-digits-test-images-idx3-ubyte.
-    std::string name = name_of(file);
-    if (name.ends_with(".gz")) name.resize(name.size() - 3);
-    const std::vector<std::string> words = split(name, "-_.");
-    if (words.size() < 4 || !name.ends_with("idx3-ubyte") || words[words.size() - 3] != "images")
-      continue;
-    const std::string split_name(split_named(words[words.size() - 4]));
-    // Sorted, a plain file comes before its gzipped twin.
-    if (split_name.empty() || listing.splits.contains(split_name)) continue;
-    SplitListing& found = listing.splits[split_name] = {.idx_file = file};
-    name[name.rfind('3')] = '1';
-    name.replace(name.rfind("images"), std::string_view("images").size(), "labels");
-    const fs::path labels = fs::path(file).replace_filename(name);
-    for (const fs::path& candidate : {labels, fs::path(labels.string() + ".gz")}) {
-      if (found.labels.empty() && fs::exists(candidate)) found.labels = read_idx_labels(candidate);
-    }
-  }
-}
-
 // Without splits if there are no samples.
-Listing list_folder(const fs::path& root, bool arrays) {
-  const IsSample is_sample = arrays ? has_array_extension : is_image_file;
-  Listing listing{.arrays = arrays};
-  const FolderEntries entries = entries_of(root, is_sample);
-  for (const std::string& folder : entries.folders) {
-    const std::string name(split_named(name_of(folder)));
-    if (name.empty() || listing.splits.contains(name)) continue;
-    SplitListing split = list_split(folder, is_sample, listing.notes);
-    if (!split.files.empty()) listing.splits[name] = std::move(split);
+Listing list_classes(const fs::path& given, const Sought& sought) {
+  const fs::path root = folder_of_splits(given);
+  Listing listing = list_class_folders(root, false, sought);
+  if (listing.splits.empty()) listing = list_class_folders(root, true, sought);
+  if (listing.splits.empty()) return listing;
+  // A split's own folder may be given, with the class list beside it.
+  const fs::path full = fs::canonical(root);
+  const bool is_split = !split_named(full.filename()).empty();
+  for (const fs::path& folder : {root, is_split ? full.parent_path() : given}) {
+    if (listing.classes.empty() && fs::exists(folder / "classes.txt"))
+      listing.classes = read_class_names(folder / "classes.txt");
   }
-  for (const std::string& file : entries.samples) {
-    const std::string name(arrays ? split_named(fs::path(file).stem()) : "");
-    if (!name.empty()) listing.splits.try_emplace(name, SplitListing{.files = FileList({file})});
-  }
-  if (listing.splits.empty()) add_idx_splits(entries.others, listing);
-  if (!listing.splits.empty()) return listing;
-  SplitListing all = list_split(root, is_sample, listing.notes);
-  if (!all.files.empty()) listing.splits["all"] = std::move(all);
+  if (!listing.arrays) read_label_tables(root, listing);
+  doubt_missing_split(root, listing);
   return listing;
 }
 
@@ -152,7 +76,8 @@ std::string_view split_named(const std::string& name) {
 }
 
 std::vector<std::string> list_images(const fs::path& folder) {
-  return list_samples(folder, is_image_file);
+  std::vector<std::string> unread;
+  return list_samples(folder, is_image_file, unread);
 }
 
 std::vector<std::string> read_class_names(const fs::path& path) {
@@ -174,19 +99,24 @@ Listing list_data(const fs::path& root, const Sought& sought) {
   std::error_code unreadable;
   if (has_array_extension(root.native()) && fs::is_regular_file(root, unreadable))
     return {.splits = {{"all", {.files = FileList({root.native()})}}}, .arrays = true};
-  if (Listing found = sought.maps ? list_maps(root, sought.heads) : Listing{};
-      !found.splits.empty())
-    return found;
+  Listing found = sought.maps ? list_maps(root, sought) : Listing{};
+  const std::string map_error = found.label_error;
   std::string box_error;
   try {
-    Listing found = sought.boxes ? list_boxes(root, sought.skips_damaged) : Listing{};
-    if (!found.splits.empty()) return found;
+    if (sought.boxes && found.splits.empty()) found = list_boxes(root, sought.skips_damaged);
   } catch (const InputError& error) {
     if (!fs::is_directory(root, unreadable)) throw;
     box_error = error.what();
   }
-  Listing listing = list_folder(root, false);
-  if (listing.splits.empty()) listing = list_folder(root, true);
+  if (!found.splits.empty()) {
+    const auto list = found.splits.find("all");
+    if (sought.maps && is_list_file(root) && list != found.splits.end() &&
+        list->second.maps.empty())
+      read_label_tables(root, found);
+    doubt_missing_split(root, found);
+    return found;
+  }
+  Listing listing = list_classes(root, sought);
   if (listing.splits.empty()) {
     throw InputError(
         "data folder '{}' holds no images; it needs JPEG, PNG, WebP, BMP or TIFF files, IDX files, "
@@ -194,13 +124,7 @@ Listing list_data(const fs::path& root, const Sought& sought) {
         root.string());
   }
   listing.box_error = box_error;
-  // A split's own folder may be given, with the class list beside it.
-  const fs::path full = fs::canonical(root);
-  const bool is_split = !split_named(full.filename()).empty();
-  for (const fs::path& list :
-       {root / "classes.txt", (is_split ? full.parent_path() : root) / "classes.txt"}) {
-    if (listing.classes.empty() && fs::exists(list)) listing.classes = read_class_names(list);
-  }
+  if (sought.maps) listing.label_error = map_error;
   return listing;
 }
 

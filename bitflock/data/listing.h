@@ -29,6 +29,8 @@ struct SplitListing {
   std::vector<std::int64_t> labels;        // each image's index in `folders`; empty without labels
   std::shared_ptr<const BoxLabels> boxes;  // in a detection dataset
   std::map<std::string, FileList> maps;    // in a dense one: by their role, as `MapFiles` has them
+  std::string table;  // the file that gave the labels; then `folders` are the names in it
+  std::vector<std::string> inner_folders;  // the paths of some that were not taken for classes
 };
 
 struct Listing {
@@ -39,8 +41,12 @@ struct Listing {
   std::vector<std::string> notes;            // for the user
   std::vector<std::string> warnings;
   std::vector<std::string> skipped;  // why each image that is left out could not be read
-  std::string box_error;  // why labels of boxes were not read, which matters only to a detector
-  bool arrays = false;    // whether the files are .npy and .npz files, not images
+  std::string box_error;    // why labels of boxes were not read, which matters only to a detector
+  bool arrays = false;      // whether the files are .npy and .npz files, not images
+  std::string label_error;  // why classes or masks that are there were not read
+  std::string split_error;  // why a split to score on may be there, although none was found
+  std::string copies;       // which were left out of the scored split, for being training images
+  bool has_hinted_split = false;  // beside train/, such as eval/
 };
 
 /// Which labels to look for before class folders.
@@ -50,6 +56,7 @@ struct Sought {
   std::vector<std::string> heads;  // the names of dense heads, which their folders may have
 
   bool skips_damaged = false;  // then an unreadable image is listed too, to be left out later
+  bool plain_splits = false;   // none beside train/ that is only hinted at
 
   auto operator<=>(const Sought&) const = default;
 };

@@ -108,6 +108,11 @@ TiffFile::TiffFile(const std::string& path, double white)
   if ((colours == PHOTOMETRIC_RGB || colours == PHOTOMETRIC_MINISBLACK) &&
       (is_float ? bits_ == 32 : bits_ == 8 || bits_ == 16))
     channels_ = samples_ >= 3 ? 3 : 1;
+  std::uint16_t extras = 0;
+  const std::uint16_t* kinds = nullptr;
+  has_alpha_ = bits_ == 8 && channels_ > 0 && samples_ == channels_ + 1 &&
+               TIFFGetField(file, TIFFTAG_EXTRASAMPLES, &extras, &kinds) != 0 && extras == 1 &&
+               *kinds != EXTRASAMPLE_UNSPECIFIED;
   if (white_ == 0)
     white_ = is_float ? 1
                       : narrow(TIFFTAG_MAXSAMPLEVALUE,
@@ -123,8 +128,7 @@ void TiffFile::fail() const {
   throw InputError("{}", problem_.empty() ? "the file is damaged" : problem_);
 }
 
-Image TiffFile::read(Box window) {
-  Image::require_within_limit(window.height, window.width);
+std::int64_t TiffFile::block_bytes(Box window) const {
   const tmsize_t bytes =
       TIFFIsTiled(file_.get()) != 0 ? TIFFTileSize(file_.get()) : TIFFStripSize(file_.get());
   if (bytes <= 0 || bytes > kLargestBlockBytes)
@@ -132,6 +136,59 @@ Image TiffFile::read(Box window) {
   const std::int64_t wanted = window.height * window.width * samples_ * bits_ / 8;
   if (!could_hold(file_.get(), std::max<std::int64_t>(bytes, wanted)))
     throw InputError("the file is too short for its {} x {} pixels", size_.width, size_.height);
+  return bytes;
+}
+
+Image TiffFile::read_as_shown() {
+  if (!has_alpha_) return read_upright();
+  ++channels_;
+  const Image image = read_upright();
+  --channels_;
+  // An infrared band is often marked as alpha too, but is neither clear nor opaque in most places.
+  std::int64_t extremes = 0;
+  for (std::int64_t i = channels_; i < std::ssize(image.pixels); i += image.channels)
+    extremes += image.pixels[i] == 0 || image.pixels[i] == 255 ? 1 : 0;
+  Image colours = without_alpha(image);
+  const bool is_even =
+      std::equal(colours.pixels.begin() + channels_, colours.pixels.end(), colours.pixels.begin());
+  if (is_even || 5 * extremes >= 4 * image.height * image.width) return on_ground(image);
+  return colours;
+}
+
+DeepSamples TiffFile::some_samples() {
+  constexpr std::uint64_t kBlocks = 64;
+  constexpr std::int64_t kPixelsOfEach = 1 << 14;
+  const bool is_float = bits_ == 32;
+  const bool is_signed = format_ == SAMPLEFORMAT_INT;
+  const double highest = is_signed ? INT16_MAX : UINT16_MAX;
+  DeepSamples samples{.highest = is_float ? 1 : highest, .white = white_};
+  if (white_ < samples.highest) samples.stated = white_;
+  auto* sample = is_signed ? sample_at<std::int16_t> : sample_at<std::uint16_t>;
+  if (is_float) sample = sample_at<float>;
+  TIFF* file = file_.get();
+  const bool tiled = TIFFIsTiled(file) != 0;
+  buffer_.resize(block_bytes({}));
+  // The planes of the colours come first.
+  const std::uint64_t stored = tiled ? TIFFNumberOfTiles(file) : TIFFNumberOfStrips(file);
+  const std::uint64_t blocks = planar_ ? stored / samples_ * channels_ : stored;
+  const std::int64_t step = bits_ / 8 * (planar_ ? 1 : samples_);
+  for (std::uint64_t i = 0, count = std::min(kBlocks, blocks); i < count; ++i) {
+    const auto block = static_cast<std::uint32_t>(i * blocks / count);
+    const tmsize_t got =
+        (tiled ? TIFFReadEncodedTile : TIFFReadEncodedStrip)(file, block, buffer_.data(), -1);
+    if (got < 0) fail();
+    for (std::int64_t pixel = 0; pixel < got / step; pixel += 1 + got / step / kPixelsOfEach) {
+      for (std::int64_t channel = 0; channel < (planar_ ? 1 : channels_); ++channel)
+        samples.values.push_back(
+            static_cast<float>(sample(&buffer_[pixel * step + channel * bits_ / 8])));
+    }
+  }
+  return samples;
+}
+
+Image TiffFile::read(Box window) {
+  Image::require_within_limit(window.height, window.width);
+  const std::int64_t bytes = block_bytes(window);
   if (channels_ == 0) return read_through_rgba(window);
   Image image = Image::blank(window.height, window.width, channels_);
   buffer_.resize(bytes);
@@ -174,10 +231,8 @@ void TiffFile::convert(const std::uint8_t* from, std::int64_t step, std::uint8_t
                        std::int64_t count) const {
   const std::int64_t channels = channels_;
   const auto scale_all = [&, gain = 255 / white_](auto sample) {
-    for (std::int64_t i = 0; i < count; ++i) {
-      const double level = sample(from + i * step) * gain + 0.5;
-      to[i * channels] = static_cast<std::uint8_t>(level > 0 ? std::min(level, 255.0) : 0);
-    }
+    for (std::int64_t i = 0; i < count; ++i)
+      to[i * channels] = level_of(sample(from + i * step), gain);
   };
   if (bits_ == 8) {
     for (std::int64_t i = 0; i < count; ++i) to[i * channels] = from[i * step];

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "bitflock/data/header.h"
+#include "bitflock/data/image_formats.h"
 
 struct tiff;
 
@@ -27,8 +28,16 @@ class TiffFile {
   /// Of the pixels as they are stored.
   [[nodiscard]] Image read(Box window);
   [[nodiscard]] Image read_upright() { return orientation_.upright(read(size_.whole())); }
+  /// The same, but a drawing on a transparent ground is `on_ground`.
+  [[nodiscard]] Image read_as_shown();
+
+  [[nodiscard]] bool is_deep() const { return channels_ > 0 && bits_ > 8; }
+  /// Of a deep one, from a few strips or tiles.
+  [[nodiscard]] DeepSamples some_samples();
 
  private:
+  /// The bytes of a strip or tile, if the file can hold that and the window.
+  [[nodiscard]] std::int64_t block_bytes(Box window) const;
   void read_block(std::int64_t top, std::int64_t left, Box window, Image& image);
   void convert(const std::uint8_t* from, std::int64_t step, std::uint8_t* to,
                std::int64_t count) const;
@@ -46,6 +55,7 @@ class TiffFile {
   std::int64_t channels_ = 0;  // that we take; none if libtiff has to convert the pixels
   int format_ = 0;
   bool planar_ = false;
+  bool has_alpha_ = false;
   double white_;
   std::vector<std::uint8_t> buffer_;
 };

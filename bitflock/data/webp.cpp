@@ -34,9 +34,13 @@ Size webp_size(std::string_view start) {
 Image decode_webp(std::string_view bytes) {
   const auto* data = reinterpret_cast<const std::uint8_t*>(bytes.data());
   const Size size = webp_size(bytes);
-  Image image = Image::blank(size.height, size.width, 3);
-  if (WebPDecodeRGBInto(data, bytes.size(), image.pixels.data(), image.pixels.size(),
-                        static_cast<int>(3 * size.width)) == nullptr)
+  WebPBitstreamFeatures features{};
+  const bool has_alpha =
+      WebPGetFeatures(data, bytes.size(), &features) == VP8_STATUS_OK && features.has_alpha != 0;
+  Image image = Image::blank(size.height, size.width, has_alpha ? 4 : 3);
+  if ((has_alpha ? WebPDecodeRGBAInto : WebPDecodeRGBInto)(
+          data, bytes.size(), image.pixels.data(), image.pixels.size(),
+          static_cast<int>(image.channels * size.width)) == nullptr)
     throw InputError("it is damaged, cut short or animated");
   return image;
 }

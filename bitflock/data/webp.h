@@ -11,6 +11,7 @@ std::string encode_webp(const Image& image, int quality);
 
 /// From the first 64 bytes.
 Size webp_size(std::string_view start);
+/// With alpha as a fourth channel, if it has any.
 Image decode_webp(std::string_view bytes);
 
 }  // namespace bitflock

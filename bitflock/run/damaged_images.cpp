@@ -42,17 +42,17 @@ auto whole_ones(const List& list, const Names& damage) {
   return kept;
 }
 
-void leave_out(SplitListing& split, const Names& damage) {
-  split.files = FileList(whole_ones(split.files, damage));
-  split.labels = whole_ones(split.labels, damage);
-  for (auto& [role, targets] : split.maps) targets = FileList(whole_ones(targets, damage));
+}  // namespace
+
+void leave_out(SplitListing& split, const Names& reasons) {
+  split.files = FileList(whole_ones(split.files, reasons));
+  split.labels = whole_ones(split.labels, reasons);
+  for (auto& [role, targets] : split.maps) targets = FileList(whole_ones(targets, reasons));
   if (!split.boxes) return;
   const auto& [headers, objects] = split.boxes->annotations;
-  split.boxes = std::make_shared<BoxLabels>(
-      BoxLabels{{whole_ones(headers, damage), whole_ones(objects, damage)}, split.boxes->classes});
+  split.boxes = std::make_shared<BoxLabels>(BoxLabels{
+      {whole_ones(headers, reasons), whole_ones(objects, reasons)}, split.boxes->classes});
 }
-
-}  // namespace
 
 bool skips_damaged(const Settings& settings) { return settings.text("data.on_error") == "skip"; }
 

@@ -14,6 +14,9 @@ bool skips_damaged(const Settings& settings);
 /// Without the samples whose image or target cannot be read. Its `skipped` says why.
 Listing without_damaged(Listing listing, Fleet& fleet);
 
+/// Takes the samples that have a reason, one for each, out of the split.
+void leave_out(SplitListing& split, const std::vector<std::string>& reasons);
+
 /// Warns of each that was skipped.
 void name_skipped(const Listing& listing, Progress& progress);
 

@@ -1,70 +1,152 @@
 #include "bitflock/run/data_choice.h"
+
+#include "bitflock/base/activity.h"
+#include "bitflock/data/class_names.h"
+#include "bitflock/data/copies.h"
+#include "bitflock/data/white_level.h"
+#include "bitflock/run/class_fit.h"
 #include "bitflock/run/damaged_images.h"
+#include "bitflock/run/found_data.h"
 
 namespace bitflock {
 namespace {
 
-void add_validation_folder(Listing& listing, const Listing& other) {
+bool has_value(const Settings& settings, const char* key, const char* value) {
+  return settings.find(key) == Settings::Value(value);
+}
+
+bool scores_training_images(const Settings& settings) {
+  return has_value(settings, "eval.split", "holdout") || has_value(settings, "eval.split", "train");
+}
+
+// What scores on training images has no use for a folder such as eval/, and does not depend on it.
+Sought sought_in(const std::string& path, const Job& job, Sought sought, Inputs& inputs) {
+  sought.skips_damaged = skips_damaged(job.settings);
+  sought.plain_splits =
+      scores_training_images(job.settings) && inputs.listing(path, sought).has_hinted_split;
+  return sought;
+}
+
+const Listing& listing_of(const std::string& path, const Job& job, const Sought& sought,
+                          Inputs& inputs) {
+  return inputs.listing(path, sought_in(path, job, sought, inputs));
+}
+
+void add_validation_folder(Listing& listing, const Listing& other, const Job& job) {
   if (listing.arrays != other.arrays)
     throw InputError("data.val and --data must both hold images, or both arrays");
-  for (const char* name : {"all", "val", "test", "train"}) {
+  for (const std::string name : {"all", "val", "test", "train"}) {
     if (!other.splits.contains(name)) continue;
+    if (name == "train" && !job.is_resumed)
+      throw InputError(
+          "data.val '{}' has only a training split; give the very folder or list to score on",
+          job.settings.text("data.val"));
     listing.splits["val"] = other.splits.at(name);
     break;
   }
   if (listing.classes.empty()) listing.classes = other.classes;
   listing.tables.insert(other.tables.begin(), other.tables.end());
   if (listing.box_error.empty()) listing.box_error = other.box_error;
+  if (listing.label_error.empty()) listing.label_error = other.label_error;
+}
+
+// They go from the scored side, so that what is learned stays the same.
+void leave_out_copies(Listing& listing, const Job& job) {
+  const Settings& settings = job.settings;
+  auto& splits = listing.splits;
+  std::string name = splits.contains("val") ? "val" : "test";
+  if (settings.has("eval.split")) name = settings.text("eval.split");
+  const char* training = splits.contains("all") ? "all" : "train";
+  const std::int64_t wanted = settings.has("eval.images") ? settings.integer("eval.images") : -1;
+  if (name == "train" || wanted == 0 || !splits.contains(name) || !splits.contains(training))
+    return;
+  set_activity("looking for copies of training images");
+  SplitListing& scored = splits.at(name);
+  const auto copies = find_copies(scored.files, splits.at(training).files);
+  const std::int64_t rest = std::ssize(scored.files) - std::ssize(copies);
+  // A run that began by scoring them goes on so.
+  if (copies.empty() || (job.is_resumed && (rest == 0 || (!listing.arrays && wanted > rest))))
+    return;
+  // To `eval`, a folder without splits need not be training data.
+  if (rest == 0 && job.command == "eval" && splits.contains("all")) return;
+  Names reasons(scored.files.size());
+  Names pairs;
+  for (const auto& [index, original] : copies) {
+    reasons[index] = original;
+    pairs.push_back(fmt::format("'{}' is '{}'", scored.files[index], original));
+  }
+  if (rest == 0)
+    throw InputError(
+        "all {} {} images are copies of training images ({}); give others with data.val, or "
+        "eval.split=holdout to score on a tenth that is not trained on",
+        copies.size(), name, pairs[0]);
+  listing.copies =
+      fmt::format("{} of the {} {} images are copies of training images, and are not scored: {}",
+                  copies.size(), scored.files.size(), name, first_names(pairs));
+  leave_out(scored, reasons);
+}
+
+FileList images_in(const Listing& listing) {
+  constexpr std::size_t kEnough = 1000;
+  Names files;
+  for (const auto& [name, split] : listing.splits) {
+    for (std::size_t i = 0; i < split.files.size(); i += 1 + split.files.size() / kEnough)
+      files.push_back(split.files[i]);
+  }
+  return FileList(files);
+}
+
+// Training images stand in only where the data has no other, and never unasked for `eval`.
+void require_no_split_is_meant(const Listing& listing, const Job& job, bool trains) {
+  if (job.is_resumed || job.command == "inspect") return;
+  if (!listing.split_error.empty())
+    throw InputError(
+        "{}; give the images to score on with data.val=FOLDER, or eval.split=holdout for a tenth "
+        "of the training images",
+        listing.split_error);
+  if (!trains && !listing.splits.contains("all"))
+    throw InputError(
+        "data folder '{}' has only training images; give others with data.val=FOLDER, "
+        "eval.split=holdout for the tenth that a run on it held out, or eval.split=train for all",
+        job.data);
 }
 
 }  // namespace
 
 Listing list_job_data(const Job& job, Sought sought, Inputs& inputs) {
-  sought.skips_damaged = skips_damaged(job.settings);
-  Listing listing = inputs.listing(job.data, sought);
+  Listing listing = listing_of(job.data, job, sought, inputs);
   if (job.settings.has("data.val"))
-    add_validation_folder(listing, inputs.listing(job.settings.text("data.val"), sought));
+    add_validation_folder(listing, listing_of(job.settings.text("data.val"), job, sought, inputs),
+                          job);
+  if (job.is_resumed && sought.maps) listing.label_error.clear();
+  if (sought.maps && !listing.label_error.empty() && !has_value(job.settings, "task", "distill"))
+    throw InputError("{}; or ignore the targets with task=distill", listing.label_error);
+  leave_out_copies(listing, job);
   return listing;
 }
 
-void settle_job_data(const Job& job, Sought sought, Inputs& inputs, Progress& progress) {
-  sought.skips_damaged = skips_damaged(job.settings);
+void settle_job_data(Job& job, Sought sought, Inputs& inputs, Progress& progress) {
   const auto settle = [&](std::string_view role, const std::string& path) {
-    inputs.vouch_for(role, path, sought);
-    const Listing& listing = inputs.listing(path, sought);
+    inputs.vouch_for(role, path, sought_in(path, job, sought, inputs));
+    const Listing& listing = listing_of(path, job, sought, inputs);
     for (const std::string& note : listing.notes) progress.note("note: " + note);
     for (const std::string& warning : listing.warnings) progress.note("warning: " + warning);
     name_skipped(listing, progress);
+    if (!listing.arrays && !job.is_resumed)
+      settle_white(images_in(listing), job.settings, progress);
   };
   settle("data folder", job.data);
   if (job.settings.has("data.val")) settle("data.val", job.settings.text("data.val"));
 }
 
-Dataset dataset_for(Subject& subject, const Listing& listing, const Job& job, Progress& progress) {
-  Dataset dataset = open_dataset(listing, subject.classes, job.settings.text("task") == "classify",
-                                 subject.model.graph, ReadingOptions::of(job.settings));
-  if (dataset.classes.empty()) return dataset;
-  // Labels that are numbers need not reach the last class.
-  const auto has_folders = [](const auto& split) { return !split.second.folders.empty(); };
-  if (listing.arrays && listing.classes.empty() &&
-      std::ranges::none_of(listing.splits, has_folders) &&
-      std::ssize(dataset.classes) < subject.class_count) {
-    return dataset;
-  }
-  if (std::ssize(dataset.classes) != subject.class_count) {
-    throw InputError(
-        "the data in '{}' has {} classes, but the model scores {}; list the model's classes in "
-        "classes.txt, {}",
-        job.data, dataset.classes.size(), subject.class_count.value_or(0),
-        job.command == "train" ? "or give it a new last layer with train.head=new"
-                               : "or ignore the labels with task=distill");
-  }
-  if (!subject.classes.empty() && subject.classes != dataset.classes) {
-    progress.note(
-        "warning: the data's class names or their order differ from the model's; going by the "
-        "data's");
-  }
-  subject.classes = dataset.classes;
+Dataset dataset_for(Subject& subject, const Listing& listing, const Job& job,
+                    Progress& /*progress*/) {
+  const bool classifies = job.settings.text("task") == "classify";
+  Listing accepted = listing;
+  if (job.is_resumed) accepted.label_error.clear();
+  Dataset dataset = open_dataset(accepted, subject.classes, classifies, subject.model.graph,
+                                 ReadingOptions::of(job.settings));
+  if (classifies) fit_classes(subject, dataset, job);
   return dataset;
 }
 
@@ -72,6 +154,7 @@ DataChoice choose_samples(const Dataset& dataset, Job& job, bool trains, Progres
   Settings& settings = job.settings;
   const auto& splits = dataset.splits;
   const bool unsplit = splits.contains("all");
+  note_what_was_found(dataset, progress);
   DataChoice choice;
   if (unsplit || splits.contains("train")) choice.training = splits.at(unsplit ? "all" : "train");
   if (trains && choice.training.size() == 0) {
@@ -83,9 +166,10 @@ DataChoice choose_samples(const Dataset& dataset, Job& job, bool trains, Progres
 
   if (splits.contains("val")) settings.fill("eval.split", "val");
   if (splits.contains("test")) settings.fill("eval.split", "test");
+  if (!settings.has("eval.split")) require_no_split_is_meant(dataset.listing, job, trains);
   settings.fill("eval.split", unsplit && !trains ? "train" : "holdout");
   const std::string split = settings.text("eval.split");
-  const bool from_training = split == "holdout" || split == "train";
+  const bool from_training = scores_training_images(settings);
   if (from_training ? choice.training.size() == 0 : !splits.contains(split)) {
     throw InputError("eval.split={}, but data folder '{}' has no such images", split, job.data);
   }
@@ -103,7 +187,11 @@ DataChoice choose_samples(const Dataset& dataset, Job& job, bool trains, Progres
         fmt::format("note: the {} images {}; eval.split=holdout would measure accuracy", split,
                     !choice.training.has_classes() ? "have no labels" : "lie in no class folders"));
   }
-  settings.fill("eval.images", std::to_string(choice.scoring.size()));
+  const std::string count = std::to_string(choice.scoring.size());
+  settings.fill("eval.images", count);
+  // When the run is resumed, this tells that it began without the copies.
+  if (!dataset.listing.copies.empty() && settings.integer("eval.images") > choice.scoring.size())
+    settings.set("eval.images", count);
   choice.scoring =
       choice.scoring.draw(settings.integer("eval.images"), Key(0).with(Purpose::subset)).first;
   return choice;

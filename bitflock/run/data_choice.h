@@ -9,13 +9,14 @@
 
 namespace bitflock {
 
-/// The job's data folder, and `data.val`.
+/// The job's data folder, and `data.val`. The split to score on has no copies of training images.
 Listing list_job_data(const Job& job, Sought sought, Inputs& inputs);
-/// Once it is known what is sought: has the inputs vouch for those two, and passes on their notes.
-void settle_job_data(const Job& job, Sought sought, Inputs& inputs, Progress& progress);
+/// Once it is known what is sought: has the inputs vouch for those two, passes on their notes, and
+/// settles `data.white`.
+void settle_job_data(Job& job, Sought sought, Inputs& inputs, Progress& progress);
 
 /// The dataset, with labels if the task reads them. They must fit the model, which learns their
-/// names.
+/// names if it has none.
 Dataset dataset_for(Subject& subject, const Listing& listing, const Job& job, Progress& progress);
 
 struct DataChoice {
@@ -23,7 +24,8 @@ struct DataChoice {
   Samples scoring;   // empty if scoring is skipped
 };
 
-/// Fills `eval.split` and `eval.images`. Only a command that `trains` must keep the two apart.
+/// Says what was found, and fills `eval.split` and `eval.images`. Only a command that `trains` must
+/// keep the two apart.
 DataChoice choose_samples(const Dataset& dataset, Job& job, bool trains, Progress& progress);
 
 }  // namespace bitflock

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <set>
 
+#include "bitflock/data/class_names.h"
 #include "bitflock/data/maps/map_source.h"
 #include "bitflock/tasks/dense/map_recognition.h"
 
@@ -59,25 +60,47 @@ std::vector<double> balancing_weights(const std::vector<double>& counts, double 
   return weights;
 }
 
-void take_classes(DenseHead& head, const MapFiles& reader, const Job& job, Progress& progress) {
-  const Names& names = reader.coding.table.names;
-  if (std::ssize(names) != head.class_count()) {
+// The model's output for each of the masks' classes; none if one that counts has no namesake.
+Ints outputs_by_name(const DenseHead& head, const MaskCoding& coding, std::string& stranger) {
+  const Names& names = coding.table.names;
+  const Ints outputs = places_among(head.classes, names);
+  for (std::int64_t i = 0; i < std::ssize(names); ++i) {
+    if (outputs[i] >= 0 || std::ranges::count(coding.ignored, i + coding.first) > 0) continue;
+    stranger = names[i];
+    return {};
+  }
+  return outputs;
+}
+
+void take_classes(DenseHead& head, MapFiles& reader, const Job& job, Progress& progress) {
+  MaskCoding& coding = reader.coding;
+  const Names& names = coding.table.names;
+  const bool is_named = !head.classes.empty() && head.classes != numbered_names(head.class_count());
+  std::string stranger;
+  if (is_named && names != head.classes) coding.outputs = outputs_by_name(head, coding, stranger);
+  if (coding.outputs.empty() && std::ssize(names) != head.class_count()) {
     throw InputError(
         "the masks in '{}' have {} classes, but the model's {} has {}; list the model's classes in "
         "classes.txt, name any that is to be left out in data.ignore, or do without the masks by "
         "task=distill",
         job.data, names.size(), head.name, head.class_count());
   }
-  if (!head.classes.empty() && head.classes != names)
-    progress.note(
-        "warning: the data's class names or their order differ from the model's; going by the "
-        "data's");
-  head.classes = names;
+  if (!stranger.empty() && !job.is_resumed) {
+    throw InputError(
+        "the masks in '{}' have the class '{}', but the model's {} has others ({}); use the "
+        "model's names in the list of classes, train a built-in model for these, or do without "
+        "the masks by task=distill",
+        job.data, stranger, head.name, first_names(head.classes));
+  }
+  if (coding.outputs.empty()) head.classes = names;
+  if (coding.first == 1) progress.note("note: the masks count their classes from 1");
+  if (coding.is_soft)
+    progress.note("note: the masks have soft edges, and are cut at the middle gray");
   const Settings& settings = job.settings;
   const bool may_learn = job.command == "train" ||
                          (settings.has("train.distill") && settings.real("train.distill") < 1);
   if (const double power = settings.real("dense.class_balance"); power > 0 && may_learn)
-    head.class_weights = balancing_weights(reader.class_counts(), power);
+    head.class_weights = balancing_weights(reader.class_counts(head.class_count()), power);
 }
 
 void check_weights(std::vector<DenseHead>& heads, Settings& settings) {
@@ -188,7 +211,7 @@ void open_dense(Workspace& work, const Listing& listing, bool trains, Progress& 
       first != heads.end())
     work.subject.classes = first->classes;
 
-  Dataset dataset;
+  Dataset dataset{.classes = work.subject.classes, .listing = listing};
   const ReadingOptions reading = ReadingOptions::of(settings);
   for (const auto& [name, split] : listing.splits) {
     if (split.files.empty())

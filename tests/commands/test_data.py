@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from support import PLAIN, Net, attempt, bitflock, evaluate, run_stage, write_pictures
+from support import PLAIN, Net, attempt, bitflock, error_of, evaluate, run_stage, write_pictures
 
 
 def inputs_for(files, shape, folder, *settings):
@@ -94,7 +94,7 @@ def test_every_image_counts_once(workers, colour_model, tmp_path):
     assert metrics == {"top1": 70, "top5": 100, "images": 10}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "latin-1"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_class_list_fixes_the_order(encoding, colour_model, tmp_path):
     data = write_pictures(tmp_path / "data/test", 4, classes=["bleu foncé", "vert"]).parent
     (data / "classes.txt").write_bytes("rouge\r\n\r\nvert \r\nbleu foncé".encode(encoding))
@@ -102,6 +102,14 @@ def test_the_class_list_fixes_the_order(encoding, colour_model, tmp_path):
     assert evaluate(colour_model, data / "test")["top1"] == 100
     (data / "test/vert").rename(data / "test/verte")
     assert "class folder 'verte'" in attempt("eval", colour_model, "--data", data).stderr
+
+
+def test_a_class_list_in_another_encoding_is_refused(colour_model, tmp_path):
+    data = write_pictures(tmp_path / "data", 3, classes=["foncé", "vert", "rouge"])
+    (data / "classes.txt").write_bytes("rouge\nvert\nfoncé".encode("latin-1"))
+    message = error_of("eval", colour_model, "--data", data, *PLAIN)
+    assert "classes.txt" in message
+    assert "UTF-8" in message
 
 
 def test_litter_and_links_change_nothing(model, data, tmp_path):

@@ -1,8 +1,9 @@
 """The layouts and files in which people keep masks and depth maps."""
 
 import numpy as np
+import onnx
 import pytest
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from boxes import write
 from maps import (
@@ -189,6 +190,66 @@ def test_a_built_in_model_counts_the_classes(convert, settings, classes, tmp_pat
     )
     assert inspect(tmp_path / "run/model.onnx")["metadata"]["bitflock.classes"] == classes
     assert evaluate(tmp_path / "run/model.onnx", data) == summary["metrics"]
+
+
+def test_masks_may_count_from_one(blunt, tmp_path):
+    def shifted(ignored):
+        return lambda mask: np.where(mask == 255, ignored, mask + 1).astype(np.uint8)
+
+    assert_scores(blunt, lay_out(tmp_path, convert=shifted(255)))
+    lay_out(tmp_path, convert=shifted(0))
+    assert "start at 1" in error_of("eval", blunt, "--data", tmp_path, *PLAIN)
+    assert_scores(blunt, tmp_path, "data.ignore=0")
+    write(tmp_path / "classes.txt", "\n".join(["unlabelled", *NAMES]))
+    assert list(assert_scores(blunt, tmp_path)["classes"]) == NAMES
+
+
+def blurred(mask):
+    return Image.fromarray(255 * (mask % 255 > 0).astype(np.uint8)).filter(ImageFilter.BoxBlur(1))
+
+
+def test_soft_edges_are_cut_at_the_middle(tmp_path):
+    model = save_segmenter(tmp_path / "model.onnx", 2)
+    masks = np.stack([np.asarray(blurred(mask)) > 127 for mask in MASKS])
+    assert_scores(
+        model, data := lay_out(tmp_path / "data", convert=blurred), masks=masks, classes=2
+    )
+    run_stage("train", "zoo:deeplabv3lite", data, tmp_path / "run", "train.steps=1")
+    assert inspect(tmp_path / "run/model.onnx")["metadata"]["bitflock.classes"] == '["0","1"]'
+
+
+def test_a_mask_may_be_drawn_on_a_transparent_ground(tmp_path):
+    def drawn(mask):
+        return np.dstack([0 * mask] * 3 + [255 * (mask == 1).astype(np.uint8)])
+
+    model = save_segmenter(tmp_path / "model.onnx", 2)
+    assert_scores(model, lay_out(tmp_path / "data", convert=drawn), masks=MASKS == 1, classes=2)
+
+
+def test_gray_levels_need_a_table(blunt, tmp_path):
+    data = lay_out(tmp_path / "data", convert=lambda mask: np.where(mask == 255, 250, 60 * mask))
+    command = ["train", "zoo:deeplabv3lite", "--data", data, "--out", tmp_path / "run"]
+    assert "0, 60, 120, 180, 250, which look like gray levels" in error_of(*command)
+    grays = zip([*NAMES, "void"], [0, 60, 120, 180, 250], strict=True)
+    write(data / "classes.txt", "".join(f"{name} {g} {g} {g}\n" for name, g in grays))
+    assert_scores(blunt, data)
+
+
+def test_classes_go_to_the_outputs_of_their_names(blunt, tmp_path):
+    model = onnx.load(blunt)
+    onnx.helper.set_model_props(model, {"names": str(dict(enumerate(NAMES)))})
+    onnx.save(model, named := tmp_path / "named.onnx")
+    data = lay_out(tmp_path / "data", convert=lambda mask: np.where(mask == 255, 255, 3 - mask))
+    write(data / "classes.txt", "\n".join(NAMES[::-1]).title())
+    assert list(assert_scores(named, data)["classes"]) == NAMES
+    write(data / "classes.txt", "crimson\ngreen\nblue\nground")
+    assert "the class 'crimson'" in error_of("eval", named, "--data", data, *PLAIN)
+
+
+def test_masks_that_pair_with_no_image_are_refused(blunt, tmp_path):
+    data = lay_out(tmp_path, masks="masks/SPLIT/m{}.png")
+    assert "8 targets belong to no image" in error_of("eval", blunt, "--data", data, *PLAIN)
+    assert evaluate(blunt, data / "images", *PLAIN, "task=distill") == {"images": 3}
 
 
 def test_a_palette_mask_keeps_its_numbers_when_it_is_halved(blunt, tmp_path):

@@ -8,7 +8,9 @@
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
 #include "bitflock/data/boxes/folder.h"
+#include "bitflock/data/class_folders.h"
 #include "bitflock/data/maps/kind.h"
+#include "bitflock/data/maps/list_lines.h"
 #include "bitflock/data/maps/roles.h"
 
 namespace bitflock {
@@ -32,28 +34,6 @@ fs::path shared_folder(const Paths& files) {
   return shared;
 }
 
-// A path may have blanks in it, so one ends only with its extension.
-Words paths_in(const std::string& line) {
-  Words paths;
-  for (const std::string& field : split(line, "\t,;\"")) {
-    std::string path;
-    for (const std::string& word : split(field, " ")) {
-      path += (path.empty() ? "" : " ") + word;
-      if (has_image_extension(path)) paths.push_back(std::exchange(path, ""));
-    }
-  }
-  return paths;
-}
-
-Words lines_of(const fs::path& list) {
-  return split(decode_text(read_file(list, "list of images")), "\r\n");
-}
-
-bool lists_pairs(const fs::path& list) {
-  return std::ranges::any_of(lines_of(list),
-                             [](const std::string& line) { return paths_in(line).size() > 1; });
-}
-
 class Pairing {
  public:
   Pairing(const BoxFolder& folder, const Words& heads) : folder_(folder) {
@@ -70,6 +50,31 @@ class Pairing {
   [[nodiscard]] bool has_pairs() const { return !targets_.empty(); }
   [[nodiscard]] std::size_t strays() const { return strays_.size(); }
   [[nodiscard]] std::string first_stray() const { return folder_.images()[strays_.front()]; }
+
+  /// Why the pairs that were found cannot be all, if many images and many targets are left over.
+  [[nodiscard]] std::string mismatch() const {
+    std::size_t inputs = 0;
+    std::vector<std::size_t> bare;
+    for (std::size_t image = 0; image < files_.size(); ++image) {
+      // KITTI's drives are fetched one by one, and its depth maps all at once.
+      if (!files_[image].role.empty() || files_[image].key.find(' ') != std::string::npos) continue;
+      ++inputs;
+      if (!targets_.contains(image)) bare.push_back(image);
+    }
+    if (10 * std::min(bare.size(), strays()) <= inputs) return "";
+    return fmt::format(
+        "{} targets belong to no image, such as '{}', and {} images have none, such as '{}'; give "
+        "each pair one name, or list the pairs in train.txt and val.txt",
+        strays(), first_stray(), bare.size(), folder_.images()[bare[0]].string());
+  }
+
+  /// The split that an image's folders only hint at, as eval/ does.
+  [[nodiscard]] std::string hinted_split(const Sample& sample) const {
+    for (const std::string& word : files_[sample.image].context) {
+      if (!split_meant(word).empty()) return std::string(split_meant(word));
+    }
+    return "";
+  }
 
   [[nodiscard]] Splits by_folders() const {
     Splits splits;
@@ -88,10 +93,9 @@ class Pairing {
   /// A line has an image and its targets, or only an image's name.
   [[nodiscard]] std::vector<Sample> listed_in(const fs::path& list) const {
     std::vector<Sample> samples;
-    std::int64_t number = 0;
+    Words columns;
     for (const std::string& line : lines_of(list)) {
-      ++number;
-      if (line.empty() || line.starts_with('#')) continue;
+      if (line.find_first_not_of(" \t,;\"") == std::string::npos || line.starts_with('#')) continue;
       const Words paths = paths_in(line);
       const auto found = [&](const std::optional<std::size_t>& file, const std::string& name) {
         if (!file)
@@ -99,17 +103,15 @@ class Pairing {
                            folder_.root().string());
         return *file;
       };
-      if (paths.empty() && number == 1 && !input_called(line) &&
-          line.find_first_of(",;\t") != std::string::npos)
-        continue;  // the columns' names
-      Sample& sample = samples.emplace_back(sample_of(
-          paths.empty() ? found(input_called(line), line) : found(file_at(paths[0]), paths[0])));
-      for (std::size_t column = 1; column < paths.size(); ++column) {
-        const std::size_t target = found(file_at(paths[column]), paths[column]);
-        std::string role = files_[target].role;
-        if (role.empty() || role == NamedFile::kUnused)
-          role = column + 1 < paths.size() ? kPreviousFrames : name_of(MapKind::segmentation);
-        sample.targets[role] = target;
+      if (!paths.empty()) {
+        std::vector<std::size_t> files;
+        for (const std::string& path : paths) files.push_back(found(file_at(path), path));
+        samples.push_back(sample_among(files, roles_in_line(line, columns)));
+      } else if (samples.empty() && !input_called(line) &&
+                 (line.find_first_of(",;\t") != std::string::npos || line.starts_with("sep="))) {
+        columns = roles_of_columns(line);
+      } else {
+        samples.push_back(sample_of(found(input_called(line), line)));
       }
     }
     return samples;
@@ -119,6 +121,29 @@ class Pairing {
   [[nodiscard]] Sample sample_of(std::size_t image) const {
     const auto found = targets_.find(image);
     return found == targets_.end() ? Sample{image} : Sample{image, found->second};
+  }
+
+  // The image is the first, unless the columns' names or the files' own say that it is a target.
+  [[nodiscard]] Sample sample_among(const std::vector<std::size_t>& files, Words columns) const {
+    columns.resize(files.size());
+    std::size_t image = std::ranges::find(columns, "") - columns.begin();
+    if (image == files.size()) image = 0;
+    for (std::size_t other = 1; other < files.size() && image == 0; ++other) {
+      const Sample paired = sample_of(files[other]);
+      if (std::ranges::count(paired.targets | std::views::values, files[0]) > 0) image = other;
+    }
+    Sample sample = sample_of(files[image]);
+    const std::size_t last = files.size() - (image + 1 == files.size() ? 2 : 1);
+    for (std::size_t column = 0; column < files.size(); ++column) {
+      if (column == image) continue;
+      std::string role = files_[files[column]].role;
+      // A column called target may hold anything.
+      if (role.empty() && columns[column] != name_of(MapKind::image)) role = columns[column];
+      if (role.empty() || role == NamedFile::kUnused)
+        role = column < last ? kPreviousFrames : name_of(MapKind::segmentation);
+      sample.targets[role] = files[column];
+    }
+    return sample;
   }
 
   // Of the inputs with its key, the one whose path is most like its own.
@@ -226,11 +251,41 @@ std::size_t drop_unlabelled(Splits& splits) {
   return dropped;
 }
 
-// What lies beside named splits is the training data, if there is no other.
-void settle_unsplit(Splits& splits) {
+// What lies beside named splits is the training data, if there is no other. Else it may be a split
+// that is only hinted at.
+void settle_unsplit(Splits& splits, const Pairing& pairing, const Paths& files,
+                    const Sought& sought, Listing& listing) {
   if (splits.size() == 1 || !splits.contains("all")) return;
   std::vector<Sample> rest = std::move(splits.extract("all").mapped());
-  if (!rest.empty() && is_labelled(rest[0])) splits.try_emplace("train", std::move(rest));
+  if (rest.empty() || (is_labelled(rest[0]) && splits.try_emplace("train", rest).second)) return;
+  if (splits.size() == 1 && splits.contains("train") && !sought.plain_splits) {
+    listing.has_hinted_split = 0 < std::erase_if(rest, [&](const Sample& sample) {
+                                 const std::string name = pairing.hinted_split(sample);
+                                 if (name.empty() || name == "train") return false;
+                                 splits[name].push_back(sample);
+                                 return true;
+                               });
+  }
+  if (rest.empty()) return;
+  const std::string first = files[rest[0].image];
+  listing.notes.push_back(fmt::format("{} image(s) lie in no split and are left out, such as '{}'",
+                                      rest.size(), first));
+  if (is_labelled(rest[0])) listing.split_error = fmt::format("'{}' lies in no split", first);
+}
+
+// A list or a folder of images may be there to score on, although the lists that we read lack one.
+void doubt_lists(const BoxFolder& folder, const Pairing& pairing, Listing& listing) {
+  for (const char* extension : {".txt", ".lst", ".csv"}) {
+    for (const fs::path& list : folder.files(extension)) {
+      const std::string_view name = split_meant(list.stem());
+      if ((name == "val" || name == "test") && lists_pairs(list))
+        listing.split_error = fmt::format("'{}' is not read as a split", list.string());
+    }
+  }
+  const Splits named = pairing.by_folders();
+  if (named.contains("val"))
+    listing.split_error =
+        fmt::format("no list has '{}'", folder.images()[named.at("val")[0].image].string());
 }
 
 SplitListing listing_of(const std::vector<Sample>& samples, const std::set<std::string>& roles,
@@ -268,19 +323,19 @@ bool is_list_file(const fs::path& path) {
              0;
 }
 
-Listing list_maps(const fs::path& root, const Words& heads) {
+Listing list_maps(const fs::path& root, const Sought& sought) {
   const BoxFolder folder(is_list_file(root) ? folder_of_list(root) : root);
-  const Pairing pairing(folder, heads);
+  const Pairing pairing(folder, sought.heads);
   const auto lists =
       is_list_file(root) ? std::map<std::string, fs::path>{{"all", root}} : lists_in(folder);
   // The lists of another task's data are none of our business.
   if (!is_list_file(root) && !pairing.has_pairs() &&
       std::ranges::none_of(lists | std::views::values, lists_pairs))
-    return {};
+    return {.label_error = pairing.mismatch()};
   Splits splits = lists.empty() ? pairing.by_folders() : Splits{};
   for (const auto& [name, list] : lists) splits[name] = pairing.listed_in(list);
 
-  Listing listing;
+  Listing listing{.label_error = lists.empty() ? pairing.mismatch() : ""};
   std::set<std::string> roles;
   const std::size_t bare = drop_unlabelled(splits);
   for (const auto& [name, samples] : splits) {
@@ -292,7 +347,8 @@ Listing list_maps(const fs::path& root, const Words& heads) {
       std::ranges::all_of(splits, [](const auto& split) { return split.second.empty(); }))
     throw InputError("'{}' lists no images", lists.begin()->second.string());
   if (roles.empty() && !is_list_file(root)) return {};
-  settle_unsplit(splits);
+  settle_unsplit(splits, pairing, folder.images(), sought, listing);
+  if (lists.size() == 1 && lists.contains("train")) doubt_lists(folder, pairing, listing);
   for (const auto& [name, samples] : splits) {
     if (!samples.empty()) listing.splits[name] = listing_of(samples, roles, folder.images());
   }

@@ -66,9 +66,9 @@ double MapFiles::mean_depth() const {
   return count > 0 ? sum / count : 1;
 }
 
-std::vector<double> MapFiles::class_counts() const {
+std::vector<double> MapFiles::class_counts(std::int64_t classes) const {
   constexpr std::size_t kFiles = 500;
-  std::vector<double> counts(coding.table.names.size());
+  std::vector<double> counts(classes);
   for (const std::string& path : some_of(files, kFiles)) {
     for (const float label : coding.classes_in(read_raster(path), path)) {
       if (label >= 0) ++counts[static_cast<std::size_t>(label)];

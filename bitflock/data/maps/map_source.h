@@ -31,7 +31,7 @@ struct MapFiles {
   /// Of the known values, in some of the files.
   [[nodiscard]] double mean_depth() const;
   /// Likewise: how many pixels each class has.
-  [[nodiscard]] std::vector<double> class_counts() const;
+  [[nodiscard]] std::vector<double> class_counts(std::int64_t classes) const;
 };
 
 struct MapSource {

@@ -1,13 +1,19 @@
 #include "bitflock/data/maps/masks.h"
 
+#include <fmt/ranges.h>
+
 #include <map>
+#include <ranges>
 #include <set>
 
 #include "bitflock/base/activity.h"
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
 #include "bitflock/data/bmp.h"
+#include "bitflock/data/class_names.h"
 #include "bitflock/data/image_source.h"
+#include "bitflock/data/tiff.h"
+#include "bitflock/data/webp.h"
 
 namespace bitflock {
 namespace {
@@ -15,6 +21,7 @@ namespace {
 using Values = std::set<std::uint32_t>;
 
 constexpr std::uint32_t kWhite = 255;
+constexpr std::int64_t kMiddle = 128;
 constexpr std::size_t kMostClasses = 1000;
 
 Values values_in(const Raster& raster) {
@@ -49,7 +56,8 @@ class Numbering {
  public:
   Numbering(const Raster& mask, const Values& values, const ClassTable& table)
       : mask_(mask), colours_(table.colours) {
-    by_table_ = (mask.is_colour || !mask.palette.empty()) &&
+    const bool table_is_gray = std::ranges::all_of(colours_, is_gray);
+    by_table_ = (mask.is_colour || !mask.palette.empty() || table_is_gray) &&
                 std::ranges::all_of(
                     values, [&](std::uint32_t value) { return place_of(value).has_value(); });
     all_gray_ = mask.is_colour && std::ranges::all_of(values, is_gray);
@@ -64,8 +72,12 @@ class Numbering {
 
  private:
   [[nodiscard]] std::optional<std::int64_t> place_of(std::uint32_t value) const {
-    const auto found =
-        std::ranges::find(colours_, value < mask_.palette.size() ? mask_.palette[value] : value);
+    if (value < mask_.palette.size()) {
+      value = mask_.palette[value];
+    } else if (!mask_.is_colour) {
+      value *= 0x010101;
+    }
+    const auto found = std::ranges::find(colours_, value);
     return found == colours_.end() ? std::nullopt : std::optional(found - colours_.begin());
   }
 
@@ -79,6 +91,8 @@ struct Survey {
   std::map<std::int64_t, std::string> numbers;  // each with a file that has it
   Values colours;
   bool has_other_colours = false;  // than Pascal VOC's
+  std::int64_t gray_pixels = 0;    // between black and white
+  std::int64_t flat_pixels = 0;    // of those, the ones like their neighbours
 
   Survey(const std::vector<std::string>& files, const ClassTable& table) {
     constexpr std::int64_t kVocClasses = 21;
@@ -97,7 +111,30 @@ struct Survey {
         has_other_colours |=
             !number || (!is_gray(value) && *number >= kVocClasses && *number != kWhite);
       }
+      count_grays(mask, numbering);
     }
+  }
+
+  void count_grays(const Raster& mask, const Numbering& numbering) {
+    if (!numbers.contains(kWhite) || has_other_colours) return;
+    const std::size_t width = mask.size.width;
+    std::optional<std::int64_t> number;
+    for (std::size_t i = width; i < mask.values.size(); ++i) {
+      const std::uint32_t value = mask.values[i];
+      if (i == width || value != mask.values[i - 1]) number = numbering.of(value);
+      if (number == 0 || number == kWhite) continue;
+      ++gray_pixels;
+      flat_pixels += value == mask.values[i - 1] && value == mask.values[i - width] ? 1 : 0;
+    }
+  }
+
+  // Classes fill areas, while the grays that blurring leaves are thin, and both dark and light.
+  [[nodiscard]] bool has_soft_edges() const {
+    const auto has_between = [&](std::int64_t low, std::int64_t high) {
+      return numbers.upper_bound(low) != numbers.lower_bound(high);
+    };
+    return numbers.contains(0) && has_between(1, kMiddle) && has_between(kMiddle, kWhite) &&
+           numbers.rbegin()->first == kWhite && 2 * flat_pixels < gray_pixels;
   }
 };
 
@@ -122,12 +159,65 @@ ClassTable table_from(const Survey& survey, const MaskCoding& coding) {
             file, number, kMostClasses, number);
       count = std::max(count, number + 1);
     }
-    while (std::ssize(names) < count) names.push_back(std::to_string(names.size()));
+    constexpr std::int64_t kSparse = 16;
+    if (count > kSparse * std::ssize(survey.numbers) && survey.numbers.contains(0))
+      throw InputError(
+          "the masks have only the values {}, which look like gray levels and not like the numbers "
+          "of {} classes; list each class with its gray in classes.txt, as in 'road {} {} {}'",
+          fmt::join(survey.numbers | std::views::keys, ", "), count, count - 1, count - 1,
+          count - 1);
+    names = numbered_names(count);
   }
   if (names.size() > kMostClasses)
     throw InputError("the masks have {} colours, over the limit of {} classes", names.size(),
                      kMostClasses);
   return ClassTable::named(names);
+}
+
+// Masks count from 1 if they have one number too many at the top, and no use for 0.
+bool counts_from_one(const FileList& masks, const MaskCoding& coding) {
+  const std::int64_t top = std::ssize(coding.table.names);
+  const auto is_ignored = [&](std::int64_t number) {
+    return std::ranges::count(coding.ignored, number) > 0;
+  };
+  if (coding.binary || is_ignored(top) || means_unlabelled(coding.table.names[0])) return false;
+  constexpr std::size_t kLooks = 200;
+  bool has_top = false;
+  for (const std::string& file : some_of(masks, kLooks)) {
+    if (has_label_ids(file)) return false;
+    const Survey survey({file}, coding.table);
+    if (survey.numbers.contains(0) && !is_ignored(0)) return false;
+    has_top |= survey.numbers.contains(top);
+    if (has_top && is_ignored(0)) break;
+  }
+  return has_top;
+}
+
+[[noreturn]] void refuse_number(std::int64_t number, const MaskCoding& coding, std::size_t unknown,
+                                const std::string& path) {
+  const std::int64_t count = std::ssize(coding.table.names);
+  std::string advice = fmt::format("if it marks pixels to leave out, give data.ignore={}", number);
+  if (number == count)
+    advice += ", and if the classes start at 1 and 0 marks such pixels, data.ignore=0";
+  if (unknown > 1)
+    advice = fmt::format(
+        "it has {} such values: resize masks by the nearest pixel and not smoothly, list gray "
+        "levels with their classes in classes.txt, or name all to leave out in data.ignore",
+        unknown);
+  throw InputError("mask '{}' has label {}, but the classes are {} to {}; {}", path, number,
+                   coding.first, coding.first + count - 1, advice);
+}
+
+// Upright, and without a ground behind it.
+Image picture_in(const std::string& bytes, const std::string& path) {
+  const ImageHeader header = header_of_file(path);
+  try {
+    if (format_of(bytes) == ImageFormat::tiff) return TiffFile(path, kWhite).read_upright();
+    const Image image = header.orientation.upright(decode_webp(bytes));
+    return image.channels == 4 ? without_alpha(image) : image;
+  } catch (const InputError& error) {
+    refuse_image(path, error.what());
+  }
 }
 
 }  // namespace
@@ -146,7 +236,7 @@ Raster read_raster(const std::string& path) {
   if (format == ImageFormat::jpeg)
     throw InputError(
         "'{}' is a JPEG file, which blurs the values of a mask or depth map; save it as PNG", path);
-  const Image image = image_files(FileList({path}), {.white = kWhite})->load(0);
+  const Image image = picture_in(bytes, path);
   Raster raster{image.size(), std::vector<std::uint32_t>(image.height * image.width),
                 image.channels == 3};
   for (std::size_t i = 0; i < image.pixels.size(); ++i) {
@@ -183,20 +273,28 @@ MaskCoding MaskCoding::of(const FileList& masks, ClassTable table, std::int64_t 
     if (means_unlabelled(names[number])) coding.ignored.push_back(number);
   }
   while (std::ssize(names) > model_classes && is_ignored(std::ssize(names) - 1)) names.pop_back();
-  if (names.empty()) {
-    while (std::ssize(names) < model_classes) names.push_back(std::to_string(names.size()));
+  if (model_classes > 0 && std::ssize(names) == model_classes + 1 && is_ignored(0)) {
+    names.erase(names.begin());
+    coding.first = 1;
   }
+  if (names.empty()) names = numbered_names(model_classes);
 
   std::optional<Survey> survey;
-  if (names.size() <= 2) {
+  if (names.size() <= 2 && coding.first == 0) {
     survey.emplace(some_of(masks, names.empty() ? kToCount : kToTellBinary), coding.table);
+    coding.is_soft = !is_ignored(kWhite) && survey->has_soft_edges();
     coding.binary =
         !is_ignored(kWhite) && std::ranges::all_of(survey->numbers, [&](const auto& entry) {
           return entry.first == 0 || entry.first == kWhite || is_ignored(entry.first);
         });
+    coding.binary |= coding.is_soft;
   }
   if (!ignored && !coding.binary && names.size() <= kWhite) coding.ignored.push_back(kUsualIgnored);
-  if (names.empty() && survey) coding.table = table_from(*survey, coding);
+  if (names.empty() && survey) {
+    coding.table = table_from(*survey, coding);
+  } else if (coding.first == 0 && counts_from_one(masks, coding)) {
+    coding.first = 1;
+  }
   return coding;
 }
 
@@ -206,6 +304,7 @@ std::vector<float> MaskCoding::classes_in(const Raster& mask, const std::string&
   const bool label_ids =
       has_label_ids(path) && table.names.size() == ClassTable::cityscapes().names.size();
   std::map<std::uint32_t, float> classes;
+  std::vector<std::int64_t> unknown;
   for (const std::uint32_t value : values) {
     const std::optional<std::int64_t> number = numbering.of(value);
     if (!number) {
@@ -215,16 +314,17 @@ std::vector<float> MaskCoding::classes_in(const Raster& mask, const std::string&
           path, value >> 16U, value >> 8U & 255U, value & 255U);
     }
     std::int64_t label = binary && *number == kWhite ? 1 : *number;
+    if (is_soft && *number <= kWhite) label = *number >= kMiddle ? 1 : 0;
     if (label_ids) label = cityscapes_train_id(label);
-    if (std::ranges::count(ignored, label) > 0) label = kIgnored;
-    if (label >= std::ssize(table.names)) {
-      throw InputError(
-          "mask '{}' has label {}, but the classes are 0 to {}; if it marks pixels to leave out, "
-          "give data.ignore={}",
-          path, label, table.names.size() - 1, label);
+    if (label == kIgnored || std::ranges::count(ignored, is_soft ? *number : label) > 0) {
+      classes[value] = kIgnored;
+    } else if (label < first || label - first >= std::ssize(table.names)) {
+      unknown.push_back(label);
+    } else {
+      classes[value] = static_cast<float>(outputs.empty() ? label - first : outputs[label - first]);
     }
-    classes[value] = static_cast<float>(label);
   }
+  if (!unknown.empty()) refuse_number(unknown[0], *this, unknown.size(), path);
   std::vector<float> pixels(mask.values.size());
   for (std::size_t i = 0; i < pixels.size(); ++i)
     pixels[i] =

@@ -23,6 +23,9 @@ struct MaskCoding {
   ClassTable table;                   // has a name for each class
   std::vector<std::int64_t> ignored;  // numbers
   bool binary = false;                // 255 is class 1
+  bool is_soft = false;               // and so is any gray above the middle
+  std::int64_t first = 0;             // the number of the table's first class
+  std::vector<std::int64_t> outputs;  // the model's for each class, if its order is another
 
   /// `table` holds what the data and the model say of the classes, which may be nothing. `ignored`
   /// is the user's. The masks are looked at as far as those leave a doubt.

@@ -1,0 +1,27 @@
+#pragma once
+
+// Which columns of a table hold the images and their classes.
+
+#include <functional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "bitflock/base/files.h"
+
+namespace bitflock {
+
+struct LabelRow {
+  std::int64_t line;
+  std::string image;
+  std::string label;  // may be empty
+  std::string split;  // likewise
+};
+
+/// None if the file is not about our `images`, of which there are so many. `classes` are those
+/// that are known already.
+std::vector<LabelRow> read_label_rows(const fs::path& file,
+                                      const std::function<bool(const std::string&)>& is_image,
+                                      std::size_t images, const std::set<std::string>& classes);
+
+}  // namespace bitflock
