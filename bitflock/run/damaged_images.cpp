@@ -50,8 +50,10 @@ void leave_out(SplitListing& split, const Names& reasons) {
   for (auto& [role, targets] : split.maps) targets = FileList(whole_ones(targets, reasons));
   if (!split.boxes) return;
   const auto& [headers, objects] = split.boxes->annotations;
-  split.boxes = std::make_shared<BoxLabels>(BoxLabels{
-      {whole_ones(headers, reasons), whole_ones(objects, reasons)}, split.boxes->classes});
+  split.boxes = std::make_shared<BoxLabels>(
+      BoxLabels{{whole_ones(headers, reasons), whole_ones(objects, reasons)},
+                split.boxes->classes,
+                split.boxes->is_for_training});
 }
 
 bool skips_damaged(const Settings& settings) { return settings.text("data.on_error") == "skip"; }

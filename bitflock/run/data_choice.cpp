@@ -97,14 +97,15 @@ FileList images_in(const Listing& listing) {
 }
 
 // Training images stand in only where the data has no other, and never unasked for `eval`.
-void require_no_split_is_meant(const Listing& listing, const Job& job, bool trains) {
+void require_no_split_is_meant(const Dataset& dataset, const Job& job, bool trains) {
+  const Listing& listing = dataset.listing;
   if (job.is_resumed || job.command == "inspect") return;
   if (!listing.split_error.empty())
     throw InputError(
         "{}; give the images to score on with data.val=FOLDER, or eval.split=holdout for a tenth "
         "of the training images",
         listing.split_error);
-  if (!trains && !listing.splits.contains("all"))
+  if (!trains && !dataset.splits.contains("all"))
     throw InputError(
         "data folder '{}' has only training images; give others with data.val=FOLDER, "
         "eval.split=holdout for the tenth that a run on it held out, or eval.split=train for all",
@@ -166,7 +167,7 @@ DataChoice choose_samples(const Dataset& dataset, Job& job, bool trains, Progres
 
   if (splits.contains("val")) settings.fill("eval.split", "val");
   if (splits.contains("test")) settings.fill("eval.split", "test");
-  if (!settings.has("eval.split")) require_no_split_is_meant(dataset.listing, job, trains);
+  if (!settings.has("eval.split")) require_no_split_is_meant(dataset, job, trains);
   settings.fill("eval.split", unsplit && !trains ? "train" : "holdout");
   const std::string split = settings.text("eval.split");
   const bool from_training = scores_training_images(settings);

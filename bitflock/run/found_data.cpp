@@ -47,7 +47,8 @@ void note_what_was_found(const Dataset& dataset, Progress& progress) {
   for (const std::string name : {"all", "train", "val", "test"}) {
     if (!dataset.splits.contains(name)) continue;
     const Samples& samples = dataset.splits.at(name);
-    const SplitListing& split = listing.splits.at(name);
+    // A lone split of boxes may have turned out to be for training.
+    const SplitListing& split = listing.splits.at(listing.splits.contains(name) ? name : "all");
     if (classes.empty() && samples.has_objects() && split.boxes)
       classes = split.boxes->classes.names;
     parts.push_back(fmt::format("{}{} {} {}", name == "all" ? "" : name + ": ", samples.size(),

@@ -184,7 +184,8 @@ def test_a_split_that_predict_wrote_into_is_still_scored(detector, expected, tmp
 def test_training_images_beside_unlabelled_tests_are_not_scored_whole(detector, tmp_path):
     write_yolo(write_images(tmp_path / "train", VAL), VAL)
     write_images(tmp_path / "test", TRAIN)
-    result = bitflock("eval", detector, "--data", tmp_path, "--json")
+    assert "has only training images" in error_of("eval", detector, "--data", tmp_path)
+    result = bitflock("eval", detector, "--data", tmp_path, "--json", "eval.split=holdout")
     assert json.loads(result.stdout)["images"] == 1
     assert "the 7 test image(s) have no labels" in result.stderr
 
