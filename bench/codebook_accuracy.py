@@ -31,6 +31,7 @@ IMPROVEMENTS = {
 def run(model: object, data: Path, *settings: str) -> tuple[Path, dict[str, float]]:
     out = data.parent / "run"
     words = ["codebook", str(model), "--data", str(data), "--out", str(out), "--force", *settings]
+    words.append("data.normalize=imagenet")
     seconds = measure(words).seconds
     return out / "model.onnx", json.loads((out / "summary.json").read_text()) | {"seconds": seconds}
 

@@ -19,7 +19,8 @@ ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "tests/fixtures/format-1"
 FROM_PYTHON = """
 import bitflock
-run = bitflock.qat("model.onnx", "data", out="by-python", settings={"train.steps": 10})
+settings = {"train.steps": 10, "data.normalize": "unit"}
+run = bitflock.qat("model.onnx", "data", out="by-python", settings=settings)
 print(bitflock.verify(run))
 """
 
@@ -46,7 +47,15 @@ def check(source: str, folder: Path) -> None:
     installing = run("pip", "install", "--quiet", requirement)
     shutil.copy(FIXTURES / "float.onnx", folder / "model.onnx")
     shutil.copytree(FIXTURES / "data", folder / "data")
-    command = ("bitflock", "qat", "model.onnx", "--data", "data", "train.steps=10")
+    command = (
+        "bitflock",
+        "qat",
+        "model.onnx",
+        "--data",
+        "data",
+        "train.steps=10",
+        "data.normalize=unit",
+    )
     running = run(*command, "--out", "by-command", "--workers", "2")
     summary = json.loads((folder / "by-command/summary.json").read_text())
     if (summary["status"], summary["steps"]) != ("done", 10):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import statistics
 import subprocess
 import time
@@ -30,7 +31,9 @@ def training(
     """The words of a run that does little besides training."""
     words = [command, str(model), "--data", str(data), "--out", str(model.parent / "run")]
     words += ["--force", f"train.batch={batch}", f"train.steps={steps}", "train.lr=1e-4"]
-    return [*words, "quant.images=8", "quant.calibrator=max", "eval.images=0", *settings]
+    if command == "qat":
+        words += ["quant.images=8", "quant.calibrator=max", "quant.guard=false"]
+    return [*words, "eval.images=0", *settings]
 
 
 def output_and_mebibytes(words: Sequence[str]) -> tuple[str, float]:
@@ -57,7 +60,7 @@ def wait_for_first_step(run: Running, words: Sequence[str]) -> None:
 
 def share_in_products(words: Sequence[str]) -> float | None:
     """Of the CPU time of a long run's steps, by sampling. Nothing where perf may not run."""
-    (Path(words[words.index("--out") + 1]) / "metrics.jsonl").unlink(missing_ok=True)
+    shutil.rmtree(words[words.index("--out") + 1], ignore_errors=True)
     with Running(*words, environment={"LD_PRELOAD": ""}) as run:
         wait_for_first_step(run, words)
         samples = str(run.file("samples"))

@@ -45,7 +45,8 @@ def written(path: Path, content: bytes | str, size: int = 0) -> Path:
 
 
 def predicting(name: str, content: Callable[[], bytes], folder: Path) -> Command:
-    return ["predict", CLASSIFIER, written(folder / name, content()), "--out", folder / "out"]
+    image = written(folder / name, content())
+    return ["predict", CLASSIFIER, image, "--out", folder / "out", "data.normalize=unit"]
 
 
 def inspecting(name: str, content: Callable[[], bytes | str], folder: Path) -> Command:

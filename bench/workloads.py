@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 import torchvision
 from PIL import Image
 from torch import nn
 
 CLASSES = 10
+MEAN, DEVIATION = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
 def conv_norm(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
@@ -60,6 +62,10 @@ def export(model: nn.Module, size: int, path: Path, fold: bool = False) -> Path:
             do_constant_folding=fold,
             dynamo=False,
         )
+    exported = onnx.load(path)
+    stated = {"bitflock.data.mean": str(MEAN), "bitflock.data.std": str(DEVIATION)}
+    onnx.helper.set_model_props(exported, stated)
+    onnx.save(exported, path)
     return path
 
 
@@ -97,7 +103,7 @@ class Workload:
         """The first training images and their labels, as a PyTorch user prepares them."""
         tools = torchvision.transforms
         fit = [tools.Resize(256), tools.CenterCrop(self.size)] if self.size > 64 else []
-        normalize = tools.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+        normalize = tools.Normalize(MEAN, DEVIATION)
         prepare = tools.Compose([*fit, tools.ToTensor(), normalize])
         files = sorted(folder.glob("train/*/*"), key=lambda file: int(file.stem))[:count]
         images = torch.stack([prepare(Image.open(file)) for file in files])

@@ -4,6 +4,7 @@
 inputs:
   model: hf:timm/resnet18.a1_in1k
 stages: [codebook]
+data.normalize: imagenet
 codebook:
   iterations: 1000
   images: 1024

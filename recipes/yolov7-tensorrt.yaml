@@ -2,6 +2,7 @@
 #   bitflock run recipes/yolov7-tensorrt.yaml --model yolov7.onnx --data coco --out run
 # Export the model with --grid and without --end2end, so that it ends in decoded boxes.
 stages: [qat]
+data.normalize: unit
 quant:
   target: tensorrt
   images: 256

@@ -16,6 +16,8 @@ ROOT = Path(__file__).resolve().parent.parent
 CLASSES = ["blue", "green", "red"]
 SIZE = 16
 PLAIN = ["data.mean=0", "data.std=1"]
+IMAGENET = {"bitflock.data.mean": "[0.485,0.456,0.406]", "bitflock.data.std": "[0.229,0.224,0.225]"}
+GRAY_IMAGENET = {"bitflock.data.mean": "0.449", "bitflock.data.std": "0.226"}
 
 
 def attempt(*arguments, timeout=300):
@@ -83,7 +85,7 @@ def evaluate(model, data, *arguments):
 def predict_array(model, array, folder):
     np.save(folder / "input.npy", array)
     bitflock("predict", model, folder / "input.npy", "--out", folder / "outputs")
-    (written,) = (folder / "outputs").iterdir()
+    (written,) = (folder / "outputs").glob("*.npy")
     output = np.load(written)
     written.unlink()
     return output
@@ -100,11 +102,32 @@ def inspect(model, *arguments):
     return json.loads(bitflock("inspect", model, "--json", *arguments).stdout)
 
 
+def steps(command, count):
+    """The length of training, for a command that trains."""
+    return [] if command == "calibrate" else [f"train.steps={count}"]
+
+
+def unjudged_qat(model, data, out, *settings):
+    """The file that training made, even if that did harm: a later stage goes on from it."""
+    own = dict(setting.split("=", 1) for setting in settings)
+    idle = {"train.steps": 1, "train.batch": 2, "quant.guard": False, "eval.images": 0}
+    out.parent.mkdir(parents=True, exist_ok=True)
+    out.with_suffix(".yaml").write_text(json.dumps({"stages": [{"qat": own}, {"qat": idle}]}))
+    bitflock("run", out.with_suffix(".yaml"), "--model", model, "--data", data, "--out", out)
+    return out / "stages/1-qat.onnx"
+
+
 def quantize(command, model, data, folder, *settings):
-    """A short run on pixels from 0 to 1. Returns its model, which is valid ONNX."""
-    run_stage(command, model, data, folder / "run", *PLAIN, "train.steps=10", *settings)
-    onnx.checker.check_model(folder / "run/model.onnx", full_check=True)
-    return folder / "run/model.onnx"
+    """A short run on pixels from 0 to 1. Returns its model, which is valid ONNX. A test that gives
+    a rate wants to see what training does at it."""
+    words = [*PLAIN, *steps(command, 10), *settings]
+    written = folder / "run/model.onnx"
+    if any(word.startswith("train.lr=") for word in settings):
+        written = unjudged_qat(model, data, folder / "run", *words)
+    else:
+        run_stage(command, model, data, folder / "run", *words)
+    onnx.checker.check_model(written, full_check=True)
+    return written
 
 
 def decibels(actual, exact):
@@ -165,10 +188,13 @@ def port(name, sizes, kind=onnx.TensorProto.FLOAT):
 
 
 class Net:
-    """An ONNX graph under construction, whose input is "x"."""
+    """An ONNX graph under construction, whose input is "x". Unless it gets other `metadata`, its
+    file says that it takes ImageNet's normalization."""
 
-    def __init__(self, shape=("N", 3, SIZE, SIZE), opset=17):
+    def __init__(self, shape=("N", 3, SIZE, SIZE), opset=17, metadata=None):
         self.shape, self.opset = shape, opset
+        gray = len(shape) == 4 and 3 not in (shape[1], shape[3]) and 6 not in (shape[1], shape[3])
+        self.metadata = (GRAY_IMAGENET if gray else IMAGENET) if metadata is None else metadata
         self.nodes, self.constants = [], []
         self.random = np.random.default_rng(0)
 
@@ -214,6 +240,7 @@ class Net:
         graph = helper.make_graph(self.nodes, "test", inputs, outputs, self.constants)
         opsets = [helper.make_opsetid("", self.opset)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
+        helper.set_model_props(model, self.metadata)
         if shape is None:
             model = onnx.shape_inference.infer_shapes(model)
         onnx.save(model, path)
@@ -247,3 +274,21 @@ def save_branching_model(path):
     bias = net.constant(np.full(8, 0.1), "up.bias")
     larger = net.node("ConvTranspose", joined, weights, bias, name="up", strides=[2, 2])
     return net.save(path, net.conv(net.node("Relu", larger), 8, 4, "head", 1))
+
+
+def save_lopsided(path, ratio=1000, classifies=True):
+    """A Concat joins the channels that matter with ones that are `ratio` times as large."""
+    net = Net()
+
+    def layer(x, name, weights):
+        return net.node("Conv", x, net.constant(np.array(weights)[..., None, None]), name=name)
+
+    stem = net.node("Relu", layer("x", "stem", np.eye(3)[::-1]))
+    # The sines keep equalization from mending it.
+    quiet = net.node("Sin", layer(stem, "quiet", np.eye(3)))
+    loud = net.node("Mul", net.node("Sin", layer(stem, "loud", np.eye(3))), net.constant(ratio))
+    joined = net.node("Concat", quiet, loud, axis=1)
+    x = layer(net.node("Relu", layer(joined, "mixer", np.eye(3, 6))), "last", np.eye(3) - 0.3)
+    return net.save(
+        path, net.node("Flatten", net.node("GlobalAveragePool", x)) if classifies else x
+    )

@@ -132,6 +132,11 @@ Settings::Settings(const Changes& changes) {
   for (const auto& [key, value] : changes) {
     if (value) values_.emplace(key, *value);
   }
+  // Only here can a choice of 8 bits be told from the default.
+  const bool is_chosen = has("quant.weight_bits") || has("quant.activation_bits") ||
+                         has("quant.max_drop") ||
+                         (has("quant.layers") && !list<std::string>("quant.layers").empty());
+  fill("quant.guard", is_chosen ? "false" : "true");
   for (const SettingSpec& spec : setting_specs()) {
     if (!spec.fallback.empty()) fill(spec.key, spec.fallback);
   }

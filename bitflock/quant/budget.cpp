@@ -1,4 +1,4 @@
-// quant.max_drop: the search for the fewest layers to raise.
+// quant.guard and quant.max_drop: the search for the fewest layers to raise.
 
 #include <fmt/ranges.h>
 
@@ -16,15 +16,15 @@ struct Raise {
 using Raises = std::vector<Raise>;
 
 // Every step up that any layer can take, the most useful first.
-Raises possible_raises(Calibration& calibration, Precisions precisions, std::int64_t images) {
+Raises possible_raises(Calibration& calibration, Precisions precisions, const Budget& budget) {
   const Workshop& shop = calibration.shop();
   Raises raises;
   std::map<std::string, std::size_t> latest;
   for (bool more = true; more;) {
     more = false;
     const Model twin{calibration.plain(precisions), calibration.model().runtime};
-    for (Damage damage :
-         rank_layers(twin, shop.ends, shop.few(images), shop.fleet, shop.progress)) {
+    for (Damage damage : rank_layers(twin, shop.ends, budget.parts, shop.few(budget.ranking_images),
+                                     shop.fleet, shop.progress)) {
       Precision& precision = precisions.nodes.at(damage.output);
       const std::optional<Precision> next = precision.raised(shop.options.target);
       if (!next) continue;
@@ -48,19 +48,17 @@ class Search {
   Search(const Budget& budget, Calibration& calibration, const Precisions& precisions)
       : budget_(budget), calibration_(calibration), start_(precisions) {}
 
-  Graph run() {
+  Judged run() {
     if (suffice({})) return best_;
-    const Raises all = possible_raises(calibration_, start_, budget_.ranking_images);
+    const Raises all = possible_raises(calibration_, start_, budget_);
     const auto first = [&](std::int64_t count) { return Raises(all.begin(), all.begin() + count); };
     std::int64_t too_few = 0;
     std::int64_t enough = std::min<std::int64_t>(1, std::ssize(all));
     for (; !suffice(first(enough)); enough = std::min(2 * enough, std::ssize(all))) {
       too_few = enough;
       if (enough < std::ssize(all)) continue;
-      throw RunError(
-          "quant.max_drop={} cannot be met: with layers raised as far as they go, the least drop "
-          "was {:.2f}; allow more, or use qat without it",
-          budget_.most_drop, least_drop_);
+      report();
+      return best_;
     }
     while (enough - too_few > 1) {
       const std::int64_t middle = (enough + too_few) / 2;
@@ -76,14 +74,17 @@ class Search {
     Precisions precisions = start_;
     for (const Raise& raise : raises) precisions.nodes.at(raise.damage.output) = raise.to;
     Graph graph = calibration_.finished(precisions);
-    const double drop = budget_.drop_of(graph);
-    calibration_.shop().progress.note(
-        fmt::format("with {} raise(s), the drop is {:.2f}", raises.size(), drop));
-    least_drop_ = std::min(least_drop_, drop);
-    if (!is_within(drop, budget_.most_drop)) return false;
-    best_ = std::move(graph);
-    chosen_ = raises;
-    return true;
+    const Verdict verdict = budget_.judge(graph);
+    if (!raises.empty() || !verdict.is_good)
+      calibration_.shop().progress.note(
+          fmt::format("with {} raise(s), {}", raises.size(), verdict.text));
+    const Verdict& kept = best_.verdict;
+    if (verdict.is_good || raises.empty() ||
+        (!kept.is_tolerable && (verdict.is_tolerable || verdict.distance < kept.distance))) {
+      best_ = {std::move(graph), verdict};
+      chosen_ = raises;
+    }
+    return verdict.is_good;
   }
 
   // The last raise was needed, but may have made some before it needless.
@@ -101,27 +102,28 @@ class Search {
   }
 
   void report() const {
+    if (chosen_.empty()) return;
     std::map<std::string, std::string> raised;
     for (const Raise& raise : chosen_) raised[raise.damage.layer] = raise.to.text();
     Names entries;
     for (const auto& [layer, precision] : raised)
       entries.push_back(fmt::format("{}={}", layer, precision));
-    calibration_.shop().progress.note(fmt::format("note: quant.max_drop raised {} layer(s): [{}]",
-                                                  entries.size(), fmt::join(entries, ",")));
+    calibration_.shop().progress.note(fmt::format("note: {} raised {} layer(s): [{}]",
+                                                  budget_.setting, entries.size(),
+                                                  fmt::join(entries, ",")));
   }
 
   const Budget& budget_;
   Calibration& calibration_;
   const Precisions& start_;
-  double least_drop_ = INFINITY;
   Raises chosen_;
-  Graph best_;
+  Judged best_;
 };
 
 }  // namespace
 
-Graph quantize_within(const Budget& budget, Calibration& calibration,
-                      const Precisions& precisions) {
+Judged quantize_within(const Budget& budget, Calibration& calibration,
+                       const Precisions& precisions) {
   return Search(budget, calibration, precisions).run();
 }
 

@@ -40,23 +40,34 @@ Graph with_quantizers_of(const std::string& output, Graph part, const Graph& twi
 
 }  // namespace
 
-std::vector<Damage> rank_layers(const Model& quantized, const Names& ends,
+std::vector<Damage> rank_layers(const Model& quantized, const Names& ends, const PartsOf& parts,
                                 const PlainSlices& slices, Fleet& fleet, Progress& progress) {
   set_activity("ranking the layers");
   const Links links(quantized.graph);
   Walk walk({remove_quantizers(quantized.graph), quantized.runtime}, ends, slices, fleet);
+  // For each part, the power between two sets of ends that `measure` gives.
   const auto total = [&](auto measure) {
-    double sum = 0;
+    const auto powers = [&](Walk::Front* front) {
+      const auto [ours, others] = measure(*front);
+      const Tensors compared = others.empty() ? others : parts(others);
+      std::vector<double> own;
+      for (const at::Tensor& part : parts(ours))
+        own.push_back(
+            power_between({part}, others.empty() ? others : Tensors{compared[own.size()]}));
+      return own;
+    };
+    std::vector<double> sums;
     for (auto fronts = walk.fronts().pointers(); !fronts.done();) {
-      for (const auto& part : fleet.gather(
-               fronts.next(), [&](Walk::Front* front) { return std::vector{measure(*front)}; }))
-        sum += part[0];
+      for (const std::vector<double>& own : fleet.gather(fronts.next(), powers)) {
+        sums.resize(own.size());
+        std::ranges::transform(sums, own, sums.begin(), std::plus());
+      }
     }
-    return sum;
+    return sums;
   };
   const Walk::Part whole(walk.part(walk.graph(), 0, ends), fleet.lanes());
-  const double signal =
-      total([&](Walk::Front& front) { return power_between(front.ends = whole(front.exact), {}); });
+  const std::vector<double> signals = total(
+      [&](Walk::Front& front) { return std::pair(front.ends = whole(front.exact), Tensors{}); });
 
   const std::vector<const Node*> layers = quantizable_layers(walk.graph());
   progress.begin("ranking the layers", std::ssize(layers), 0);
@@ -69,10 +80,12 @@ std::vector<Damage> rank_layers(const Model& quantized, const Names& ends,
       Model rest = walk.part(walk.graph(), walk.place_of(*layer), ends);
       rest.graph = with_quantizers_of(output, std::move(rest.graph), quantized.graph, links);
       const Walk::Part alone(rest, fleet.lanes());
-      const double noise =
-          total([&](Walk::Front& front) { return power_between(front.ends, alone(front.exact)); });
-      ranking.push_back({layer->label(), output,
-                         std::isfinite(noise) ? noise / std::max(signal, 1e-30) : HUGE_VAL});
+      const std::vector<double> noises =
+          total([&](Walk::Front& front) { return std::pair(front.ends, alone(front.exact)); });
+      double noise = 0;
+      for (std::size_t i = 0; i < noises.size(); ++i)
+        noise += noises[i] / std::max(signals[i], 1e-30) / static_cast<double>(noises.size());
+      ranking.push_back({layer->label(), output, std::isfinite(noise) ? noise : HUGE_VAL});
     }
     progress.advance(++done, "");
   }

@@ -11,26 +11,39 @@ namespace bitflock {
 struct Damage {
   std::string layer;   // its name
   std::string output;  // its first output
-  double noise;        // at the model's ends, as a share of the signal's power
+  double noise;        // at the model's ends: the mean of its shares of their parts' power
 };
+
+/// From a model's ends to the pieces whose errors count alike.
+using PartsOf = std::function<Tensors(const Tensors&)>;
 
 /// The error of the model with only one layer quantized as in `quantized`, for each: its input, its
 /// weights and its result. The worst comes first.
-std::vector<Damage> rank_layers(const Model& quantized, const Names& ends,
+std::vector<Damage> rank_layers(const Model& quantized, const Names& ends, const PartsOf& parts,
                                 const PlainSlices& slices, Fleet& fleet, Progress& progress);
 
-/// Percentages of whole images differ by rounding errors.
-inline bool is_within(double drop, double most) { return drop <= most + 1e-9; }
-
-struct Budget {
-  double most_drop;
-  std::int64_t ranking_images;
-  /// How many points of its metric a finished graph has lost.
-  std::function<double(const Graph&)> drop_of;
+struct Verdict {
+  bool is_good = true;
+  bool is_tolerable = true;  // if nothing good can be had
+  double distance = 0;       // from the float model, in any unit
+  std::string text;
 };
 
-/// The finished graph, with as few layers raised from `precisions` as keep it within the budget.
-/// Throws if only a float model would do.
-Graph quantize_within(const Budget& budget, Calibration& calibration, const Precisions& precisions);
+struct Judged {
+  Graph graph;
+  Verdict verdict;
+};
+
+struct Budget {
+  std::string setting;  // that asks for it
+  std::int64_t ranking_images;
+  PartsOf parts;
+  std::function<Verdict(const Graph&)> judge;
+};
+
+/// The finished graph, with as few layers raised from `precisions` as make it good. If only a float
+/// model would be, it is the first that was tolerable, or else the nearest.
+Judged quantize_within(const Budget& budget, Calibration& calibration,
+                       const Precisions& precisions);
 
 }  // namespace bitflock

@@ -18,7 +18,11 @@ class Placer {
     for (const Node* layer : quantizable_layers(graph)) layers_.insert(layer);
     for (const Node& node : graph.nodes | std::views::reverse) {
       if (!layers_.contains(&node) && !feeds_layer(node)) continue;
-      for (const std::string& input : activations_in(node.inputs)) before_layers_.insert(input);
+      const bool wants_codes = layers_.contains(&node) ? !stays_float(node) : feeds_codes(node);
+      for (const std::string& input : activations_in(node.inputs)) {
+        before_layers_.insert(input);
+        if (wants_codes) before_codes_.insert(input);
+      }
     }
     for (const Node& node : graph.nodes) {
       int depth = 0;
@@ -51,6 +55,11 @@ class Placer {
     return std::ranges::any_of(node.outputs,
                                [&](const auto& name) { return before_layers_.contains(name); });
   }
+  [[nodiscard]] bool feeds_codes(const Node& node) const {
+    return std::ranges::any_of(node.outputs,
+                               [&](const auto& name) { return before_codes_.contains(name); });
+  }
+
   [[nodiscard]] const Precision* precision_of(const Node& node) const {
     const auto found = precisions_.nodes.find(node.outputs[0]);
     return found == precisions_.nodes.end() ? nullptr : &found->second;
@@ -108,8 +117,11 @@ class Placer {
     } else if (target_.results == Target::Results::all) {
       place_everywhere(node, inputs);
     } else if (is_among(node, target_.integer_operators)) {
-      // Away from convolutions, as in a transformer's residuals, it would only lose precision.
-      if (inputs.size() < node.inputs.size() || std::ranges::none_of(inputs, is_quantized)) return;
+      // Away from convolutions, as in a transformer's residuals or in front of float layers, it
+      // would only lose precision.
+      if (inputs.size() < node.inputs.size() || std::ranges::none_of(inputs, is_quantized) ||
+          !feeds_codes(node))
+        return;
       quantize(inputs);
       quantize({result_of(node)});
     } else if (is_among(node, target_.integer_readers) && ends_convolution(inputs[0])) {
@@ -221,6 +233,7 @@ class Placer {
   Flow flow_;
   std::set<const Node*> layers_;
   TensorSet before_layers_;             // the activations whose values reach a layer
+  TensorSet before_codes_;              // those for which one of the next layers is quantized
   std::map<std::string, int> depths_;   // the most layers on any way to a tensor
   std::map<std::string, int> demands_;  // the tensors to quantize, with their bits
   std::vector<std::pair<std::string, std::string>> ties_;

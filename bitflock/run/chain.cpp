@@ -19,7 +19,8 @@ std::string run_in(RunJournal& journal, Recipe recipe, const Settings::Changes& 
     return path == data ? stand_ins.fill(listing, path, skips, fleet) : stand_ins.in_use();
   };
   Chain chain(std::move(recipe), journal.is_reopened() ? Chain::Mode::resumed : Chain::Mode::fresh,
-              Inputs(fleet, std::bind_front(&RunJournal::witness, &journal), mend), progress);
+              Inputs(fleet, std::bind_front(&RunJournal::witness, &journal), mend), progress,
+              given);
   chain.plan(!journal.is_reopened(), journal.stage());
   require_effective(given, chain.recipe().stages);
   return chain.run(journal);
@@ -40,6 +41,7 @@ std::unique_ptr<Stage> Chain::open(std::size_t index, const Settings& settings,
                 .dry_run = mode_ == Mode::dry,
                 .is_resumed = mode_ == Mode::resumed,
                 .is_final = recipe_.is_final(index),
+                .given = given_,
                 .settings = settings};
   const bool trains =
       std::ranges::any_of(recipe_.stages, [](const auto& any) { return any.name != "eval"; });
@@ -82,7 +84,7 @@ std::string Chain::run(RunJournal& journal) {
       journal.next_stage(result);
     }
   } catch (const std::exception& error) {
-    if (dynamic_cast<const Diverged*>(&error) != nullptr) set_advice("");
+    if (dynamic_cast<const NoGoodResult*>(&error) != nullptr) set_advice("");
     journal.abandon(error);
     throw;
   }

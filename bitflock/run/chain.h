@@ -11,8 +11,9 @@ class Chain {
   /// What a chain is for.
   enum class Mode : std::uint8_t { fresh, resumed, dry };
 
-  Chain(Recipe recipe, Mode mode, Inputs inputs, Progress& progress)
+  Chain(Recipe recipe, Mode mode, Inputs inputs, Progress& progress, Settings::Changes given = {})
       : recipe_(std::move(recipe)),
+        given_(std::move(given)),
         mode_(mode),
         fleet_(inputs.fleet()),
         progress_(progress),
@@ -35,6 +36,7 @@ class Chain {
   Handover run_stage(RunJournal& journal);
 
   Recipe recipe_;
+  Settings::Changes given_;  // on the command line
   Mode mode_;
   Fleet& fleet_;
   Progress& progress_;

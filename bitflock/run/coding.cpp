@@ -9,6 +9,7 @@
 #include "bitflock/data/npy.h"
 #include "bitflock/data/raster.h"
 #include "bitflock/data/webp.h"
+#include "bitflock/data/white_level.h"
 #include "bitflock/run/codec.h"
 #include "bitflock/run/commands.h"
 #include "bitflock/run/predict_boxes.h"
@@ -23,10 +24,11 @@ std::string as_png(const Image& image) {
   return encode_png(image.size(), image.channels, 8, image.pixels.data());
 }
 
-std::shared_ptr<const ImageSource> images_at(const Names& files, const Job& job,
-                                             const Graph& graph) {
+std::shared_ptr<const ImageSource> images_at(const Names& files, const Job& job, const Graph& graph,
+                                             Fleet& fleet) {
   Settings settings = job.settings;
   fill_from_metadata(settings, graph);
+  settle_white(FileList(files), settings, fleet.voice());
   return image_files(FileList(files), ReadingOptions::of(settings));
 }
 
@@ -77,7 +79,7 @@ std::string run_encode(const Job& job, Fleet& fleet, Progress& /*progress*/) {
   fleet.once([&] { require_free_file(job); });
   const Model model = codec_of(job, fleet);
   return fleet.once([&] {
-    const Image image = images_at(job.inputs, job, model.graph)->load(0);
+    const Image image = images_at(job.inputs, job, model.graph, fleet)->load(0);
     const ImageCoder coder(model, fleet.lanes());
     const std::string file = naming("encode", job.inputs.front(),
                                     [&] { return coder.encode(image, fleet.lanes()).file; });
@@ -129,7 +131,7 @@ std::string predict_codec(const Job& job, const Model& model, const Names& files
     }
     out.claim(names, files);
   });
-  const auto images = images_at(files, job, model.graph);
+  const auto images = images_at(files, job, model.graph, fleet);
   const ImageCoder coder(model, fleet.lanes());
   const auto make = [&](std::int64_t index) {
     Lanes own(1);

@@ -75,6 +75,16 @@ void leave_out_copies(Listing& listing, const Job& job) {
     reasons[index] = original;
     pairs.push_back(fmt::format("'{}' is '{}'", scored.files[index], original));
   }
+  // Small datasets, as Ultralytics' coco128 is, name one folder for both. That is no split.
+  if (rest == 0 && job.command != "eval" && !settings.has("data.val") &&
+      !settings.has("eval.split")) {
+    splits.erase(name);
+    leave_out_copies(listing, job);
+    listing.copies = fmt::format(
+        "all {} {} images are copies of training images, and are not scored: {}{}{}", copies.size(),
+        name, first_names(pairs), listing.copies.empty() ? "" : "; ", listing.copies);
+    return;
+  }
   if (rest == 0)
     throw InputError(
         "all {} {} images are copies of training images ({}); give others with data.val, or "

@@ -55,7 +55,9 @@ void give_new_head(Workspace& work, const BoxClasses& data, const Settings& give
       graph.metadata.contains(kTrainedLayersKey), initial_key(settings));
   write_classes(graph, data.names);
   try {
+    const Basis basis = work.subject.basis;
     work.subject = Subject::open(std::move(graph), settings, fleet);
+    work.subject.basis = basis;
   } catch (const InputError& error) {
     throw InputError("the model's outputs cannot take {} classes ({}); export it with that many",
                      data.names.size(), error.what());
@@ -68,11 +70,8 @@ void give_new_head(Workspace& work, const BoxClasses& data, const Settings& give
 }
 
 // For data with as many classes as the model.
-void keep_head(Subject& subject, const BoxClasses& data, bool takes_ids, Settings& settings,
-               Progress& progress) {
+void keep_head(Subject& subject, const BoxClasses& data, bool takes_ids, Settings& settings) {
   const std::optional<ClassMatch> match = match_classes(data, classes_of(subject, settings));
-  if (match && match->is_doubtful)
-    progress.note("warning: the data's class names differ from the model's; going by their order");
   if (subject.classes.empty() && data.named) subject.classes = data.names;
   if (!takes_ids || !match || data.ids.empty()) return;
   Ints ids = data.ids;
@@ -171,15 +170,23 @@ void fill_class_ids(const Subject& subject, Settings& settings) {
                      classes);
 }
 
-void note_guesses(const Subject& subject, const Settings& given, const Settings& settings,
-                  Progress& progress) {
-  if (!head_of(subject).has_output_for_each_level() || given.has("detect.anchors") ||
-      subject.model.graph.metadata.contains("bitflock.detect.anchors"))
-    return;
-  progress.note(
-      fmt::format("warning: the model does not say how its grids are decoded; going by "
-                  "detect.head={} and its usual detect.anchors={}",
-                  settings.text("detect.head"), settings.spelled("detect.anchors")));
+void fill_thresholds(const Subject& subject, bool for_scoring, Settings& settings) {
+  struct Protocol {
+    const char* classes_per_box;
+    const char* nms;
+    const char* max_boxes;
+  };
+  // As each family's makers score it.
+  static const std::map<std::string, Protocol> protocols = {
+      {"yolov3", {"best", "0.45", "100"}}, {"yolov5", {"all", "0.7", "300"}},
+      {"yolov7", {"all", "0.65", "300"}},  {"yolov8", {"all", "0.7", "300"}},
+      {"yolo11", {"all", "0.7", "300"}},   {"yolox", {"best", "0.65", "100"}}};
+  if (for_scoring) fill_scoring_from_metadata(settings, subject.model.graph);
+  const Protocol& protocol = protocols.at(for_scoring ? settings.text("detect.head") : "yolov3");
+  settings.fill("detect.confidence", for_scoring ? "0.001" : "0.25");
+  settings.fill("detect.classes_per_box", protocol.classes_per_box);
+  settings.fill("detect.nms", protocol.nms);
+  settings.fill("detect.max_boxes", protocol.max_boxes);
 }
 
 void open_detection(Workspace& work, const Listing& listing, const Settings& given, bool trains,
@@ -187,8 +194,8 @@ void open_detection(Workspace& work, const Listing& listing, const Settings& giv
   if (!listing.box_error.empty()) throw InputError("{}", listing.box_error);
   Settings& settings = work.job.settings;
   Subject& subject = work.subject;
-  note_guesses(subject, given, settings, progress);
-  settings.fill("detect.confidence", "0.001");
+  fill_thresholds(subject, true, settings);
+  const bool is_named = !subject.classes.empty();
   settings.fill("detect.class_ids",
                 fmt::format("{}", usual_class_ids(subject.classes, head_of(subject).classes)));
   const BoxClasses* data = classes_of(listing);
@@ -207,7 +214,8 @@ void open_detection(Workspace& work, const Listing& listing, const Settings& giv
       progress.note(fmt::format("note: the model gets a new head for the data's {} classes",
                                 data->names.size()));
   } else if (data != nullptr && std::ssize(data->names) == head_of(subject).classes) {
-    keep_head(subject, *data, learns_boxes && !given.has("detect.class_ids"), settings, progress);
+    keep_head(subject, *data, learns_boxes && !given.has("detect.class_ids"), settings);
+    work.guesses_class_order = !is_named && data->named;
   }
   fill_class_ids(subject, settings);
   work.data = choose_samples(

@@ -15,8 +15,7 @@ void open_detection(Workspace& work, const Listing& listing, const Settings& giv
 /// Fills `detect.class_ids`, and refuses a list of the wrong length.
 void fill_class_ids(const Subject& subject, Settings& settings);
 
-/// Says what was assumed about a detector whose file does not say it.
-void note_guesses(const Subject& subject, const Settings& given, const Settings& settings,
-                  Progress& progress);
+/// Fills the settings by which boxes are kept: for `predict`, or as the model is to be scored.
+void fill_thresholds(const Subject& subject, bool for_scoring, Settings& settings);
 
 }  // namespace bitflock

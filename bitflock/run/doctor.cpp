@@ -73,6 +73,7 @@ std::string describe_workers(Fleet& fleet) {
 std::string test_quantization(Fleet& fleet) {
   constexpr double kLeastSqnr = 20;
   Settings settings;
+  settings.set("data.normalize", "imagenet");
   const Subject subject =
       Subject::open(build_resnet20({3, kSide, kSide, 10, Key(0)}), settings, fleet);
   const PlainSlices slices{Samples(std::make_shared<NoiseImages>(), {}), subject.how, 2};

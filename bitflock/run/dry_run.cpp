@@ -65,6 +65,7 @@ Settings shortened(const Settings& full, const Stage::Extent& extent) {
        {"train.epochs", "train.keep", "train.schedule", "train.stop_patience", "quant.max_drop"})
     changes.erase(key);
   changes["train.steps"] = std::min(extent.steps, kSteps);
+  changes["quant.guard"] = false;
   for (const char* key : {"quant.images", "codebook.images", "eval.images"})
     limit(key, full.integer("train.batch"));
   limit("quant.rounding_steps", kSteps);
@@ -143,7 +144,7 @@ void require_usable_folder(const Job& job, const Recipe& recipe, Fleet& fleet, P
 std::vector<Recipe::Stage> rehearse(const Variation& run, const Recipe& recipe, Json& estimate,
                                     Fleet& fleet, Progress& progress) {
   double began = now();
-  Chain chain(recipe, Chain::Mode::dry, Inputs(fleet), progress);
+  Chain chain(recipe, Chain::Mode::dry, Inputs(fleet), progress, run.job.given);
   chain.plan(true);
   std::optional<Handover> handover;
   for (std::size_t index = 0; index < recipe.stages.size(); ++index) {

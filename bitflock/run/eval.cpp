@@ -5,6 +5,7 @@
 #include "bitflock/run/outside_scores.h"
 #include "bitflock/run/preprocessing_check.h"
 #include "bitflock/run/report.h"
+#include "bitflock/run/unused_settings.h"
 #include "bitflock/run/workspace.h"
 
 namespace bitflock {
@@ -23,6 +24,7 @@ Metrics score(const Workspace& work, Fleet& fleet, Progress& progress) {
 std::string run_eval(const Job& job, Fleet& fleet, Progress& progress) {
   Inputs inputs(fleet);
   const Workspace work = Workspace::open(job, false, inputs, progress);
+  require_effective(job.given, std::array{Recipe::Stage{job.command, work.job.settings}});
   work.require_images_to_score();
   const Metrics metrics = score(work, fleet, progress);
   return job.json ? to_json(metrics).dump() + "\n" : metrics_table(metrics);

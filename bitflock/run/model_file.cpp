@@ -32,7 +32,23 @@ constexpr std::array kStoredSettings = {
     "detect.head", "detect.anchors",    "detect.grid_scale", "detect.class_ids",
     "detect.tile", "detect.tile_above", "codec.metric",      "codec.lambda"};
 
+// `predict` has other defaults, and does not take these.
+constexpr std::array kScoringSettings = {"detect.classes_per_box", "detect.nms",
+                                         "detect.max_boxes"};
+
 std::string metadata_key(const char* setting) { return fmt::format("bitflock.{}", setting); }
+
+void fill_stored(Settings& settings, const Graph& graph, std::span<const char* const> keys) {
+  for (const char* setting : keys) {
+    const auto found = graph.metadata.find(metadata_key(setting));
+    if (found == graph.metadata.end()) continue;
+    try {
+      settings.fill(setting, found->second);
+    } catch (const InputError& error) {
+      throw InputError("in the model's metadata, {}; give the setting yourself", error.what());
+    }
+  }
+}
 
 bool exists_here(const std::string& path) {
   const UsingFile use("looking for", path);
@@ -119,6 +135,18 @@ ModelFile load_model(const std::string& path, Fleet& fleet) {
   return file;
 }
 
+ExporterConfig exporter_config(const Job& job, Fleet& fleet) {
+  const bool is_built_in = job.model.starts_with(kZooPrefix);
+  if (is_built_in && !job.settings.has("zoo.weights")) return {};
+  const std::string bytes = fleet.once([&] {
+    const auto [source, settings, classes] =
+        read_exporter_config(is_built_in ? job.settings.text("zoo.weights") : job.model);
+    return nlohmann::json::array({source, settings, classes}).dump();
+  });
+  const nlohmann::json shared = nlohmann::json::parse(bytes);
+  return {shared[0], shared[1], shared[2]};
+}
+
 void require_trained(const Graph& graph, const Job& job) {
   if (!graph.name.empty() && model_source(job) != job.model &&
       job.model != fmt::format("{}{}", kZooPrefix, graph.name))
@@ -139,16 +167,12 @@ bool is_quantized(const Graph& graph) {
   return graph.uses(kQuantizer) || graph.uses("DequantizeLinear");
 }
 
+void fill_scoring_from_metadata(Settings& settings, const Graph& graph) {
+  fill_stored(settings, graph, kScoringSettings);
+}
+
 void fill_from_metadata(Settings& settings, const Graph& graph) {
-  for (const char* setting : kStoredSettings) {
-    const auto found = graph.metadata.find(metadata_key(setting));
-    if (found == graph.metadata.end()) continue;
-    try {
-      settings.fill(setting, found->second);
-    } catch (const InputError& error) {
-      throw InputError("in the model's metadata, {}; give the setting yourself", error.what());
-    }
-  }
+  fill_stored(settings, graph, kStoredSettings);
   settings.fill(kTarget, "onnxruntime");
   if (settings.has("dense.heads")) settings.fill("task", "dense");
   const Ints size = foreign_metadata<Ints>(graph, "imgsz").value_or(Ints{});
@@ -199,6 +223,10 @@ void write_metadata(Graph& graph, const Settings& settings, const Names& classes
     // Distilling says how this run trained, not what the model is for.
     const std::string value = settings.spelled(setting);
     if (value != "distill") graph.metadata[metadata_key(setting)] = value;
+  }
+  for (const char* setting : kScoringSettings) {
+    if (settings.has(setting) && settings.find("task") == Settings::Value("detect"))
+      graph.metadata[metadata_key(setting)] = settings.spelled(setting);
   }
   if (is_quantized(graph)) write_target(graph, settings);
   write_classes(graph, classes);

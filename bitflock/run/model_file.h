@@ -8,6 +8,7 @@
 #include "bitflock/fleet/fleet.h"
 #include "bitflock/graph/graph.h"
 #include "bitflock/run/job.h"
+#include "bitflock/zoo/exporter_config.h"
 
 namespace bitflock {
 
@@ -27,6 +28,9 @@ ModelFile read_model(const std::string& path, Fleet& fleet);
 /// Its working graph.
 ModelFile load_model(const std::string& path, Fleet& fleet);
 
+/// Of the job's model, or of its `zoo.weights`. Only worker 0 needs the files.
+ExporterConfig exporter_config(const Job& job, Fleet& fleet);
+
 /// Refuses a Darknet model that lacks weights, unless the job is to train it, and the weights of
 /// another built-in model.
 void require_trained(const Graph& graph, const Job& job);
@@ -36,6 +40,9 @@ bool is_quantized(const Graph& graph);
 /// Fills the task, the preprocessing and the target from the metadata, where the user has not set
 /// them.
 void fill_from_metadata(Settings& settings, const Graph& graph);
+/// Likewise, how a detector's boxes are chosen for scoring.
+void fill_scoring_from_metadata(Settings& settings, const Graph& graph);
+
 /// Empty if the metadata names none.
 Names classes_in_metadata(const Graph& graph);
 void write_classes(Graph& graph, const Names& classes);

@@ -6,6 +6,7 @@
 #include "bitflock/data/array_file.h"
 #include "bitflock/data/listing.h"
 #include "bitflock/data/npy.h"
+#include "bitflock/data/white_level.h"
 #include "bitflock/graph/flow.h"
 #include "bitflock/passes/passes.h"
 #include "bitflock/run/coding.h"
@@ -19,6 +20,7 @@
 #include "bitflock/run/report.h"
 #include "bitflock/run/subject.h"
 #include "bitflock/run/unused_settings.h"
+#include "bitflock/run/workspace.h"
 #include "bitflock/train/sweep.h"
 
 namespace bitflock {
@@ -159,12 +161,12 @@ std::string predict_images(const Job& job, const Names& inputs, Graph graph, Pre
     return predict_codec(job, {std::move(graph), runtime_for(settings, fleet)},
                          find_images(inputs, job.settings, fleet), out, fleet, progress);
   }
-  const Subject subject = Subject::open(std::move(graph), settings, fleet);
+  const Subject subject = open_without_data(job, std::move(graph), settings, fleet, progress);
   const Names files = find_images(inputs, settings, fleet);
+  settle_white(FileList(files), settings, progress);
   require_effective(job.given, std::array{Recipe::Stage{job.command, settings}});
   if (subject.head) {
-    note_guesses(subject, job.settings, settings, progress);
-    settings.fill("detect.confidence", "0.25");
+    fill_thresholds(subject, false, settings);
     fill_class_ids(subject, settings);
     return predict_boxes(subject, settings, files, out, fleet, progress);
   }

@@ -1,173 +1,111 @@
 #include "bitflock/run/preprocessing_check.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <cmath>
 
 #include "bitflock/graph/flow.h"
-#include "bitflock/passes/passes.h"
-#include "bitflock/train/sweep.h"
+#include "bitflock/run/class_order.h"
 
 namespace bitflock {
 namespace {
 
-using Numbers = std::vector<double>;
+using Kind = Basis::Kind;
 
-constexpr double kLevel = 1.0 / 255;
 constexpr double kBeyondDoubt = 90;  // points
 
-// For red, green and blue.
-const std::vector<std::pair<Numbers, Numbers>>& common_normalizations() {
-  static const std::vector<std::pair<Numbers, Numbers>> all = {
-      {{0.485, 0.456, 0.406}, {0.229, 0.224, 0.225}},  // ImageNet's
-      {{0, 0, 0}, {1, 1, 1}},
-      {{0.5, 0.5, 0.5}, {0.5, 0.5, 0.5}},
-      {{0, 0, 0}, {kLevel, kLevel, kLevel}},
-      {{0.485, 0.458, 0.408}, {kLevel, kLevel, kLevel}},  // Caffe's
-  };
-  return all;
-}
-
-std::vector<Preprocessing> alternatives_to(const Preprocessing& own, bool takes_bytes) {
-  const auto swapped = [](Preprocessing how) {
-    how.channels = how.channels == "rgb" ? "bgr" : "rgb";
-    std::ranges::reverse(how.mean);
-    std::ranges::reverse(how.deviation);
-    return how;
-  };
-  std::vector<Preprocessing> all;
-  const auto add = [&](const Preprocessing& how) {
-    const auto is_alike = [&](const Preprocessing& other) {
-      return std::tie(how.channels, how.mean, how.deviation) ==
-             std::tie(other.channels, other.mean, other.deviation);
-    };
-    if (!is_alike(own) && std::ranges::none_of(all, is_alike)) all.push_back(how);
-  };
+std::vector<Normalization> alternatives_to(const Subject& subject, const Normalization& own) {
   const bool gray = own.channels == "gray";
-  if (!gray) add(swapped(own));
-  if (takes_bytes) return all;
-  for (const auto& [mean, deviation] : common_normalizations()) {
-    Preprocessing how = own;
-    how.channels = gray ? "gray" : "rgb";
-    how.mean = gray ? Numbers{mean[1]} : mean;
-    how.deviation = gray ? Numbers{deviation[1]} : deviation;
-    add(how);
-    if (!gray) add(swapped(how));
+  std::vector<Normalization> all = usual_normalizations(gray ? Names{"gray"} : Names{"rgb", "bgr"});
+  const bool takes_bytes = main_input(subject.model.graph).type == at::kByte;
+  const auto is_own = [&](const Normalization& other) {
+    const Preprocessing how = other.applied_to(subject.how);
+    return std::tie(how.channels, how.mean, how.deviation) ==
+           std::tie(own.channels, own.mean, own.deviation);
+  };
+  if (!gray && std::ranges::none_of(all, is_own)) {
+    all.push_back({"",
+                   own.channels == "rgb" ? "bgr" : "rgb",
+                   {own.mean.rbegin(), own.mean.rend()},
+                   {own.deviation.rbegin(), own.deviation.rend()}});
   }
+  std::erase_if(all, [&](const Normalization& other) {
+    return is_own(other) || (takes_bytes && other.name != "raw");
+  });
   return all;
 }
 
-std::string settings_for(const Preprocessing& how) {
-  const auto spelled = [](const char* key, const Numbers& values) {
-    return std::ranges::count(values, values[0]) == std::ssize(values)
-               ? fmt::format("{}={:.8g}", key, values[0])
-               : fmt::format("'{}=[{:.8g}]'", key, fmt::join(values, ","));
-  };
-  return fmt::format("data.channels={} {} {}", how.channels, spelled("data.mean", how.mean),
-                     spelled("data.std", how.deviation));
-}
+// Returns whether it has found one.
+bool look_for_better(const Workspace& work, const Samples& all, bool must_know_classes,
+                     const LabelTrial& trial, Progress& progress) {
+  constexpr std::int64_t kLeastClassified = 16;
+  const Subject& subject = work.subject;
+  // A few images pick the likeliest other way, and more decide.
+  const std::int64_t count = trial.images_in(1 << 20, all.has_classes() ? kLeastClassified : 4, 64);
+  const Samples few = LabelTrial::draw(all, count).first;
+  const Samples more = LabelTrial::draw(all, 4 * count).first;
+  if (all.has_classes() ? few.size() < kLeastClassified
+                        : work.slices(few).samples.size() > 8 * count)
+    return false;
+  const Showing glance = trial.show(trial.own(), few);
+  double best = trial.score(glance);
+  const bool guesses = must_know_classes && trial.is_near_chance(glance);
+  const bool is_stated =
+      subject.basis.kind == Kind::own_file || subject.basis.kind == Kind::exporter;
+  if (std::isnan(best) || best >= kBeyondDoubt || (is_stated && !guesses)) return false;
 
-// Whether the model's own file says that it takes this.
-bool is_stored(const Workspace& work) {
-  Settings stored;
-  fill_from_metadata(stored, work.subject.model.graph);
-  return std::ranges::all_of(std::array{"data.mean", "data.std", "data.channels"}, [&](auto key) {
-    return stored.find(key) == work.job.settings.find(key);
-  });
-}
-
-// The most that guessing scores on so many images.
-double chance_of(const Subject& subject, std::int64_t images) {
-  if (subject.head) return 1;
-  if (!subject.maps.empty())
-    return has_classes(subject.maps[0].kind)
-               ? 50 / static_cast<double>(subject.maps[0].class_count())
-               : 0;
-  const double share = 1 / static_cast<double>(subject.class_count.value_or(1));
-  return 100 * share +
-         std::max(2.0, 200 * std::sqrt(share * (1 - share) / static_cast<double>(images)));
-}
-
-class Trial {
- public:
-  Trial(const Workspace& work, Fleet& fleet)
-      : work_(work),
-        fleet_(fleet),
-        model_({fold_batch_norm(work.subject.model.graph), work.subject.model.runtime},
-               fleet.lanes()) {}
-
-  // The task's main metric.
-  [[nodiscard]] Metrics::value_type score(const Preprocessing& how, const Samples& samples) const {
-    PlainSlices slices = work_.slices(samples);
-    slices.how = how;
-    const Task& task = *work_.task;
-    Tally total;
-    Progress silence;
-    sweep_samples(slices, fleet_, silence, "checking the preprocessing",
-                  [&](const Batch<Slice>& batch) {
-                    for (const Tally& tally : fleet_.gather(batch, [&](const Slice& slice) {
-                           return task.tally(model_(slice.inputs), {}, slice);
-                         }))
-                      task.add(total, tally);
-                  });
-    const Metrics metrics = task.metrics(total);
-    return metrics.empty() ? Metrics::value_type{"", NAN} : metrics.front();
+  std::optional<Normalization> rival;
+  for (const Normalization& other : alternatives_to(subject, trial.own())) {
+    if (const double score = trial.score(trial.show(other, few)); score > best)
+      std::tie(rival, best) = std::pair(other, score);
   }
-
- private:
-  const Workspace& work_;
-  Fleet& fleet_;
-  FixedModel model_;
-};
+  if (!rival && !guesses) return false;
+  const Showing own = trial.show(trial.own(), more);
+  const Showing other = rival ? trial.show(*rival, more) : own;
+  const double margin =
+      all.has_classes() ? 100 / std::sqrt(more.size()) : std::max(3.0, trial.score(own) / 5);
+  const std::string figure =
+      fmt::format("{} is {:.1f} on {} images", trial.metric(own), trial.score(own), more.size());
+  if (trial.score(other) >= trial.score(own) + margin && !trial.is_near_chance(other)) {
+    if (must_know_classes)
+      require_class_order(work, trial.own(), trial, (trial.score(other) + margin) / 100);
+    std::string words = other.normalization.words();
+    if (subject.how.channels == "bgr" && words.find("channels") == std::string::npos)
+      words += " data.channels=" + other.normalization.channels;
+    const std::string doubt =
+        fmt::format("looks wrong: {}, but {:.1f} with {}", figure, trial.score(other), words);
+    // Whoever gives only a normalization has not chosen the order.
+    const bool is_unchosen_order =
+        !subject.has_stated_order && other.normalization.channels != subject.how.channels &&
+        (!all.has_classes() || 2 * trial.score(other) > 100 + subject.chance(more.size()));
+    const bool is_users =
+        subject.basis.kind == Kind::settings || subject.basis.kind == Kind::own_file;
+    if ((!is_users || is_unchosen_order) && other.lead_over(own) >= 2) {
+      throw InputError("the preprocessing, chosen {}, {}; add the settings that are right{}",
+                       subject.basis.why, doubt,
+                       is_users ? ", or data.channels=" + subject.how.channels + " to insist" : "");
+    }
+    progress.note("warning: the preprocessing " + doubt);
+    return true;
+  } else if (guesses && trial.is_near_chance(own)) {
+    progress.note(fmt::format(
+        "warning: the model scores near chance: {}, and no usual normalization does much better; "
+        "check data.mean, data.std and the order of the classes",
+        figure));
+  }
+  return false;
+}
 
 }  // namespace
 
 void doubt_preprocessing(const Workspace& work, const Samples& all, bool must_know_classes,
                          Fleet& fleet, Progress& progress) {
-  // A few images pick the likeliest other way, and more decide. Larger ones cost more and, where
-  // they hold boxes or masks, say more.
-  constexpr std::int64_t kFewPixels = 1 << 20;
-  constexpr std::int64_t kLeastClassified = 16;
-  const Subject& subject = work.subject;
-
-  if (!all.labelled() || all.arrays() != nullptr) return;
-  const std::int64_t count =
-      std::clamp<std::int64_t>(kFewPixels / subject.how.height / subject.how.width,
-                               all.has_classes() ? kLeastClassified : 4, 64);
-  const Key key = Key(0).with(Purpose::subset).with(1);
-  const Samples few = all.draw(count, key).first;
-  const Samples more = all.draw(4 * count, key).first;
-  if (all.has_classes() ? few.size() < kLeastClassified
-                        : work.slices(few).samples.size() > 8 * count)
-    return;
-
-  const Trial trial(work, fleet);
-  const double glance = trial.score(subject.how, few).second;
-  const bool guesses = must_know_classes && glance <= chance_of(subject, few.size());
-  if (std::isnan(glance) || glance >= kBeyondDoubt || (is_stored(work) && !guesses)) return;
-  std::optional<Preprocessing> rival;
-  double best = glance;
-  for (const Preprocessing& how :
-       alternatives_to(subject.how, main_input(subject.model.graph).type == at::kByte)) {
-    if (const double score = trial.score(how, few).second; score > best)
-      std::tie(rival, best) = std::pair(how, score);
-  }
-  if (!rival && !guesses) return;
-
-  const auto [metric, own] = trial.score(subject.how, more);
-  const double other = rival ? trial.score(*rival, more).second : own;
-  const double margin = all.has_classes() ? 100 / std::sqrt(more.size()) : std::max(3.0, own / 5);
-  if (rival && other >= own + margin && other > chance_of(subject, more.size())) {
-    progress.note(fmt::format(
-        "warning: the preprocessing looks wrong: {} is {:.1f} on {} images, but {:.1f} with {}",
-        metric, own, more.size(), other, settings_for(*rival)));
-  } else if (guesses && own <= chance_of(subject, more.size())) {
-    progress.note(fmt::format(
-        "warning: the model scores near chance: {} is {:.1f} on {} images, and no common "
-        "normalization does much better; check data.mean, data.std and the order of the classes",
-        metric, own, more.size()));
-  }
+  const bool looks =
+      all.labelled() && all.arrays() == nullptr && work.subject.basis.kind != Kind::labels;
+  const bool checks_order = must_know_classes && work.guesses_class_order;
+  if (!looks && !checks_order) return;
+  const LabelTrial trial(work, fleet);
+  if (looks && look_for_better(work, all, must_know_classes, trial, progress)) return;
+  if (checks_order) require_class_order(work, trial.own(), trial);
 }
 
 }  // namespace bitflock

@@ -12,6 +12,8 @@ Model folded_model(const Workspace& work) {
   return {fold_batch_norm(work.subject.model.graph), work.subject.model.runtime};
 }
 
+PartsOf parts_of(const Workspace& work) { return std::bind_front(&Task::parts, work.task.get()); }
+
 // Without the corrections that move weights singly, which would undo a codebook.
 QuantOptions options_for(const Graph& graph, const Settings& settings, Progress& progress) {
   QuantOptions options = QuantOptions::of(settings);
@@ -43,14 +45,17 @@ void check_precisions(const Workspace& work) {
       settings);
 }
 
-void note_what_stays(const Workspace& work, Progress& progress) {
+void check_what_stays(const Workspace& work, Progress& progress) {
   const Settings& settings = work.job.settings;
   const Settings defaults;
   for (const char* key : {"quant.weight_bits", "quant.activation_bits", "quant.layers",
                           "quant.per_channel", "quant.rounding"}) {
-    if (settings.find(key) != defaults.find(key))
-      progress.note(
-          fmt::format("warning: the model is quantized already, so {} has no effect", key));
+    if (settings.find(key) == defaults.find(key)) continue;
+    const std::string idle =
+        fmt::format("the model is quantized already, so {} has no effect", key);
+    if (work.job.given.contains(key))
+      throw InputError("{}; leave it out, or give the float model", idle);
+    progress.note("warning: " + idle);
   }
   const std::size_t violations =
       find_violations(work.subject.model.graph, QuantOptions::of(settings)).size();
@@ -73,8 +78,8 @@ int usual_bits(const Graph& graph, const Settings& settings) {
   return widths[widths.size() / 4];
 }
 
-Graph calibrate(const Workspace& work, const std::function<double(const Graph&)>& drop_of,
-                Fleet& fleet, Progress& progress) {
+Judged calibrate(const Workspace& work, const std::function<Verdict(const Graph&)>& judge,
+                 Fleet& fleet, Progress& progress) {
   const Settings& settings = work.job.settings;
   const Model model = folded_model(work);
   const Precisions precisions = Precisions::of(model.graph, settings);
@@ -82,10 +87,14 @@ Graph calibrate(const Workspace& work, const std::function<double(const Graph&)>
       model, precisions,
       {drawn_slices(work, settings.integer("quant.images")), work.task->loss_tensors(model.graph),
        options_for(model.graph, settings, progress), fleet, progress});
-  if (!settings.has("quant.max_drop")) return calibration.finished(precisions);
-  return quantize_within(
-      {settings.real("quant.max_drop"), settings.integer("quant.ranking_images"), drop_of},
-      calibration, precisions);
+  if (!judge) return {calibration.finished(precisions)};
+  // The guard looks for gross damage, which a few large images show.
+  const bool guards = !settings.has("quant.max_drop");
+  const std::int64_t images = settings.integer("quant.ranking_images");
+  const std::int64_t enough = std::max<std::int64_t>(4, (1 << 21) / work.subject.pixels());
+  return quantize_within({guards ? "quant.guard" : "quant.max_drop",
+                          guards ? std::min(images, enough) : images, parts_of(work), judge},
+                         calibration, precisions);
 }
 
 std::vector<Damage> rank_layers(const Workspace& work, Fleet& fleet, Progress& progress) {
@@ -104,7 +113,7 @@ std::vector<Damage> rank_layers(const Workspace& work, Fleet& fleet, Progress& p
     model.graph =
         Calibration(model, precisions, {slices, ends, options, fleet, progress}).plain(precisions);
   }
-  return rank_layers(model, ends, slices, fleet, progress);
+  return rank_layers(model, ends, parts_of(work), slices, fleet, progress);
 }
 
 }  // namespace bitflock

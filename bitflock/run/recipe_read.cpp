@@ -20,12 +20,24 @@ constexpr std::size_t kMostStages = 100;
 constexpr std::size_t kMostBases = 32;
 constexpr std::uint64_t kLargest = 1U << 20U;
 
-// Either one sets the length of training, so the nearer source's choice replaces both.
+// Some settings say one thing in two ways, or follow from others. A nearer source's choice replaces
+// those too.
 void overlay(Changes& base, const Changes& nearer) {
-  for (const std::string key : {"train.steps", "train.epochs"}) {
-    if (!nearer.contains(key) || !nearer.at(key)) continue;
-    base.erase("train.steps");
-    base.erase("train.epochs");
+  static const std::map<std::string, Names> replaced = {
+      {"train.steps", {"train.epochs"}},
+      {"train.epochs", {"train.steps"}},
+      {"data.normalize", {"data.mean", "data.std"}},
+      {"data.mean", {"data.normalize"}},
+      {"data.std", {"data.normalize"}},
+
+      {"quant.weight_bits", {"quant.guard"}},
+      {"quant.activation_bits", {"quant.guard"}},
+      {"quant.layers", {"quant.guard"}},
+      {"quant.max_drop", {"quant.guard", "quant.judge_images"}}};
+  for (const auto& [key, value] : nearer) {
+    if (!value || !replaced.contains(key)) continue;
+    for (const std::string& other : replaced.at(key)) base.erase(other);
+    if (value == Settings::Value("caffe")) base.erase("data.channels");
   }
   for (const auto& [key, value] : nearer) base[key] = value;
 }

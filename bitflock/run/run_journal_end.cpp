@@ -64,7 +64,7 @@ void RunJournal::abandon(const std::exception& cause) {
   const Error error = as_error(cause);
   const std::string_view status = status_after(error.exit_status());
   despite_failure("the run cannot keep what it knows of its end", [&] {
-    if (dynamic_cast<const Diverged*>(&cause) != nullptr) {
+    if (dynamic_cast<const NoGoodResult*>(&cause) != nullptr) {
       folder_.remove_model();    // which one that was killed as it finished may have left
       write_summary("running");  // with all that was scored since the last checkpoint
       Json summary = summary_of(status, outcomes_, recipe_.stages.size());

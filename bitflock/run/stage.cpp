@@ -94,18 +94,13 @@ void Stage::plan_calibration() {
     if (!original_) original_ = input();
     check_precisions(work_);
   } else if (!follows_another_) {
-    note_what_stays(work_, progress_);
+    check_what_stays(work_, progress_);
   }
-  if (!settings().has("quant.max_drop")) return;
-  if (settings().text("task") == "distill")
+  plan_judging();
+  if (settings().has("quant.max_drop") && settings().text("task") == "distill")
     throw InputError(
         "quant.max_drop needs a metric in points, which task distill lacks; 'bitflock inspect "
         "--data' ranks the layers for quant.layers");
-  if (!work_.subject.maps.empty() && !work_.data.scoring.labelled())
-    throw InputError("quant.max_drop needs masks or other targets to score this model on");
-  if (work_.subject.head && !work_.data.scoring.labelled())
-    throw InputError("quant.max_drop needs labelled boxes to score a detector on");
-  work_.require_images_to_score();
 }
 
 bool Stage::starts_untrained() const {
@@ -280,23 +275,7 @@ Model Stage::shipped_input() const {
 
 Graph Stage::quantized_input(StageJournal& journal) {
   if (input_is_quantized_) return input().graph;
-  return journal.remember("calibrated model", [&] {
-    return calibrate(work_, std::bind_front(&Stage::drop_of, this), fleet_, progress_);
-  });
-}
-
-double Stage::drop_of(const Graph& graph) {
-  const PlainSlices slices = work_.slices(work_.data.scoring);
-  const std::vector<Model> models = {as_shipped(file_of(graph))};
-  const bool labelled = slices.samples.labelled();
-  // No precision would win back what an earlier stage's codebooks have lost.
-  const std::optional<Model> unquantized =
-      inherits_original_ && !input_is_quantized_ ? input() : reference();
-  // Without labels the metric is the agreement, in which the float model has all 100 points.
-  const Scores scores = evaluate(models, labelled && float_score_ ? std::nullopt : unquantized,
-                                 *work_.task, slices, fleet_, progress_);
-  if (!float_score_) float_score_ = labelled ? scores.reference.front().second : 100;
-  return *float_score_ - scores.models[0].front().second;
+  return journal.remember("calibrated model", [&] { return calibrated(); });
 }
 
 void Stage::prepare_quantized_student(StageJournal& journal) {
@@ -341,23 +320,8 @@ Graph Stage::make(StageJournal& journal) {
   if (name() == "train") return train_in_float(input(), training, *frozen_, journal);
   if (codebooks_) return make_codebooks(*codebooks_, training, *frozen_, journal);
   prepare_quantized_student(journal);
-  Graph trained = settled(train(training, *work_.task, fleet_, progress_, journal));
-  if (!settings().has("quant.max_drop")) return trained;
-  const double most = settings().real("quant.max_drop");
-  const double drop = drop_of(trained);
-  if (is_within(drop, most)) return trained;
-  Graph untrained = quantized_input(journal);
-  if (input_is_quantized_ && !is_within(drop_of(untrained), most)) {
-    throw RunError(
-        "quant.max_drop={} is not met: the drop is {:.2f} after training, and only the float model "
-        "has layers to raise; give that one",
-        most, drop);
-  }
-  progress_.note(
-      fmt::format("note: training left a drop of {:.2f}, so the model from before it is kept, "
-                  "which is within quant.max_drop",
-                  drop));
-  return untrained;
+  const Graph trained = settled(train(training, *work_.task, fleet_, progress_, journal));
+  return better_of(trained, quantized_input(journal));
 }
 
 std::optional<Graph> Stage::exact_twin() const {
@@ -393,6 +357,9 @@ Handover Stage::run(StageJournal& journal) {
     write_metadata(result.graph, settings(), work_.subject.classes);
     std::string bytes = file_of(result.graph);
     fleet_.unify("model file", bytes);
+    const bool was_compared = name() == "qat" && work_.job.is_final;
+    if (training_ && training_->schedule.steps > 0 && !was_compared && !work_.job.dry_run)
+      require_alive(as_shipped(bytes));
     journal.write_model(bytes, [&](const std::string& stem) {
       const bool wanted = quantizes_ && settings().text("quant.target") == "tidl";
       return wanted ? tidl_files(result.graph, stem, settings()) : State{};

@@ -3,10 +3,12 @@
 #include <optional>
 
 #include "bitflock/codebook/plan.h"
+#include "bitflock/quant/damage.h"
 #include "bitflock/quant/live_norm.h"
 #include "bitflock/run/stage_journal.h"
 #include "bitflock/run/training_plan.h"
 #include "bitflock/run/workspace.h"
+#include "bitflock/train/closeness.h"
 
 namespace bitflock {
 
@@ -75,8 +77,22 @@ class Stage {
                    std::size_t index, Training training, Journal& journal);
   /// The result of training, from the graph that was trained.
   [[nodiscard]] Graph settled(const Graph& trained) const;
-  /// How many points of its main metric the graph's file is below the float model.
-  double drop_of(const Graph& graph);
+  /// Holds out the training images that the quantized model is judged on.
+  void plan_judging();
+  [[nodiscard]] bool is_judged() const;
+  [[nodiscard]] std::int64_t judged_count() const;
+  [[nodiscard]] Closeness closeness_of(const Graph& graph, const Model& original) const;
+  [[nodiscard]] double score_on_judged(const Model& model) const;
+  /// On the graph's file, by `quant.max_drop` or else by `quant.guard`.
+  Verdict verdict_on(const Graph& graph);
+  [[noreturn]] void refuse_result(const Verdict& verdict, std::string_view attempt) const;
+  Graph calibrated();
+  /// The result of QAT: the calibrated model, if training has done harm.
+  Graph better_of(const Graph& trained, const Graph& untrained);
+  [[nodiscard]] Vitals vitals(const Model& model) const;
+  /// Throws if training has diverged or collapsed.
+  void require_alive(const Model& trained) const;
+
   Graph make(StageJournal& journal);
   /// The float model whose layers compare with those of a compressed result.
   [[nodiscard]] std::optional<Graph> exact_twin() const;
@@ -97,7 +113,8 @@ class Stage {
   std::optional<FrozenLayers> frozen_;
   std::optional<CodebookPlan> codebooks_;
   std::optional<LiveNorm> live_norm_;
-  std::optional<double> float_score_;
+  Samples judged_;
+  std::optional<double> float_score_;  // on those
 };
 
 }  // namespace bitflock

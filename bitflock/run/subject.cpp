@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <cmath>
 #include "bitflock/base/activity.h"
 #include "bitflock/data/boxes/labels.h"
 #include "bitflock/graph/flow.h"
@@ -65,16 +66,6 @@ Preprocessing preprocessing_for(const Graph& graph, Settings& settings) {
   if (port.channels > 0 && (port.channels == 1) != (channels == "gray")) {
     throw InputError("data.channels={} does not fit the model's input {}", channels, declared);
   }
-  const auto imagenet = [&](const char* gray, const char* rgb, const char* bgr) {
-    if (channels == "gray") return gray;
-    return channels == "rgb" ? rgb : bgr;
-  };
-  if (main_input(graph).type == at::kByte) {  // such a model normalizes its pixels itself
-    settings.fill("data.mean", "0");
-    settings.fill("data.std", fmt::format("{}", 1.0 / 255));
-  }
-  settings.fill("data.mean", imagenet("0.449", "[0.485,0.456,0.406]", "[0.406,0.456,0.485]"));
-  settings.fill("data.std", imagenet("0.226", "[0.229,0.224,0.225]", "[0.225,0.224,0.229]"));
   settings.fill("data.resize", "crop");
   settings.fill("data.crop_ratio", "0.875");
   if (port.height > 0 && port.width > 0)
@@ -83,7 +74,10 @@ Preprocessing preprocessing_for(const Graph& graph, Settings& settings) {
     throw InputError(
         "the model's input {} has no fixed size; give one, such as data.size=[224,224]", declared);
   }
-  Preprocessing how = Preprocessing::of(settings);
+  Settings complete = settings;
+  complete.fill("data.mean", "0");
+  complete.fill("data.std", "1");
+  Preprocessing how = Preprocessing::of(complete);
   if ((port.height > 0 && port.height != how.height) ||
       (port.width > 0 && port.width != how.width)) {
     throw InputError("data.size={} does not fit the model's input {}",
@@ -129,15 +123,19 @@ void declare_outputs(Graph& graph, const Tensors& outputs) {
   }
 }
 
-// What YOLO models are trained with; YOLOX takes OpenCV's pixels as they are.
-void fill_for_detector(const Graph& graph, Settings& settings) {
-  const bool is_yolox = settings.text("detect.head") == "yolox";
-  if (is_yolox && image_port(graph).channels != 1) settings.fill("data.channels", "bgr");
-  settings.fill("data.mean", "0");
-  settings.fill("data.std", is_yolox || main_input(graph).type == at::kByte
-                                ? fmt::format("{}", 1.0 / 255)
-                                : "1");
-  settings.fill("data.resize", "letterbox");
+// The settings and the files come first, and then what the graph does to its input.
+void settle_preprocessing(Subject& subject, const Settings& given, Settings& settings,
+                          Fleet& fleet) {
+  const Graph& graph = subject.model.graph;
+  if (subject.head && subject.head->family == Head::Family::yolox &&
+      subject.how.channels == "rgb" && !settings.has("data.channels"))
+    subject.how.channels = "bgr";  // OpenCV's, in which it is trained
+  subject.has_stated_order = settings.has("data.channels");
+  if (!subject.basis.exists())
+    subject.basis = fill_from_graph(settings, subject.model, subject.how, fleet.lanes());
+  settings.fill("data.channels", subject.how.channels);
+  expand_normalize(settings, given);
+  subject.how = preprocessing_for(graph, settings);
 }
 
 // These follow from the model and the device. A count of cores or workers would change the result.
@@ -200,6 +198,9 @@ void recognise(Subject& subject, bool takes_images, const std::function<Names()>
   const Tensors outputs = FixedModel(subject.model, fleet.lanes())(subject.example);
   subject.classes = classes_in_metadata(subject.model.graph);
   subject.class_count = class_count(outputs);
+  subject.gives_one_value = is_one_value(outputs);
+  if (subject.gives_one_value && (has_task(settings, "classify") || subject.classes.size() == 2))
+    subject.class_count = 2;
   if (!takes_images && has_task(settings, "dense")) settings.set("task", "distill");
   const bool must_detect = has_task(settings, "detect");
   if (takes_images && !has_task(settings, "dense") &&
@@ -210,7 +211,7 @@ void recognise(Subject& subject, bool takes_images, const std::function<Names()>
   if (subject.head) {
     subject.class_count.reset();
     declare_outputs(subject.model.graph, outputs);
-    fill_for_detector(subject.model.graph, settings);
+    settings.fill("data.resize", "letterbox");
     settings.fill("task", "detect");
   } else if (takes_images) {
     open_maps(subject, outputs, find_targets, settings);
@@ -249,15 +250,20 @@ Runtime runtime_for(Settings& settings, Fleet& fleet) {
 }
 
 Subject Subject::open(Graph graph, Settings& settings, Fleet& fleet, const ArraySamples* arrays,
-                      const std::function<Names()>& find_targets) {
+                      const std::function<Names()>& find_targets, const ExporterConfig& config) {
   set_activity("trying the model");
   if (has_task(settings, "codec") || settings.find("data.resize") == Settings::Value("none"))
     throw InputError("task codec and data.resize=none need a codec, such as zoo:mbt2018-mean");
   if (settings.has("detect.tile"))
     settings.fill("detect.tile_above", std::to_string(settings.integer("detect.tile") * 3 / 2));
-  fill_from_metadata(settings, graph);
-  fix_input_size(graph, settings);
+  const Settings given = settings;
   Subject subject;
+  if (arrays == nullptr) {
+    subject.basis = fill_from_files(settings, graph, config);
+  } else {
+    fill_from_metadata(settings, graph);
+  }
+  fix_input_size(graph, settings);
   // The defaults of preprocessing depend on what the model turns out to be.
   if (Settings provisional = settings; arrays == nullptr)
     subject.how = preprocessing_for(graph, provisional);
@@ -265,13 +271,11 @@ Subject Subject::open(Graph graph, Settings& settings, Fleet& fleet, const Array
   subject.model = probed(std::move(graph), runtime_for(settings, fleet), subject.example, fleet);
   recognise(subject, arrays == nullptr, find_targets, settings, fleet);
   if (arrays == nullptr) {
-    subject.how = preprocessing_for(subject.model.graph, settings);
-    fill_batch_sizes(subject.how.height * subject.how.width, fleet.device(), settings);
-  } else {
-    if (!arrays->are_alike()) settings.fill("train.slice", "1");
-    fill_batch_sizes(std::ranges::max(subject.example, {}, &at::Tensor::numel).numel() / 3,
-                     fleet.device(), settings);
+    settle_preprocessing(subject, given, settings, fleet);
+  } else if (!arrays->are_alike()) {
+    settings.fill("train.slice", "1");
   }
+  fill_batch_sizes(subject.pixels(), fleet.device(), settings);
   if (subject.head) {
     settings.fill("detect.tile", std::to_string(subject.how.size().longest()));
     settings.fill("detect.tile_above", "0");
@@ -285,6 +289,32 @@ Subject Subject::open(Graph graph, Settings& settings, Fleet& fleet, const Array
         subject.model.graph.outputs.size(), output.name, output.shape_text());
   }
   return subject;
+}
+
+void Subject::adopt(const Normalization& normalization, Basis reason, Settings& settings) {
+  normalization.set(settings);
+  how = normalization.applied_to(how);
+  basis = std::move(reason);
+}
+
+std::string Subject::input_text(const Settings& settings) const {
+  return fmt::format("{} {}, mean [{:.4g}], std [{:.4g}] ({})", settings.spelled("data.size"),
+                     how.channels, fmt::join(settings.list<double>("data.mean"), ","),
+                     fmt::join(settings.list<double>("data.std"), ","), basis.why);
+}
+
+std::int64_t Subject::pixels() const {
+  if (how.height > 0) return how.height * how.width;
+  return std::max<std::int64_t>(1, std::ranges::max(example, {}, &at::Tensor::numel).numel() / 3);
+}
+
+double Subject::chance(std::int64_t images) const {
+  if (head) return 1;
+  if (!maps.empty())
+    return has_classes(maps[0].kind) ? 50 / static_cast<double>(maps[0].class_count()) : 0;
+  const double share = 1 / static_cast<double>(class_count.value_or(1));
+  return 100 * share +
+         std::max(2.0, 200 * std::sqrt(share * (1 - share) / static_cast<double>(images)));
 }
 
 Model Subject::counterpart(Graph graph, const std::string& name, Fleet& fleet) const {
@@ -310,7 +340,7 @@ Samples Subject::views_of(const Samples& samples, const Settings& settings) cons
 std::unique_ptr<Task> Subject::task(const Settings& settings) const {
   if (!maps.empty()) return dense_task(maps);
   if (head) return detect_task(*head, classes, Thresholds::of(settings));
-  return settings.text("task") == "classify" ? classify_task(classes) : distill_task();
+  return settings.text("task") == "classify" ? classify_task(classes, model.graph) : distill_task();
 }
 
 }  // namespace bitflock

@@ -137,7 +137,7 @@ class Sweep {
       try {
         go_on_with(run);
         run["status"] = "done";
-      } catch (const Diverged& error) {  // which is a result, in a sweep over rates
+      } catch (const NoGoodResult& error) {  // which is a result, in a sweep over rates
         progress_.note(fmt::format("warning: {}", error.what()));
         run["status"] = "failed";
         diverged.push_back(name);

@@ -1,11 +1,13 @@
 #include "bitflock/run/workspace.h"
 
+#include "bitflock/base/text.h"
 #include "bitflock/codec/layout.h"
 #include "bitflock/data/maps/map_listing.h"
 #include "bitflock/run/box_classes.h"
 #include "bitflock/run/codec.h"
 #include "bitflock/run/dense.h"
 #include "bitflock/run/detector.h"
+#include "bitflock/run/preprocessing_choice.h"
 #include "bitflock/run/zoo_models.h"
 #include "bitflock/tasks/dense/map_recognition.h"
 #include "bitflock/tasks/tasks.h"
@@ -60,10 +62,89 @@ bool is_for_codec(const Job& job, const Graph& graph) {
   return is_codec(graph) || names_zoo_codec(job.model);
 }
 
-std::string preprocessing_text(const Settings& settings) {
-  return fmt::format("{} {}, mean {}, std {}", settings.spelled("data.size"),
-                     settings.text("data.channels"), settings.spelled("data.mean"),
-                     settings.spelled("data.std"));
+bool has_class_folders(const Listing& listing) {
+  return std::ranges::any_of(listing.splits,
+                             [](const auto& split) { return split.second.folders.size() > 1; });
+}
+
+// Only then could class folders be its labels.
+bool gives_rows(const Graph& graph) {
+  return std::ranges::any_of(
+      graph.outputs, [](const Port& port) { return port.shape && port.shape->size() <= 2; });
+}
+
+// Only the data's pixels are as a built-in model's weights had them. Its size and classes are new.
+ExporterConfig config_for(const Job& job, const Graph& graph, bool from_zoo, Fleet& fleet) {
+  if (graph.metadata.contains("bitflock.format")) return {};
+  ExporterConfig config = exporter_config(job, fleet);
+  if (!from_zoo) return config;
+  for (const char* key : {"data.size", "data.resize", "data.crop_ratio"})
+    config.settings.erase(key);
+  config.classes.clear();
+  return config;
+}
+
+// It learns whatever it is given.
+void normalize_new_model(Subject& subject, Settings& settings) {
+  Normalization own =
+      Normalization::named(subject.head ? "unit" : "imagenet", subject.how.channels);
+  if (settings.has("data.mean")) own.mean = subject.how.mean;
+  if (settings.has("data.std")) own.deviation = subject.how.deviation;
+  subject.adopt(own, {Basis::Kind::own_file, "as a built-in model learns it"}, settings);
+}
+
+// A config's names are often not those of the folders, as with ImageNet's "tench" and n01440764.
+void take_names(Subject& subject, const Names& names, const Listing& listing) {
+  if (!subject.classes.empty() || std::ssize(names) != subject.class_count) return;
+  std::set<std::string> known;
+  for (const std::string& name : names) known.insert(lower_case(name));
+  const auto are_known = [&](const Names& own) {
+    return std::ranges::all_of(own,
+                               [&](const auto& name) { return known.contains(lower_case(name)); });
+  };
+  if (known.size() == names.size() && are_known(listing.classes) &&
+      std::ranges::all_of(listing.splits, [&](const auto& split) {
+        return split.second.folders.size() < 2 || are_known(split.second.folders);
+      }))
+    subject.classes = names;
+}
+
+// For a model that neither has boxes nor maps.
+void open_classes(Workspace& work, const Listing& listing, const Settings& given, bool trains,
+                  Progress& progress) {
+  Subject& subject = work.subject;
+  if (subject.gives_one_value && !subject.class_count && !given.has("task") &&
+      open_dataset(listing, {}, true, subject.model.graph).classes.size() == 2) {
+    subject.class_count = 2;
+    work.job.settings.set("task", "classify");
+  }
+  const bool is_named = !subject.classes.empty() || !listing.classes.empty();
+  work.data =
+      choose_samples(dataset_for(subject, listing, work.job, progress), work.job, trains, progress);
+  work.guesses_class_order = !is_named && has_class_folders(listing);
+}
+
+// For a model whose outputs turned out to be of no task that we know.
+void require_use_for_labels(const Job& job, bool has_labels, Progress& progress) {
+  if (job.settings.has("train.teacher")) return;
+  constexpr const char* kKnown =
+      "its outputs are not those of a classifier, a YOLO detector that bitflock decodes, or a "
+      "dense model";
+  if (job.command == "train")
+    throw InputError(
+        "model '{}' cannot learn from labels: {}; calibrate and qat need none, and train can "
+        "follow "
+        "a train.teacher",
+        job.model, kKnown);
+  if (has_labels && job.command == "eval")
+    throw InputError(
+        "model '{}' cannot be scored by labels: {}; train.teacher=FLOAT.onnx compares it with a "
+        "float model",
+        job.model, kKnown);
+  if (has_labels)
+    progress.note(fmt::format(
+        "note: the model is compared with its float original and not with the labels, since {}",
+        kKnown));
 }
 
 }  // namespace
@@ -87,6 +168,8 @@ Workspace Workspace::open(Job job, bool trains, Inputs& inputs, Progress& progre
   // What the model turns out to be may still change which labels are read.
   Sought sought = sought_for(job, file.graph, from_zoo);
   Listing listing = list_job_data(job, sought, inputs);
+  const bool has_labels =
+      classes_of(listing) != nullptr || (has_class_folders(listing) && gives_rows(file.graph));
   Workspace work;
   if (from_zoo) file = build_for_data(job, listing, inputs, work.new_weights);
   work.size_bytes = file.size_bytes;
@@ -100,8 +183,11 @@ Workspace Workspace::open(Job job, bool trains, Inputs& inputs, Progress& progre
     if (!sought.maps) listing = list_job_data(job, sought = {.maps = true}, inputs);
     return roles_in(listing);
   };
+  const ExporterConfig config = config_for(job, file.graph, from_zoo, fleet);
   work.subject = Subject::open(std::move(file.graph), job.settings, fleet,
-                               arrays ? &*arrays : nullptr, find_targets);
+                               arrays ? &*arrays : nullptr, find_targets, config);
+  take_names(work.subject, config.classes, listing);
+  if (from_zoo && !work.subject.basis.exists()) normalize_new_model(work.subject, job.settings);
   Progress silence;  // the first stage has said what there is to say of the data
   settle_job_data(job, sought, inputs, earlier ? silence : progress);
   work.job = std::move(job);
@@ -114,21 +200,37 @@ Workspace Workspace::open(Job job, bool trains, Inputs& inputs, Progress& progre
           "train.head=new needs a classifier, or a detector whose head can be decoded");
     settings.fill("train.head", "keep");
     if (work.subject.maps.empty()) {
-      work.data = choose_samples(dataset_for(work.subject, listing, work.job, progress), work.job,
-                                 trains, progress);
+      open_classes(work, listing, given, trains, progress);
     } else {
       open_dense(work, listing, trains, progress);
     }
   }
+  if (!given.has("task") && settings.text("task") == "distill")
+    require_use_for_labels(work.job, !earlier && (has_labels || !roles_in(listing).empty()),
+                           progress);
+  // Training teaches the model the data's order.
+  if (work.job.command == "train") work.guesses_class_order = false;
   work.task = work.subject.task(settings);
+  if (!arrays && !work.subject.basis.exists()) choose_preprocessing(work, trains, fleet);
   if (settings.has("train.teacher")) {
     const std::string path = settings.text("train.teacher");
     work.teacher = work.subject.counterpart(inputs.model("train.teacher", path).graph, path, fleet);
   }
-  progress.note(fmt::format("input: {}; {}",
-                            listing.arrays ? "arrays, as they are" : preprocessing_text(settings),
-                            fleet.describe()));
+  progress.note(fmt::format(
+      "input: {}; {}", listing.arrays ? "arrays, as they are" : work.subject.input_text(settings),
+      fleet.describe()));
   return work;
+}
+
+Subject open_without_data(const Job& job, Graph graph, Settings& settings, Fleet& fleet,
+                          Progress& progress) {
+  const ExporterConfig config = config_for(job, graph, false, fleet);
+  Subject subject = Subject::open(std::move(graph), settings, fleet, nullptr, {}, config);
+  take_names(subject, config.classes, {});
+  if (!subject.basis.exists())
+    ask_for_preprocessing(subject, settings, "predict has no labels to try it on");
+  progress.note("input: " + subject.input_text(settings));
+  return subject;
 }
 
 void Workspace::require_images_to_score() const {

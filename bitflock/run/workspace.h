@@ -17,6 +17,8 @@ struct Workspace {
   DataChoice data;
   std::unique_ptr<Task> task;
   std::optional<Model> teacher;  // from train.teacher
+  /// Whether the model's outputs are taken to be in the order of the data's names, on no evidence.
+  bool guesses_class_order = false;
 
   /// `trains` is false where nothing is learnt from the images. An `earlier` stage's result takes
   /// the place of the job's model.
@@ -33,5 +35,9 @@ struct Workspace {
             job.settings.integer("train.slice")};
   }
 };
+
+/// For `predict`, which has no labels to try a normalization on.
+Subject open_without_data(const Job& job, Graph graph, Settings& settings, Fleet& fleet,
+                          Progress& progress);
 
 }  // namespace bitflock

@@ -3,6 +3,10 @@
 
 #include <nlohmann/json.hpp>
 
+#include <ATen/ops/cat.h>
+#include <ATen/ops/softplus.h>
+#include <cmath>
+#include "bitflock/graph/builder.h"
 #include "bitflock/graph/flow.h"
 #include "bitflock/tasks/tasks.h"
 
@@ -13,17 +17,29 @@ constexpr std::int64_t kTop = 5;
 
 enum Count : std::uint8_t { kLabelled, kTop1, kTop5, kCompared, kAgreeing, kCounts };
 
-at::Tensor rows_of(const at::Tensor& scores) { return scores.flatten(1); }
+at::Tensor rows_of(const at::Tensor& scores) { return scores.reshape({scores.size(0), -1}); }
 
-// The Softmax that ends the graph, apart from reshaping and rounding; null if the output is logits.
-const Node* final_softmax(const Graph& graph) {
+// The Softmax or Sigmoid that ends the graph, apart from reshaping and rounding; null if the output
+// is logits.
+const Node* final_activation(const Graph& graph) {
   const Links links(graph);
   const Node* node = links.producer(network_outputs(graph).front());
-  while (node != nullptr &&
-         node->is_any_of({"Identity", "Reshape", "Flatten", "Squeeze", kQuantizer})) {
+  while (node != nullptr && node->is_any_of({"Cast", "Flatten", "Identity", "Reshape", "Squeeze",
+                                             "Transpose", "Unsqueeze", kQuantizer})) {
     node = links.producer(node->inputs[0]);
   }
-  return node != nullptr && node->op == "Softmax" ? node : nullptr;
+  return node != nullptr && node->is_any_of({"Softmax", "Sigmoid"}) ? node : nullptr;
+}
+
+// A lone logit is that of the second of two classes.
+at::Tensor with_both_classes(const at::Tensor& logits) {
+  return logits.size(1) > 1 ? logits : at::cat({logits * 0, logits}, 1);
+}
+
+// Some exporters spell a softmax out.
+bool sums_to_one(const at::Tensor& rows) {
+  return rows.size(1) > 1 && rows.min().item<double>() >= 0 &&
+         (rows.sum(1) - 1).abs().max().item<double>() < 1e-3;
 }
 
 // How many classes come before the label's. Of equal scores the lower class wins, as with argmax.
@@ -39,18 +55,26 @@ at::Tensor rank_of_labels(const at::Tensor& scores, const at::Tensor& labels) {
 
 class Classify : public Task {
  public:
-  explicit Classify(Names classes) : classes_(std::move(classes)) {}
+  Classify(Names classes, const Graph& graph) : classes_(std::move(classes)) {
+    const Node* activation = final_activation(graph);
+    gives_probabilities_ = activation != nullptr;
+    has_sigmoid_ = activation != nullptr && activation->op == "Sigmoid";
+  }
 
   [[nodiscard]] Names loss_tensors(const Graph& graph) const override {
-    const Node* softmax = final_softmax(graph);
-    return {softmax != nullptr ? softmax->inputs[0] : network_outputs(graph).front()};
+    const Node* activation = final_activation(graph);
+    return {activation != nullptr ? activation->inputs[0] : network_outputs(graph).front()};
   }
 
   [[nodiscard]] at::Tensor label_loss(const Tensors& tensors, const Slice& slice) const override {
+    const at::Tensor logits = with_both_classes(rows_of(tensors[0]));
     // LibTorch counts its nll_loss among those that are not deterministic on a GPU.
-    const at::Tensor scores = rows_of(tensors[0]).log_softmax(1);
-    const at::Tensor classes = at::arange(scores.size(1), slice.labels.options());
-    return -scores.masked_fill(classes != slice.labels.unsqueeze(1), 0).sum();
+    const at::Tensor is_other =
+        at::arange(logits.size(1), slice.labels.options()) != slice.labels.unsqueeze(1);
+    // Each of several sigmoids answers for its own class.
+    if (has_sigmoid_ && rows_of(tensors[0]).size(1) > 1)
+      return at::softplus(logits).sum() - logits.masked_fill(is_other, 0).sum();
+    return -logits.log_softmax(1).masked_fill(is_other, 0).sum();
   }
 
   [[nodiscard]] at::Tensor teacher_loss(const Tensors& tensors,
@@ -61,7 +85,7 @@ class Classify : public Task {
 
   [[nodiscard]] Tally tally(const Tensors& outputs, const Tensors& reference,
                             const Slice& slice) const override {
-    const at::Tensor scores = rows_of(outputs[0]);
+    const at::Tensor scores = scores_in(outputs);
     Tally tally(kCounts);
     if (slice.labels.defined()) {
       const at::Tensor ranks = rank_of_labels(scores, slice.labels);
@@ -71,7 +95,7 @@ class Classify : public Task {
     }
     if (!reference.empty()) {
       tally[kCompared] = static_cast<double>(slice.size());
-      tally[kAgreeing] = (scores.argmax(1) == rows_of(reference[0]).argmax(1)).sum().item<double>();
+      tally[kAgreeing] = (scores.argmax(1) == scores_in(reference).argmax(1)).sum().item<double>();
     }
     return tally;
   }
@@ -87,11 +111,39 @@ class Classify : public Task {
     return metrics;
   }
 
-  [[nodiscard]] std::vector<std::string> describe(const Graph& graph,
+  [[nodiscard]] Slice labelled_by(const Tensors& outputs, Slice slice) const override {
+    slice.labels = scores_in(outputs).argmax(1);
+    return slice;
+  }
+
+  [[nodiscard]] std::vector<std::vector<double>> misfits(const Tensors& outputs,
+                                                         const Slice& slice) const override {
+    constexpr double kLargest = 1e30;
+    at::Tensor logits = scores_in(outputs).cpu().to(at::kDouble);
+    if (gives_probabilities_ || sums_to_one(logits)) logits = (logits + 1 / kLargest).log();
+    logits = logits.nan_to_num(0, kLargest, -kLargest);
+    const at::Tensor labels = slice.labels.cpu().unsqueeze(1);
+    std::vector<std::vector<double>> rows(slice.size());
+    for (int half_octaves = -24; half_octaves <= 6; ++half_octaves) {
+      const at::Tensor fits =
+          (logits * std::exp2(half_octaves / 2.0)).log_softmax(1).gather(1, labels);
+      for (std::size_t i = 0; i < rows.size(); ++i)
+        rows[i].push_back(-fits.const_data_ptr<double>()[i]);
+    }
+    return rows;
+  }
+
+  [[nodiscard]] Ints confusions(const Tensors& outputs, const Slice& slice) const override {
+    const at::Tensor answers = scores_in(outputs).cpu().argmax(1, true);
+    return to_ints(at::cat({slice.labels.cpu().unsqueeze(1), answers}, 1).flatten());
+  }
+
+  [[nodiscard]] std::vector<std::string> describe(const Graph& /*graph*/,
                                                   const Tensors& outputs) const override {
-    const at::Tensor scores = rows_of(outputs[0]).cpu();
-    const auto [sorted, order] = (final_softmax(graph) != nullptr ? scores : scores.softmax(1))
-                                     .sort(std::optional(true), 1, true);
+    const at::Tensor scores = scores_in(outputs).cpu();
+    const auto [sorted, order] =
+        (gives_probabilities_ || sums_to_one(scores) ? scores : scores.softmax(1))
+            .sort(std::optional(true), 1, true);
     std::vector<std::string> descriptions;
     for (std::int64_t image = 0; image < scores.size(0); ++image) {
       nlohmann::ordered_json top;
@@ -109,13 +161,27 @@ class Classify : public Task {
   }
 
  private:
+  // A row for each image, with a score for each class.
+  [[nodiscard]] at::Tensor scores_in(const Tensors& outputs) const {
+    const at::Tensor rows = rows_of(outputs[0]);
+    if (rows.size(1) == 1 && gives_probabilities_) return at::cat({1 - rows, rows}, 1);
+    return with_both_classes(rows);
+  }
+
   Names classes_;
+  bool gives_probabilities_;
+  bool has_sigmoid_;
 };
 
 }  // namespace
 
-std::unique_ptr<Task> classify_task(Names classes) {
-  return std::make_unique<Classify>(std::move(classes));
+std::unique_ptr<Task> classify_task(Names classes, const Graph& graph) {
+  return std::make_unique<Classify>(std::move(classes), graph);
+}
+
+bool is_one_value(const Tensors& outputs) {
+  return outputs.size() == 1 && outputs[0].is_floating_point() && outputs[0].dim() > 0 &&
+         outputs[0].numel() == 1;
 }
 
 std::optional<std::int64_t> class_count(const Tensors& outputs) {

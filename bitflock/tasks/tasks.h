@@ -10,8 +10,9 @@
 
 namespace bitflock {
 
-/// One score for each class. `classes` may be empty if their names are unknown.
-std::unique_ptr<Task> classify_task(Names classes);
+/// One score for each class, or one for the second of two. `classes` may be empty if their names
+/// are unknown.
+std::unique_ptr<Task> classify_task(Names classes, const Graph& graph);
 
 /// Boxes and their classes. `classes` may be empty.
 std::unique_ptr<Task> detect_task(Head head, Names classes, Thresholds thresholds);
@@ -27,6 +28,9 @@ std::unique_ptr<Task> distill_task();
 
 /// The number of classes, if these outputs of one image are a classifier's.
 std::optional<std::int64_t> class_count(const Tensors& outputs);
+
+/// Whether they are one number, which may or may not choose between two classes.
+bool is_one_value(const Tensors& outputs);
 
 /// Gives a classifier's last layer fresh weights for `classes` classes, and returns their names.
 Names replace_head(Graph& graph, std::int64_t classes, Key key);

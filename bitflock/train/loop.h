@@ -51,10 +51,15 @@ struct Training {
   Judging judging;
 };
 
-/// Training has left the finite numbers, and would do so again from any checkpoint.
-class Diverged : public RunError {
+/// The run has ended in a model that is of no use, and would do so again from any checkpoint.
+class NoGoodResult : public RunError {
  public:
-  explicit Diverged(std::string_view symptom) : RunError("{}; lower train.lr", symptom) {}
+  using RunError::RunError;
+};
+
+class Diverged : public NoGoodResult {
+ public:
+  explicit Diverged(std::string_view symptom) : NoGoodResult("{}; lower train.lr", symptom) {}
 };
 
 /// Where training leaves its trace. All workers make the same calls.

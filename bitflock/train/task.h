@@ -45,6 +45,29 @@ class Task : public Losses {
   /// The most important comes first, and higher is better.
   [[nodiscard]] virtual Metrics metrics(const Tally& total) const = 0;
 
+  /// The slice, with what the outputs say of its samples in place of their labels.
+  [[nodiscard]] virtual Slice labelled_by(const Tensors& /*outputs*/, Slice slice) const {
+    return slice;
+  }
+  /// From a tally against such labels: the points that a perfect match would have more.
+  [[nodiscard]] virtual std::optional<double> shortfall(const Tally& total) const {
+    const Metrics figures = metrics(total);
+    return figures.empty() ? std::nullopt : std::optional(100 - figures.front().second);
+  }
+  /// The loss tensors in pieces whose errors count alike, however large their values are.
+  [[nodiscard]] virtual Tensors parts(const Tensors& tensors) const { return tensors; }
+
+  /// For each labelled sample, how badly the outputs fit it. Several numbers are for as many
+  /// temperatures, so that a model is not judged by how sure of itself it is.
+  [[nodiscard]] virtual std::vector<std::vector<double>> misfits(const Tensors& /*outputs*/,
+                                                                 const Slice& /*slice*/) const {
+    return {};
+  }
+  /// The true class and the model's answer in turn, for each labelled thing that it answers.
+  [[nodiscard]] virtual Ints confusions(const Tensors& /*outputs*/, const Slice& /*slice*/) const {
+    return {};
+  }
+
   /// For each image, a JSON object that says what the model saw in it. Empty if the task cannot
   /// read the outputs.
   [[nodiscard]] virtual std::vector<std::string> describe(const Graph& /*graph*/,

@@ -20,6 +20,7 @@ UNUSED = (
     "dense.",
     "detect.write",
     "detect.fit_anchors",
+    "data.normalize",  # its numbers are there too
     "data.augment",
     "data.scale",
     "data.rotation",

@@ -25,7 +25,8 @@ from support import (
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
 SCORED = scenes(9, 2)
-STILL = ["data.augment=[]", "train.lr=0"]
+ON_ITSELF = "eval.split=train"
+STILL = ["data.augment=[]", "train.lr=0", ON_ITSELF]
 
 
 def stacked(part, named=SCORED):
@@ -55,10 +56,10 @@ def test_a_users_segmenter_learns_and_scores_as_in_onnxruntime(
         masks = (masks % 255 > 0).astype(np.uint8)
         for parts, mask in zip(named.values(), masks, strict=True):
             parts["masks"] = 255 * mask
-    data = write_dataset(tmp_path / "data", ["masks"], train=named, val=named)
+    data = write_dataset(tmp_path / "data", ["masks"], train=named)
     fresh = save_segmenter(tmp_path / "fresh.onnx", classes, nhwc, stride, end)
     summary = run_stage(
-        "train", fresh, data, tmp_path / "run", *PLAIN, "train.steps=60", "train.lr=0.03"
+        "train", fresh, data, tmp_path / "run", *PLAIN, "train.steps=60", "train.lr=0.03", ON_ITSELF
     )
     assert summary["baseline"]["miou"] < 50 < 80 < summary["metrics"]["miou"]
 
@@ -89,7 +90,7 @@ def test_the_loss_is_a_mean_over_the_batchs_known_pixels(slice_size, tmp_path):
     for parts, mask in zip(named.values(), masks, strict=True):
         parts["masks"] = mask
     del named["4006"]["depth"]
-    data = write_dataset(tmp_path / "data", ["masks", "depth"], train=named, val=named)
+    data = write_dataset(tmp_path / "data", ["masks", "depth"], train=named)
     model = save_two_heads(tmp_path / "model.onnx")
     words = [*PLAIN, *STILL, "train.steps=2", f"train.slice={slice_size}", "dense.weights=[1,3]"]
     words.append("dense.class_weights=[0.5,1,2,4]")
@@ -116,7 +117,7 @@ def test_the_loss_is_a_mean_over_the_batchs_known_pixels(slice_size, tmp_path):
 
 
 def test_balanced_classes_count_alike(segmenter, tmp_path):
-    data = write_dataset(tmp_path / "data", ["masks"], train=SCORED, val=SCORED)
+    data = write_dataset(tmp_path / "data", ["masks"], train=SCORED)
     run_stage(
         "train",
         segmenter,
@@ -143,7 +144,7 @@ def test_masks_move_with_their_images(resize, tmp_path):
         str(i): {"images": np.uint8(255 * np.eye(3)[mask]), "masks": np.uint8(mask)}
         for i, mask in enumerate(blocks)
     }
-    data = write_dataset(tmp_path / "data", ["masks"], train=named, val=named)
+    data = write_dataset(tmp_path / "data", ["masks"], train=named)
     net = Net(("N", 3, HEIGHT, WIDTH))
     model = net.save(
         tmp_path / "model.onnx",
@@ -151,7 +152,15 @@ def test_masks_move_with_their_images(resize, tmp_path):
     )
     moves = ["data.augment=[affine,flip,vflip,turn]", "data.rotation=30", f"data.resize={resize}"]
     summary = run_stage(
-        "train", model, data, tmp_path / "run", *PLAIN, *moves, "train.lr=0", "train.steps=8"
+        "train",
+        model,
+        data,
+        tmp_path / "run",
+        *PLAIN,
+        *moves,
+        "train.lr=0",
+        "train.steps=8",
+        ON_ITSELF,
     )
     assert max(losses_in(tmp_path / "run")) < 0.03
     assert summary["metrics"]["miou"] > 95
@@ -192,7 +201,7 @@ def test_three_heads_learn_together_and_quantize(tmp_path):
     pair = [data / f"val/{part}/2000.png" for part in ("previous", "images")]
     bitflock("predict", tmp_path / "int8/model.onnx", *pair, "--out", tmp_path / "out")
     written = {
-        head: np.asarray(Image.open(tmp_path / f"out/{head}/2000_2.png"))
+        head: np.asarray(Image.open(tmp_path / f"out/{head}/images__2000.png"))
         for head in ("depth", "motion")
     }
     assert np.abs(written["depth"] / 256 - outputs[1][0, 0]).mean() < 0.3
@@ -260,7 +269,9 @@ def test_qat_needs_no_masks_and_never_takes_them_for_images(segmenter, map_data,
 
 
 def test_the_camvid_recipe_runs(segmenter, tmp_path):
-    data = write_dataset(tmp_path / "data", ["masks"], train=SCORED, val=SCORED, test=scenes(3, 5))
+    data = write_dataset(
+        tmp_path / "data", ["masks"], train=scenes(9, 6), val=SCORED, test=scenes(3, 5)
+    )
     words = ["--model", segmenter, "--data", data, "--out", tmp_path / "run", "data.ignore=255"]
     bitflock("run", ROOT / "recipes/camvid.yaml", *words, "train.steps=2")
     assert summary_of(tmp_path / "run")["metrics"]["miou"] > 80

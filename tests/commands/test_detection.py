@@ -82,14 +82,14 @@ def test_predict_writes_each_format(detector, box_data, tmp_path):
     full, empty = json.loads((tmp_path / "predictions.json").read_text())["predictions"]
     assert (full["width"], full["height"], empty["objects"]) == (96, 72, [])
     ours, labels = (
-        np.loadtxt(tmp_path / "yolo/0104.txt"),
+        np.loadtxt(tmp_path / full["files"]["yolo"]),
         np.loadtxt(box_data / "labels/val/0104.txt"),
     )
     assert len(ours) == len(labels) == len(json.loads((tmp_path / "coco.json").read_text()))
     assert np.abs(ours[:, None, :5] - labels).max(2).min(0).max() < 0.1
-    assert (tmp_path / "yolo/0104_2.txt").read_text() == ""
+    assert (tmp_path / empty["files"]["yolo"]).read_text() == ""
 
-    drawn = np.asarray(Image.open(tmp_path / "pictures/0104.jpg"), int)
+    drawn = np.asarray(Image.open(tmp_path / full["files"]["pictures"]), int)
     changed = np.abs(drawn - np.asarray(Image.open(inputs[0]))).mean(2)
     for found in full["objects"]:
         left, top, right, bottom = np.rint(found["box"]).astype(int)
@@ -102,10 +102,16 @@ def test_predict_writes_each_format(detector, box_data, tmp_path):
 def test_other_classes_get_a_new_head_that_inherits_by_name(detector, tmp_path):
     named = scenes(20, 4)
     two = {k: (v[0], [(1 - c // 2, *box) for c, *box in v[1] if c != 1]) for k, v in named.items()}
-    data = write_dataset(tmp_path / "data", train=two, val=two)
-    write(data / "data.yaml", "train: images/train\nval: images/val\nnames: [red, sky]")
+    data = write_dataset(tmp_path / "data", train=two)
+    write(data / "data.yaml", "train: images/train\nnames: [red, sky]")
     summary = run_stage(
-        "train", detector, data, tmp_path / "run", "train.steps=60", "detect.fit_anchors=false"
+        "train",
+        detector,
+        data,
+        tmp_path / "run",
+        "train.steps=60",
+        "detect.fit_anchors=false",
+        "eval.split=train",
     )
     before, after = summary["baseline"]["classes"], summary["metrics"]["classes"]
     assert before["red"]["ap50"] > 80

@@ -1,18 +1,21 @@
 """Darknet's files and other tools' exports, against PyTorch and Ultralytics."""
 
 import json
+import shlex
 import warnings
 
 import numpy as np
 import onnx
 import pytest
 
-from boxes import scenes, small_cfg, write, write_images
+from boxes import NAMES, scenes, small_cfg, write, write_images, write_voc
 from support import (
+    PLAIN,
     Net,
     bitflock,
     decibels,
     error_of,
+    evaluate,
     inspect,
     load_images,
     operators_in,
@@ -175,15 +178,21 @@ def test_the_built_in_models_have_the_published_size(name, published, box_data, 
     assert sum(counts) == published
 
 
+ANCHORS = [10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326]
+WORDS = {
+    "rows": ["data.normalize=unit"],
+    "cells": ["data.normalize=unit", "detect.head=yolov5", f"detect.anchors={ANCHORS}"],
+    "yolox": [],  # its graph shows that it takes 0 to 255
+}
+
+
 def save_rows(path, layout, pictures):
     """A YOLOv5, YOLOv7 or YOLOX head on four small layers. Returns its candidates."""
-    net = Net((1, 3, SIZE, SIZE))
+    net = Net((1, 3, SIZE, SIZE), metadata={})
     x, outputs, yolox = "x", [], layout.startswith("yolox")
     if yolox:
         x = net.node("Mul", x, net.constant(1 / 255))
-    anchors = torch.tensor(
-        [10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326]
-    )
+    anchors = torch.tensor(ANCHORS)
     for level, stride in enumerate((8, 16, 32)):
         if not level:
             x = net.node("Relu", net.conv(x, 3, 12, "stem", 5, stride=4))
@@ -254,10 +263,21 @@ def test_other_heads_are_recognised_and_learn_new_classes(layout, pictures, box_
     model = tmp_path / "model.onnx"
     rows = save_rows(model, layout, pictures[1])
     assert_finds(
-        model, pictures[0], tmp_path / "out", rows[..., :4], rows[..., 4:5] * rows[..., 5:]
+        model,
+        pictures[0],
+        tmp_path / "out",
+        rows[..., :4],
+        rows[..., 4:5] * rows[..., 5:],
+        *WORDS[layout],
     )
     summary = run_stage(
-        "train", model, box_data, tmp_path / "run", "train.steps=150", "train.lr=0.01"
+        "train",
+        model,
+        box_data,
+        tmp_path / "run",
+        "train.steps=150",
+        "train.lr=0.01",
+        *WORDS[layout],
     )
     assert summary["metrics"]["ap50"] > 25
     onnx.checker.check_model(tmp_path / "run/model.onnx", full_check=True)
@@ -265,6 +285,89 @@ def test_other_heads_are_recognised_and_learn_new_classes(layout, pictures, box_
         outputs_in_onnxruntime(tmp_path / "run/model.onnx", {"x": pictures[1][:1]})[0].shape[-1]
         == 8
     )
+
+
+def test_the_anchors_of_raw_grids_are_asked_for(pictures, box_data, tmp_path):
+    model = tmp_path / "model.onnx"
+    rows = save_rows(model, "cells", pictures[1])
+    for words in ([], ["detect.head=yolov5"]):
+        message = error_of("eval", model, "--data", box_data, *PLAIN, *words)
+        advice = shlex.split(message.split("the COCO model's are ")[1])
+    scores = rows[..., 4:5] * rows[..., 5:]
+    assert_finds(model, pictures[0], tmp_path / "out", rows[..., :4], scores, *PLAIN, *advice)
+    assert inspect(model, "--data", box_data, *PLAIN, "task=distill")["data"]["task"] == "distill"
+
+
+def save_columns(path, forms=(), metadata=None, classes=3):
+    """A YOLOv8 head on three small layers, with its output in these `forms`."""
+    net = Net((1, 3, SIZE, SIZE), metadata=metadata or {})
+    x, levels = net.node("Relu", net.conv("x", 3, 12, "stem", 5, stride=4)), []
+    for level, stride in enumerate((8, 16, 32)):
+        x = net.node("Relu", net.conv(x, 12, 12, f"body{level}", 5, stride=2))
+        cells = np.mgrid[: SIZE // stride, : SIZE // stride][::-1]
+        shares = net.node("Sigmoid", net.conv(x, 12, 4, f"box{level}", 1))
+        boxes = net.node(
+            "Add",
+            net.node("Mul", shares, net.constant(stride)),
+            net.constant(stride * np.concatenate([cells, np.ones_like(cells) / 2])),
+        )
+        if "corners" in forms:
+            turn = np.kron([[1, -0.5], [1, 0.5]], np.eye(2))
+            boxes = net.node("Einsum", net.constant(turn), boxes, equation="ij,njyx->niyx")
+        if "fractions" in forms:
+            boxes = net.node("Div", boxes, net.constant(SIZE))
+        parts = [boxes, net.node("Sigmoid", net.conv(x, 12, classes, f"class{level}", 1))]
+        if "objectness" in forms:  # YOLOv6's, which is always 1
+            parts.insert(1, net.constant(np.ones((1, 1, *cells.shape[1:]))))
+        joined = net.node("Concat", *parts, axis=1)
+        levels.append(net.node("Reshape", joined, net.integers(0, 0, -1)))
+    x = net.node("Concat", *levels, axis=2)
+    return net.save(path, net.node("Transpose", x, perm=[0, 2, 1]) if "rows" in forms else x)
+
+
+@pytest.mark.parametrize(
+    "forms", ["rows", "fractions", "corners", "rows fractions corners", "rows objectness"]
+)
+def test_each_form_of_a_decoded_head_finds_the_same(forms, pictures, tmp_path):
+    usual = save_columns(tmp_path / "usual.onnx")
+    outputs = [outputs_in_onnxruntime(usual, {"x": image[None]})[0] for image in pictures[1]]
+    rows = torch.from_numpy(np.concatenate(outputs)).transpose(1, 2)
+    model, words = save_columns(tmp_path / "model.onnx", forms.split()), PLAIN
+    if "objectness" in forms:
+        message = error_of("predict", model, pictures[0], "--out", tmp_path / "out", *words)
+        assert "detect.head=yolox for 3 classes" in message
+        words = [*words, "detect.head=yolox", "data.channels=rgb"]
+    assert_finds(model, pictures[0], tmp_path / "out", rows[..., :4], rows[..., 4:], *words)
+
+
+def test_a_detector_is_scored_as_its_family_is_unless_it_stores_another_way(box_data, tmp_path):
+    metadata = {"author": "Ultralytics", "task": "detect", "names": str(dict(enumerate(NAMES)))}
+    model = save_columns(tmp_path / "model.onnx", metadata=metadata)
+    theirs = ["detect.classes_per_box=all", "detect.nms=0.7", "detect.max_boxes=300"]
+    darknets = ["detect.classes_per_box=best", "detect.nms=0.45", "detect.max_boxes=100"]
+    usual = evaluate(model, box_data)
+    assert usual == evaluate(model, box_data, *theirs, *PLAIN, "data.resize=letterbox")
+    assert usual != evaluate(model, box_data, *darknets)
+    reported = run_stage("calibrate", model, box_data, tmp_path / "run", *darknets)["metrics"]
+    assert evaluate(tmp_path / "run/model.onnx", box_data)["ap"] == reported["ap"]
+
+
+def test_boxes_show_the_normalization_and_the_order_of_the_classes(detector, box_data, tmp_path):
+    model = onnx.load(detector)
+    kept = [(p.key, p.value) for p in model.metadata_props if p.key.startswith("bitflock.detect")]
+    words = [f"{key.removeprefix('bitflock.')}={value}" for key, value in kept]
+    del model.metadata_props[:]
+    onnx.save(model, bare := tmp_path / "bare.onnx")
+    assert evaluate(bare, box_data, *words)["ap"] == evaluate(detector, box_data)["ap"]
+
+    # VOC files give names alone, which are then numbered alphabetically.
+    named = scenes(30, 5)
+    write_images(tmp_path / "voc", named)
+    write_voc(tmp_path / "voc", named)
+    for file in (tmp_path / "voc").glob("*.xml"):
+        file.write_text(file.read_text().replace("blue", "sky"))
+    message = error_of("eval", bare, "--data", tmp_path / "voc", *words, *PLAIN)
+    assert "far better: sky, green, red" in message
 
 
 def test_a_head_that_cannot_be_decoded_is_distilled(box_data, tmp_path):
@@ -312,6 +415,7 @@ def test_restored_batch_normalization_changes_no_output(pictures, box_data, tmp_
     model = tmp_path / "model.onnx"
     save_rows(model, "cells", pictures[1])
     words = ["train.steps=1", "train.lr=0", "train.batch=43", "train.slice=43", "data.augment=[]"]
+    words += WORDS["cells"]
     outputs = []
     for choice in ("keep", "restore"):
         run_stage("train", model, box_data, tmp_path / choice, *words, f"train.batch_norm={choice}")

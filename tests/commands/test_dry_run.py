@@ -65,7 +65,8 @@ def small_inputs(recipe, folder, request):
         return [*trained, "--data", write_pictures(data, 4, size=200)]
     if recipe == "camvid":
         maps.write_dataset(data, ["masks"], train=maps.scenes(4, 1), val=maps.scenes(2, 2))
-        return ["--data", data, f"zoo.weights={resnet('resnet18', folder, 1000)}"]
+        weights = resnet("resnet18", folder, 1000)
+        return ["--data", data, f"zoo.weights={weights}", "data.ignore=255"]
     if recipe == "xview":
         write_images(data / "train_images", named := dict(list(scenes(5, 1).items())[3:]), ".tif")
         write_xview(data / "xView_train.geojson", named)

@@ -11,7 +11,15 @@ from support import decibels, float_convolutions, predict_array, run_in_onnxrunt
 torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
 
-FEW = ["train.steps=2", "train.batch=6", "train.slice=3", "eval.images=4", "quant.images=16"]
+FEW = [
+    "train.steps=2",
+    "train.batch=6",
+    "train.slice=3",
+    "eval.images=4",
+    "data.normalize=imagenet",
+]
+# Random weights make a poor teacher; what counts here is that every layer runs in integers.
+PLAINLY = ["quant.images=8", "quant.guard=false"]
 
 
 def exported(name, exporter, folder):
@@ -69,7 +77,16 @@ def assert_matches_in_float(model, images, folder):
 def test_an_export_runs_and_quantizes(name, exporter, data, tmp_path):
     model, images = exported(name, exporter, tmp_path)
     assert_matches_in_float(model, images, tmp_path)
-    run_stage("qat", model, data, tmp_path / "run", *FEW, "task=distill", "quant.rounding=nearest")
+    run_stage(
+        "qat",
+        model,
+        data,
+        tmp_path / "run",
+        *FEW,
+        *PLAINLY,
+        "task=distill",
+        "quant.rounding=nearest",
+    )
     written = tmp_path / "run/model.onnx"
     onnx.checker.check_model(written, full_check=True)
     theirs = run_in_onnxruntime(written, images, batch=1)
@@ -82,7 +99,7 @@ def test_an_export_runs_and_quantizes(name, exporter, data, tmp_path):
 def test_an_export_trains_and_ships_in_integers(name, exporter, data, tmp_path):
     model, images = exported(name, exporter, tmp_path)
     assert_matches_in_float(model, images, tmp_path)
-    for command, *settings in (["train", "train.head=new"], ["qat"]):
+    for command, *settings in (["train", "train.head=new"], ["qat", *PLAINLY]):
         run_stage(command, model, data, tmp_path / command, *FEW, *settings)
         written = tmp_path / command / "model.onnx"
         onnx.checker.check_model(written, full_check=True)

@@ -165,6 +165,7 @@ def test_a_step_waits_for_the_gpu_only_once(words, which, request, test_device, 
 
 def test_calibration_does_not_wait_for_each_slice(test_device, restless, data, tmp_path):
     run = ["calibrate", restless, data, tmp_path / "run", "quant.images=16", *FIXED]
+    run += ["quant.guard=false", "task=distill"]  # scoring, as the checks do, waits for each
     assert len({count_waits(test_device, *run, f"train.slice={size}") for size in (2, 8)}) == 1
 
 

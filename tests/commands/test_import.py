@@ -63,7 +63,7 @@ def test_half_precision(keep_io_types, model, data, images, tmp_path):
 
 
 def test_bytes_with_channels_last(data, images, tmp_path):
-    net = Net(("N", 16, 16, 3))
+    net = Net(("N", 16, 16, 3), metadata={})
     pixels = net.node("Div", net.node("Cast", "x", to=TensorProto.FLOAT), net.constant(255))
     tensor = net.node(
         "Relu", net.conv(net.node("Transpose", pixels, perm=[0, 3, 1, 2]), 3, 8, "stem")

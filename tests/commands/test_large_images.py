@@ -40,7 +40,7 @@ def as_read(path, folder, *settings):
     net = Net(("N", 3, 150, 200))
     model = net.save(folder / "same.onnx", net.node("Relu", "x"))
     bitflock("predict", model, path, "--out", folder / "read", *PLAIN, *settings)
-    return np.rint(np.load(next((folder / "read").iterdir()))[0].transpose(1, 2, 0) * 255)
+    return np.rint(np.load(next((folder / "read").glob("*.npy")))[0].transpose(1, 2, 0) * 255)
 
 
 @pytest.mark.parametrize("kind", SAVERS)

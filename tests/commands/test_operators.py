@@ -146,7 +146,7 @@ def test_old_spellings_mean_the_same_before_and_after_a_stage(data, tmp_path):
     expected = run_in_onnxruntime(model, images)
     np.testing.assert_allclose(predict_array(model, images, tmp_path), expected, rtol=1e-4)
 
-    run_stage("train", model, data, tmp_path / "run", "train.steps=1", "train.lr=0")
+    run_stage("train", model, data, tmp_path / "run", "train.steps=1", "train.lr=0", "task=distill")
     onnx.checker.check_model(tmp_path / "run/model.onnx", full_check=True)
     np.testing.assert_allclose(
         run_in_onnxruntime(tmp_path / "run/model.onnx", images), expected, rtol=1e-4

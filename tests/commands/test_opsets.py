@@ -155,7 +155,7 @@ def test_each_opset_keeps_its_meaning_and_is_written_again(opset, tmp_path):
     assert_same(net, predict_arrays(model, IMAGES, tmp_path), expected)
 
     still = ["train.steps=1", "train.lr=0", "train.freeze=norm", "train.batch=2"]
-    run_stage("train", model, tmp_path / "inputs.npz", tmp_path / "run", *still)
+    run_stage("train", model, tmp_path / "inputs.npz", tmp_path / "run", *still, "task=distill")
     assert opset_of(tmp_path / "run/model.onnx") == max(opset, 13)
     assert_same(net, outputs_in_onnxruntime(tmp_path / "run/model.onnx", IMAGES), expected)
 

@@ -213,8 +213,9 @@ def test_inspect_ranks_the_fragile_layer_first(fragile, data):
 
 @pytest.mark.parametrize("command", ["calibrate", "qat"])
 def test_max_drop_raises_only_the_layer_that_needs_it(command, fragile, data, tmp_path):
-    settings = [*PLAIN, *NO_CORRECTIONS, "train.steps=3"]
-    assert run_stage(command, fragile, data, tmp_path / "plain", *settings)["metrics"]["top1"] < 50
+    settings = [*PLAIN, *NO_CORRECTIONS, *["train.steps=3"] * (command == "qat")]
+    plain = run_stage(command, fragile, data, tmp_path / "plain", *settings, "quant.guard=false")
+    assert plain["metrics"]["top1"] < 50
     summary = run_stage(command, fragile, data, tmp_path / "run", *settings, "quant.max_drop=0.5")
     assert summary["metrics"]["top1"] == summary["baseline"]["top1"] == 100
     assert [

@@ -20,6 +20,7 @@ from support import (
     quantize,
     run_in_onnxruntime,
     run_stage,
+    unjudged_qat,
     weights_of,
     write_pictures,
 )
@@ -91,7 +92,7 @@ def test_no_pair_of_weights_can_saturate(command, data, images, tmp_path):
         net.save(tmp_path / "float.onnx", net.classify(sums, 16)),
         data,
         tmp_path,
-        "train.lr=0.01",
+        *["train.lr=0.01"] * (command == "qat"),
     )
     assert_ships_as_measured(
         quantized, np.concatenate([images, np.ones_like(images[:1])]), tmp_path
@@ -168,11 +169,11 @@ def test_dynamic_sizes_stay_dynamic(data, tmp_path):
 def test_qat_continues_from_a_calibrated_file(model, data, tmp_path):
     calibrated = quantize("calibrate", model, data, tmp_path)
     settings = ["train.steps=3", f"train.teacher={model}"]
-    run_stage("qat", calibrated, data, tmp_path / "same", *settings, "train.lr=0")
-    run_stage("qat", calibrated, data, tmp_path / "moved", "train.steps=3", "train.lr=0.01")
-    assert operators_in(tmp_path / "moved/model.onnx") == operators_in(calibrated)
-    for run, unchanged in (("same", True), ("moved", False)):
-        metrics = evaluate(tmp_path / run / "model.onnx", data, f"train.teacher={model}")
+    same = unjudged_qat(calibrated, data, tmp_path / "same", *settings, "train.lr=0")
+    moved = unjudged_qat(calibrated, data, tmp_path / "moved", "train.steps=3", "train.lr=0.01")
+    assert operators_in(moved) == operators_in(calibrated)
+    for trained, unchanged in ((same, True), (moved, False)):
+        metrics = evaluate(trained, data, f"train.teacher={model}")
         assert (metrics == evaluate(calibrated, data, f"train.teacher={model}")) == unchanged
 
 
@@ -194,6 +195,7 @@ def test_histograms_hold_a_late_value_whether_or_not_it_was_foreseen(brightest, 
     net = Net()
     model = net.save(tmp_path / "model.onnx", net.conv("x", 3, 4, "conv"))
     settings = ["quant.calibrator=percentile", "quant.percentile=100", "eval.split=train"]
+    settings.append("quant.judge_images=0")
     place = ["--data", tmp_path / "data", "--out", tmp_path / "run"]
     messages = bitflock("calibrate", model, *place, *PLAIN, *settings).stderr
     assert ("finding ranges: 300/300" in messages) == (brightest == 255)

@@ -81,9 +81,17 @@ def test_resnet20_keeps_its_accuracy_in_int8(sets, tmp_path):
     sqnr = {}
     for command in ("calibrate", "qat"):
         metrics = run_stage(
-            command, RESNET, data, tmp_path / command, "train.epochs=1", "--workers=2"
+            command,
+            RESNET,
+            data,
+            tmp_path / command,
+            *["train.epochs=1"] * (command == "qat"),
+            "--workers=2",
         )["metrics"]
         assert metrics["top1"] >= 91.5
+        assert {
+            layer["bits"] for layer in inspect(tmp_path / command / "model.onnx")["layers"]
+        } == {8}
         assert (tmp_path / command / "model.onnx").stat().st_size < 340_000
         theirs = top1_in_onnxruntime(tmp_path / command, data, 0, **IMAGENET)
         assert theirs == pytest.approx(metrics["top1"], abs=0.1)
@@ -138,7 +146,7 @@ def test_every_real_file_matches_in_float_and_quantizes_without_labels(model, se
 
     few = ["quant.images=16", "train.steps=2", "train.batch=4", "eval.images=8", "task=distill"]
     summary = run_stage("qat", model, sets / "imagenet", tmp_path / "run", *SIGNED, *few)
-    assert summary["metrics"]["sqnr"] > 8
+    assert summary["metrics"]["sqnr"] > 12
     onnx.checker.check_model(tmp_path / "run/model.onnx", full_check=True)
     shipped = outputs_in_onnxruntime(tmp_path / "run/model.onnx", feeds)
     assert [output.shape for output in shipped] == [output.shape for output in expected]

@@ -100,7 +100,7 @@ def test_a_class_name_in_a_caption_and_a_layers_name_stay_text(browser, tmp_path
     model = net.save(tmp_path / "m.onnx", net.classify(net.conv("x", 3, 4, "</svg>" + SCRIPT), 4))
     named = onnx.load(model)
     onnx.helper.set_model_props(
-        named, {"bitflock.classes": json.dumps([SCRIPT + c for c in "abc"])}
+        named, net.metadata | {"bitflock.classes": json.dumps([SCRIPT + c for c in "abc"])}
     )
     onnx.save(named, model)
     run_stage(

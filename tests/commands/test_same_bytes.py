@@ -9,7 +9,17 @@ import onnxruntime
 import pytest
 
 from running import Running, file_fault
-from support import Net, bitflock, load_images, results_in, summary_of, under_mpirun, write_pictures
+from support import (
+    Net,
+    bitflock,
+    load_images,
+    results_in,
+    save_lopsided,
+    summary_of,
+    under_mpirun,
+    write_pictures,
+)
+from swatches import save_colour_model, write_swatches
 
 # 43 images: the last batch of 20 has 3, and that of 21 has one. A batch of 2 is one slice.
 STEPS = ["train.steps=4", "train.batch=20", "train.slice=3"]
@@ -80,6 +90,9 @@ CASES = {
         "quant.activation_bits=2",
         "quant.max_drop=0",
     ],
+    "calibrate-rescued": ["calibrate", "data.normalize=unit", "train.slice=3"],
+    "qat-rescued": ["qat", *STEPS, "data.normalize=unit", "quant.judge_images=11"],
+    "calibrate-swatches": ["calibrate", "train.slice=5"],
     "qat-tidl": [
         "qat",
         *STEPS,
@@ -202,6 +215,11 @@ def command_of(case, model, data, out):
     command, *settings = CASES[case]
     if "wide" in case:
         model = wide_model(out.parent / "wide.onnx")
+    if "rescued" in case:
+        model = save_lopsided(out.parent / "lopsided.onnx")
+    if "swatches" in case:  # the labels choose the normalization
+        model = save_colour_model(out.parent / "colours.onnx", "signed", "bgr")
+        data = write_swatches(out.parent / "swatches", 9)
     if "folded" in case:
         model = folded(model, out.parent / "folded.onnx")
     if "photos" in case:
@@ -283,6 +301,7 @@ def assert_resumes_alike(case, model, data, tmp_path):
 
 def test_the_cache_saves_reads_and_changes_nothing(model, data, tmp_path):
     plain = ["quant.rounding=nearest", "quant.equalize=false", "quant.correct_bias=false"]
+    plain += ["quant.judge_images=1", "task=distill"]  # no labels to check, and little to judge
     uncached = results("qat-wide-photos", model, data, tmp_path / "a", "data.cache=0", *plain)
     # An image is read to recognise the data, to check it, twice to calibrate, and then to train.
     sixth_read = file_fault("*/red/005.jpg", "fail", errno.EIO, nth=6)

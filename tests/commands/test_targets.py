@@ -128,6 +128,7 @@ def test_tidl_constrains_a_far_outlier_among_weights_of_one_scale(data, tmp_path
             "quant.target=tidl",
             "quant.per_channel=false",
             f"quant.constrain_weights={constrain}",
+            "quant.guard=false",
         ]
         values = weights_of(quantize("calibrate", model, data, tmp_path / constrain, *settings))
         assert values["w_q"].max() * values["w_s"] == largest

@@ -14,6 +14,7 @@ from support import (
     run_in_onnxruntime,
     run_stage,
     save_classifier,
+    unjudged_qat,
     weights_of,
     write_pictures,
 )
@@ -173,8 +174,8 @@ def test_freezing_a_layer_keeps_its_statistics_too(model, data, tmp_path):
 def test_qat_leaves_frozen_layers_as_calibrated(model, data, tmp_path):
     run_stage("calibrate", model, data, tmp_path / "before")
     settings = ["train.freeze=stem", "train.steps=5", "train.lr=0.01"]
-    run_stage("qat", model, data, tmp_path / "after", *settings)
-    before, after = (weights_of(tmp_path / run / "model.onnx") for run in ("before", "after"))
+    after = weights_of(unjudged_qat(model, data, tmp_path / "after", *settings))
+    before = weights_of(tmp_path / "before/model.onnx")
     moved = {name for name in after if not np.array_equal(after[name], before[name])}
     assert not any(name.startswith(("stem", "x_")) for name in moved)
     assert {"block.conv.weight_q", "block.conv.weight_s"} <= moved
@@ -184,7 +185,11 @@ def test_qat_leaves_frozen_layers_as_calibrated(model, data, tmp_path):
 def test_keeping_the_best_survives_a_run_that_gets_worse(model, data, tmp_path):
     worsening = ["task=distill", "train.steps=32", "train.lr=0.001", "train.weight_decay=30"]
     last, best = (
-        run_stage("qat", model, data, tmp_path / keep, *worsening, f"train.keep={keep}")
+        evaluate(
+            unjudged_qat(model, data, tmp_path / keep, *worsening, f"train.keep={keep}"),
+            data,
+            f"train.teacher={model}",
+        )
         for keep in ("last", "best")
     )
-    assert best["metrics"]["sqnr"] > last["metrics"]["sqnr"] + 3
+    assert best["sqnr"] > last["sqnr"] + 3

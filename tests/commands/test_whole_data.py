@@ -93,6 +93,14 @@ def test_training_images_never_stand_in_for_a_split(named, own, tmp_path):
     assert evaluate(named, own, *PLAIN, "eval.split=holdout")["images"] == 4
 
 
+def test_a_val_of_nothing_but_copies_is_no_split(named, own, tmp_path):
+    shutil.rmtree(own / "val")
+    shutil.copytree(own / "train", own / "val")
+    messages = bitflock("calibrate", named, "--data", own, "--out", tmp_path / "run", *PLAIN).stderr
+    assert "all 43 val images are copies of training images" in messages
+    assert results_in(tmp_path / "run")["summary"]["metrics"]["images"] == 4
+
+
 def test_copies_of_training_images_are_named_and_not_scored(named, own, tmp_path):
     shutil.copy(own / "train/red/002.png", own / "val/red/copy.png")
     shutil.copy(own / "train/blue/042.png", own / "val/blue")

@@ -46,7 +46,7 @@ TEST_F(Interface, RunsARecipeAndScoresItsResult) {
   Job job = job_for("run");
   job.inputs = {folder / "recipe.yaml"};
   job.out = folder / "run";
-  job.settings = {{"eval.images", "2"}};
+  job.settings = {{"eval.images", "2"}, {"data.normalize", "unit"}};
   const Result made = run(job);
   EXPECT_EQ(made.metrics.at("images"), 2);
   EXPECT_THAT(made.json, HasSubstr("\"baseline\""));

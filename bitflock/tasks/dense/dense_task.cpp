@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include <ATen/ops/upsample_nearest2d.h>
 #include "bitflock/graph/flow.h"
 #include "bitflock/tasks/dense/dense_loss.h"
 #include "bitflock/tasks/tasks.h"
@@ -73,6 +74,38 @@ void add_class_metrics(const DenseHead& head, Totals totals, const std::string& 
   metrics.insert(metrics.end(), by_class.begin(), by_class.end());
 }
 
+// Classes of a few pixels are left out, since their IoU is all chance.
+double shortfall_of(const DenseHead& head, Totals totals) {
+  constexpr double kSamePicture = 40;  // dB
+  constexpr double kLeastShare = 0.01;
+  double known = 0;
+  for (std::size_t row = 0; row < counts_of(head); row += kCounts) known += totals[row + kKnown];
+  if (known == 0) return 0;
+  if (head.kind == MapKind::image) return kSamePicture - totals[kSum] / known;
+  if (head.kind == MapKind::depth) return 100 * (1 - totals[kHits] / known);
+  double sum = 0;
+  double classes = 0;
+  for (std::size_t row = 0; row < counts_of(head); row += kCounts) {
+    const double either = totals[row + kKnown] + totals[row + kSum] - totals[row + kHits];
+    if (either < kLeastShare * known) continue;
+    sum += 1 - totals[row + kHits] / either;
+    ++classes;
+  }
+  return 100 * sum / std::max(classes, 1.0);
+}
+
+// An image's own map, as training would compare the head with it.
+at::Tensor target_of(const DenseHead& head, const at::Tensor& map, const Framing& framing) {
+  const Size grid = head.grid();
+  const Rect inside = Framing{Rect::of(head.input), Rect::of(grid)}.to_input(framing.in_input);
+  const at::Tensor target = map.new_full({1, map.size(0), grid.height, grid.width}, -1);
+  const at::Tensor part = target.slice(2, std::llround(inside.top), std::llround(inside.bottom))
+                              .slice(3, std::llround(inside.left), std::llround(inside.right));
+  if (part.numel() > 0)
+    part.copy_(at::upsample_nearest2d(map.unsqueeze(0), {part.size(2), part.size(3)}));
+  return target;
+}
+
 class Dense : public Task {
  public:
   explicit Dense(std::vector<DenseHead> heads) : heads_(std::move(heads)) {}
@@ -132,6 +165,48 @@ class Dense : public Task {
       }
     }
     return metrics;
+  }
+
+  [[nodiscard]] Slice labelled_by(const Tensors& outputs, Slice slice) const override {
+    for (std::int64_t image = 0; image < std::ssize(slice.scenes); ++image) {
+      Scene& scene = slice.scenes[image];
+      for (std::size_t i = 0; i < heads_.size(); ++i) {
+        const DenseHead& head = heads_[i];
+        const at::Tensor found =
+            head.result(head.maps(outputs[i])[image], scene.framing, head.size);
+        scene.maps[i] =
+            (head.kind == MapKind::depth ? found.masked_fill(found == 0, -1) : found).contiguous();
+      }
+    }
+    return slice;
+  }
+
+  // That of the worst head.
+  [[nodiscard]] std::optional<double> shortfall(const Tally& total) const override {
+    double worst = 0;
+    Totals rest = total;
+    for (const DenseHead& head : heads_)
+      worst =
+          std::max(worst, shortfall_of(head, std::exchange(rest, rest.subspan(counts_of(head)))));
+    return worst;
+  }
+
+  // Logarithms, so that heads and images count alike.
+  [[nodiscard]] std::vector<std::vector<double>> misfits(const Tensors& outputs,
+                                                         const Slice& slice) const override {
+    constexpr double kMost = 1e30;
+    std::vector<std::vector<double>> rows;
+    for (std::int64_t image = 0; image < std::ssize(slice.scenes); ++image) {
+      const Scene& scene = slice.scenes[image];
+      double& misfit = rows.emplace_back(1)[0];
+      for (std::size_t i = 0; i < heads_.size(); ++i) {
+        if (!scene.maps[i].defined()) continue;
+        const at::Tensor loss = dense_loss(heads_[i], outputs[i].narrow(0, image, 1).cpu(),
+                                           target_of(heads_[i], scene.maps[i], scene.framing));
+        misfit += std::log1p(loss.nan_to_num(kMost, kMost).item<double>());
+      }
+    }
+    return rows;
   }
 
  private:

@@ -8,7 +8,14 @@
 namespace bitflock {
 namespace {
 
-MapKind guess_kind(const DenseHead& head, const std::string& output, const Names& roles) {
+// Logits of so few channels could as well be a picture, depths or a flow.
+bool may_be_other_than_classes(const DenseHead& head) {
+  return !head.probabilities && head.channels <= 3;
+}
+
+// By the output's name, else by the targets that fit it, else by its shape.
+std::optional<MapKind> kind_of(const DenseHead& head, const std::string& output, const Names& roles,
+                               bool is_alone) {
   const auto is_named = [&](std::string_view word) {
     return lower_case(output).find(word) != std::string::npos;
   };
@@ -16,10 +23,20 @@ MapKind guess_kind(const DenseHead& head, const std::string& output, const Names
   if (is_named("motion")) return MapKind::motion;
   if (is_named("seg")) return MapKind::segmentation;
   if (head.channels == 1 && is_named("depth") && !is_named("depthtospace")) return MapKind::depth;
-  if (head.channels == 1 && !head.probabilities && in_data(MapKind::depth)) return MapKind::depth;
-  if ((head.channels == 1 || head.channels == 3) && in_data(MapKind::image)) return MapKind::image;
-  const bool only_motion = in_data(MapKind::motion) && !in_data(MapKind::segmentation);
-  return only_motion && head.channels <= 2 ? MapKind::motion : MapKind::segmentation;
+  std::vector<MapKind> fitting;
+  if (head.channels == 1 && in_data(MapKind::depth) && (!head.probabilities || roles.size() == 1))
+    fitting.push_back(MapKind::depth);
+  if ((head.channels == 1 || head.channels == 3) && in_data(MapKind::image))
+    fitting.push_back(MapKind::image);
+  if (in_data(MapKind::segmentation)) {
+    fitting.push_back(MapKind::segmentation);
+  } else if (head.channels <= 2 && in_data(MapKind::motion)) {
+    fitting.push_back(MapKind::motion);
+  }
+  // Beside other heads, the masks are for one with more channels.
+  if (fitting.size() == 1 || (!fitting.empty() && !is_alone)) return fitting[0];
+  if (!fitting.empty() || may_be_other_than_classes(head)) return std::nullopt;
+  return MapKind::segmentation;
 }
 
 }  // namespace
@@ -38,8 +55,7 @@ std::vector<DenseHead> maps_among(const Graph& graph, const Tensors& outputs, Si
 
 bool looks_like_segmenter(const std::vector<DenseHead>& heads) {
   return std::ranges::all_of(heads, [](const DenseHead& head) {
-    const bool may_be_picture = head.channels == 3 || (head.channels == 1 && !head.probabilities);
-    return head.size == head.input && !may_be_picture;
+    return head.size == head.input && head.channels != 3 && !may_be_other_than_classes(head);
   });
 }
 
@@ -66,8 +82,15 @@ void name_heads(std::vector<DenseHead>& heads, const Graph& graph, const Names& 
                 Settings& settings) {
   const Names outputs = network_outputs(graph);
   Names entries;
-  for (std::size_t i = 0; i < heads.size(); ++i) {
-    const std::string kind(name_of(guess_kind(heads[i], outputs[i], roles)));
+  for (std::size_t i = 0; i < heads.size() && !settings.has("dense.heads"); ++i) {
+    const std::optional<MapKind> found = kind_of(heads[i], outputs[i], roles, heads.size() == 1);
+    if (!found)
+      throw InputError(
+          "nothing shows what the model's output '{}' of {} channel(s) holds; add "
+          "dense.heads=segmentation, dense.heads=depth or dense.heads=image, with a kind for each "
+          "output",
+          outputs[i], heads[i].channels);
+    const std::string kind(name_of(*found));
     entries.push_back(
         std::ranges::count(entries, kind) > 0 ? fmt::format("{}{}={}", kind, i + 1, kind) : kind);
   }

@@ -13,8 +13,23 @@ enum Prior : std::uint8_t { kOrigin = 0, kReach = 2, kAnchor = 4, kPriorValues =
 }  // namespace
 
 at::Tensor Head::rows(const Tensors& outputs) const {
-  if (layout == Layout::rows) return outputs[0].to(at::kFloat);
-  if (layout == Layout::columns) return outputs[0].to(at::kFloat).transpose(1, 2);
+  if (!has_output_for_each_level()) {
+    at::Tensor own = outputs[0].to(at::kFloat);
+    if (layout == Layout::columns) own = own.transpose(1, 2);
+    if (!in_fractions && !as_corners) return own;
+    const auto pair = [&](std::int64_t first) {
+      const at::Tensor values = own.narrow(2, first, 2);
+      return in_fractions ? at::cat({values.narrow(2, 0, 1) * input.width,
+                                     values.narrow(2, 1, 1) * input.height},
+                                    2)
+                          : values;
+    };
+    const at::Tensor first = pair(0);
+    const at::Tensor second = pair(2);
+    return at::cat({as_corners ? (first + second) / 2 : first, as_corners ? second - first : second,
+                    own.slice(2, 4)},
+                   2);
+  }
   Tensors parts;
   for (const Level& level : levels) {
     at::Tensor part = outputs[level.output].to(at::kFloat);

@@ -43,8 +43,10 @@ struct Head {
   Layout layout;
   Size input;
   std::int64_t classes = 0;
-  bool decoded = true;        // the boxes are centres and sizes in pixels already
+  bool decoded = true;        // the boxes do not depend on their cells and anchors
   std::vector<Level> levels;  // finest first; none if the grids behind decoded rows are unknown
+  bool in_fractions = false;  // decoded boxes are in shares of the input's sides, not in pixels
+  bool as_corners = false;    // they are two corners, not a centre and a size
 
   [[nodiscard]] bool has_anchors() const {
     return family == Family::yolov3 || family == Family::yolov5;
@@ -56,7 +58,8 @@ struct Head {
   [[nodiscard]] std::int64_t first_class() const { return has_objectness() ? 5 : 4; }
   [[nodiscard]] std::int64_t values() const { return first_class() + classes; }
 
-  /// [N, candidates, values], from the network's outputs.
+  /// [N, candidates, values], from the network's outputs. Decoded boxes become centres and sizes in
+  /// pixels.
   [[nodiscard]] at::Tensor rows(const Tensors& outputs) const;
   /// What decoding needs to know of each candidate, a row each. Undefined for decoded rows.
   [[nodiscard]] at::Tensor priors() const;

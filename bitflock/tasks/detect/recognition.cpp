@@ -2,7 +2,11 @@
 
 #include <fmt/ranges.h>
 
+#include <ATen/ops/arange.h>
 #include <cmath>
+#include "bitflock/graph/flow.h"
+#include "bitflock/graph/layers.h"
+#include "bitflock/train/trainable.h"
 
 namespace bitflock {
 namespace {
@@ -48,30 +52,96 @@ std::vector<Level> levels_behind(std::int64_t candidates, std::int64_t anchors, 
   return {};
 }
 
-std::optional<Head> one_output_as(Family family, bool named, const Evidence& evidence) {
-  const at::Tensor& output = evidence.outputs[0];
-  if (output.dim() != 3) return std::nullopt;
-  std::optional<Head> without_grids;
-  for (const Layout layout : {Layout::rows, Layout::columns}) {
-    Head head{family, layout, evidence.input};
-    const at::Tensor rows = head.rows(evidence.outputs);
-    head.classes = rows.size(2) - head.first_class();
-    if (head.classes < 1 || (evidence.classes > 0 && head.classes != evidence.classes)) continue;
-    const bool is_usual = (layout == Layout::columns) == (family == Family::yolov8);
-    if (!named && !is_usual && evidence.classes == 0) continue;
-    const at::Tensor scores = rows.narrow(2, 4, rows.size(2) - 4);
-    constexpr double kRounding = 0.05;
-    if (scores.min().item<double>() < -kRounding || scores.max().item<double>() > 1 + kRounding)
-      continue;
-    head.levels =
-        levels_behind(rows.size(1), head.has_anchors() ? kUsualAnchors : 1, evidence.input);
-    head.decoded =
-        rows.select(2, 0).max().item<double>() > static_cast<double>(evidence.input.width) / 2;
-    if (!head.decoded && (family != Family::yolox || head.levels.empty())) continue;
-    if (!head.levels.empty()) return head;
-    if (named && rows.size(1) > rows.size(2)) without_grids = head;
+// Whether the centres of some grid's boxes lie on its cells, if 1 is the input's width.
+bool follows_grid(const at::Tensor& across, const std::vector<Level>& levels) {
+  constexpr double kNear = 0.15;
+  std::int64_t first = 0;
+  for (const Level& level : levels) {
+    const at::Tensor own = across.narrow(0, first, level.cells()).view({-1, level.grid.width});
+    const at::Tensor cells = (at::arange(level.grid.width, at::kFloat) + 0.5) / level.grid.width;
+    if ((own - cells).abs().mean().item<double>() < kNear) return true;
+    first += level.cells() * std::ssize(level.anchors);
   }
-  return without_grids;
+  return levels.empty();
+}
+
+// A right edge moves with the left one, as a width does not.
+bool are_corners(const at::Tensor& boxes) {
+  const at::Tensor centred = boxes - boxes.mean(0);
+  return (boxes.narrow(1, 2, 2) >= boxes.narrow(1, 0, 2)).all().item<bool>() &&
+         (centred.select(1, 0) * (2 * centred.select(1, 2) - centred.select(1, 0)))
+                 .sum()
+                 .item<double>() > 0;
+}
+
+std::optional<Head> one_output_as(Family family, Layout layout, const Evidence& evidence) {
+  if (evidence.outputs[0].dim() != 3) return std::nullopt;
+  Head head{family, layout, evidence.input};
+  const at::Tensor rows = head.rows(evidence.outputs).cpu()[0];
+  head.classes = rows.size(1) - head.first_class();
+  if (head.classes < 1 || rows.size(0) == 0 ||
+      (evidence.classes > 0 && head.classes != evidence.classes))
+    return std::nullopt;
+  const at::Tensor scores = rows.slice(1, 4);
+  constexpr double kRounding = 0.05;
+  if (scores.min().item<double>() < -kRounding || scores.max().item<double>() > 1 + kRounding)
+    return std::nullopt;
+  head.levels = levels_behind(rows.size(0), head.has_anchors() ? kUsualAnchors : 1, evidence.input);
+  const at::Tensor across = rows.select(1, 0).contiguous();
+  const auto furthest = across.max().item<double>();
+  const bool in_pixels = furthest > static_cast<double>(evidence.input.width) / 2;
+  head.in_fractions =
+      !in_pixels && furthest > 0.5 && furthest < 2 && follows_grid(across, head.levels);
+  head.decoded = in_pixels || head.in_fractions;
+  head.as_corners = head.decoded && are_corners(rows.narrow(1, 0, 4));
+  if (!head.decoded && (family != Family::yolox || head.levels.empty())) return std::nullopt;
+  if (head.levels.empty() && rows.size(0) <= rows.size(1)) return std::nullopt;
+  return head;
+}
+
+// Shapes cannot tell an objectness from one more class, but the last layers' filters can.
+bool fits_last_layers(const Head& head, const Graph& graph) {
+  const TensorSet inner = before_layers(graph);
+  std::set<std::int64_t> filters;
+  for (const LayerWeight& weight : layer_weights(graph)) {
+    const at::Tensor& values = graph.initializers.at(weight.name);
+    if (!inner.contains(weight.layer->outputs[0]) && values.dim() > 1)
+      filters.insert(values.size(output_axis(*weight.layer, values)));
+  }
+  if (head.has_anchors()) return filters.contains(kUsualAnchors * head.values());
+  if (head.has_objectness()) return filters.contains(head.classes) && filters.contains(1);
+  const std::int64_t fewer = head.classes - 1;
+  const bool may_be_boxes = fewer == 4 || fewer == 64;
+  return filters.contains(head.classes) && (may_be_boxes || !filters.contains(fewer));
+}
+
+bool may_ask(const Settings& settings) {
+  return settings.find("task") != Settings::Value("distill");
+}
+
+std::optional<Head> head_of_one_output(const Evidence& evidence, Settings& settings) {
+  const bool named = settings.has("detect.head");
+  Names possible;
+  std::optional<Head> without_grids;
+  for (const std::string& name :
+       named ? Names{settings.text("detect.head")} : Names{"yolov5", "yolov8", "yolox"}) {
+    for (const Layout layout : {Layout::rows, Layout::columns}) {
+      std::optional<Head> head = one_output_as(family_named(name), layout, evidence);
+      if (head && head->levels.empty() && named) without_grids = head;
+      if (!head || head->levels.empty()) continue;
+      if (named || evidence.classes > 0 || fits_last_layers(*head, evidence.graph)) {
+        settings.fill("detect.head", name);
+        return head;
+      }
+      possible.push_back(fmt::format("detect.head={} for {} classes{}", name, head->classes,
+                                     head->has_objectness() ? " and an objectness" : ""));
+    }
+  }
+  if (possible.empty() || !may_ask(settings)) return without_grids;
+  throw InputError(
+      "the model's output {} is a YOLO head's, but nothing shows of which kind; add {}, or "
+      "task=distill to leave it undecoded",
+      evidence.outputs[0].sizes().vec(), fmt::join(possible, ", or "));
 }
 
 // With its family and anchors still to be decided.
@@ -106,12 +176,8 @@ std::optional<Head> level_outputs_as(Layout layout, const Evidence& evidence,
 
 void place_anchors(Head& head, Settings& settings) {
   const std::size_t each = head.levels[0].anchors.size();
-  if (const char* usual = usual_anchors(settings.text("detect.head"), head.levels.size());
-      usual != nullptr && each == kUsualAnchors)
-    settings.fill("detect.anchors", usual);
   settings.fill("detect.grid_scale", head.family == Family::yolov3 ? "1" : "2");
-  const auto sides = settings.has("detect.anchors") ? settings.list<double>("detect.anchors")
-                                                    : std::vector<double>{};
+  const auto sides = settings.list<double>("detect.anchors");
   const auto scales = settings.list<double>("detect.grid_scale");
   if (sides.size() != 2 * each * head.levels.size()) {
     throw InputError(
@@ -129,19 +195,40 @@ void place_anchors(Head& head, Settings& settings) {
   }
 }
 
+[[noreturn]] void ask_for_decoding(const Head& head, const Graph& graph, const Settings& settings) {
+  // YOLOv7 is exported in cells, its tiny form with YOLOv5's anchors and without SiLU.
+  const bool has_silu = graph.uses("Sigmoid");
+  std::string likely = has_silu ? "yolov5" : "yolov3";
+  if (head.layout == Layout::cells) likely = has_silu ? "yolov7" : "yolov5";
+  if (settings.has("detect.head")) likely = settings.text("detect.head");
+  const std::size_t each = head.levels[0].anchors.size();
+  const char* usual = each == kUsualAnchors ? usual_anchors(likely, head.levels.size()) : nullptr;
+  std::string example;
+  if (settings.has("detect.anchors")) {
+    example = fmt::format(", such as detect.head={}", likely);
+  } else if (usual != nullptr) {
+    example =
+        fmt::format("; the COCO model's are detect.head={} 'detect.anchors={}'", likely, usual);
+  }
+  throw InputError(
+      "the model gives {} raw grid(s) of {} anchor(s), and does not say how they are decoded; add "
+      "task=distill to leave them so, or else the detect.head and detect.anchors that it was "
+      "trained with{}",
+      head.levels.size(), each, example);
+}
+
 std::optional<Head> head_of_levels(const Evidence& evidence, Settings& settings) {
   const bool named = settings.has("detect.head");
   if (!named && (evidence.outputs.size() < 2 || evidence.outputs.size() > 4)) return std::nullopt;
   for (const Layout layout : {Layout::channels_first, Layout::channels_last, Layout::cells}) {
     std::optional<Head> head = level_outputs_as(layout, evidence, settings);
     if (!head) continue;
-    // Shapes cannot tell these apart. YOLOv7 is exported in cells, its tiny form with YOLOv5's
-    // anchors and without SiLU.
-    const bool has_silu = evidence.graph.uses("Sigmoid");
-    if (layout == Layout::cells) settings.fill("detect.head", has_silu ? "yolov7" : "yolov5");
-    settings.fill("detect.head", has_silu ? "yolov5" : "yolov3");
-    head->family = family_named(settings.text("detect.head"));
+    if (named) head->family = family_named(settings.text("detect.head"));
     if (!head->has_anchors()) return std::nullopt;
+    if (!named || !settings.has("detect.anchors")) {
+      if (!may_ask(settings)) return std::nullopt;
+      ask_for_decoding(*head, evidence.graph, settings);
+    }
     place_anchors(*head, settings);
     return head;
   }
@@ -158,16 +245,10 @@ std::optional<Head> recognise_head(const Evidence& evidence, Settings& settings)
   const bool is_plain = (task == evidence.graph.metadata.end() || task->second == "detect") &&
                         std::all_of(evidence.outputs.begin() + 1, evidence.outputs.end(),
                                     [](const at::Tensor& output) { return output.dim() == 5; });
-  for (const std::string& name :
-       named ? Names{settings.text("detect.head")} : Names{"yolov5", "yolov8", "yolox"}) {
-    std::optional<Head> head =
-        named || is_plain ? one_output_as(family_named(name), named, evidence) : std::nullopt;
-    if (!head) continue;
-    settings.fill("detect.head", name);
-    return head;
-  }
-  std::optional<Head> head = head_of_levels(evidence, settings);
-  if (head || !named) return head;
+  std::optional<Head> head =
+      named || is_plain ? head_of_one_output(evidence, settings) : std::nullopt;
+  if (!head) head = head_of_levels(evidence, settings);
+  if (head || !named || !may_ask(settings)) return head;
   std::vector<Ints> sizes;
   for (const at::Tensor& output : evidence.outputs) sizes.push_back(output.sizes().vec());
   throw InputError(

@@ -15,7 +15,8 @@ struct Evidence {
 
 /// The head that `detect.head` names, else the one that the evidence shows. It fills that setting,
 /// the anchors and the grid scale. Decoded rows hide their anchors, which are left at a cell's
-/// size. Throws if a named head does not fit.
+/// size. Throws if a named head does not fit, or if the outputs are a head's and nothing says how
+/// to decode them.
 std::optional<Head> recognise_head(const Evidence& evidence, Settings& settings);
 
 /// As the setting `detect.anchors` has them.

@@ -1,3 +1,4 @@
+#include <cmath>
 #include "bitflock/device/gpu.h"
 #include "bitflock/graph/flow.h"
 #include "bitflock/tasks/detect/average_precision.h"
@@ -6,6 +7,14 @@
 
 namespace bitflock {
 namespace {
+
+// The first of the `others` that lies on the object; else null.
+const Object* first_on(const Object& object, const Objects& others, bool of_its_class) {
+  const auto found = std::ranges::find_if(others, [&](const Object& other) {
+    return (!of_its_class || other.label == object.label) && overlap(other.box, object.box) >= 0.5;
+  });
+  return found == others.end() ? nullptr : &*found;
+}
 
 // A tally has two sightings for each view: what was found, and what is there.
 class Detect : public Task {
@@ -71,7 +80,70 @@ class Detect : public Task {
     return metrics;
   }
 
+  [[nodiscard]] Slice labelled_by(const Tensors& outputs, Slice slice) const override {
+    // Each input is an image of its own, so any tiles will do.
+    slice.scenes.assign(slice.size(),
+                        {View::whole(head_.input), {Rect::of(head_.input), Rect::of(head_.input)}});
+    slice.has_objects = true;
+    for (std::size_t i = 0; Sighting& sighting : sure_sightings(outputs, slice))
+      slice.scenes[i++].objects = std::move(sighting.objects);
+    return slice;
+  }
+
+  [[nodiscard]] std::optional<double> shortfall(const Tally& total) const override {
+    const bool has_objects = metrics(total).size() > 2;
+    return has_objects ? Task::shortfall(total) : std::nullopt;
+  }
+
+  // Beside boxes in pixels, no error in the scores would show.
+  [[nodiscard]] Tensors parts(const Tensors& tensors) const override {
+    const at::Tensor rows = head_.rows(tensors);
+    at::Tensor scores = head_.probabilities(rows.narrow(2, head_.first_class(), head_.classes));
+    if (head_.has_objectness()) scores = scores * head_.probabilities(rows.narrow(2, 4, 1));
+    return {rows.narrow(2, 0, 4), scores};
+  }
+
+  // Brier's score: an object should get a box that scores 1, and any other box should score 0.
+  [[nodiscard]] std::vector<std::vector<double>> misfits(const Tensors& outputs,
+                                                         const Slice& slice) const override {
+    std::vector<std::vector<double>> rows;
+    for (std::size_t i = 0;
+         const Sighting& sighting : sightings_in(head_, outputs, slice.scenes, thresholds_)) {
+      const Scene& scene = slice.scenes[i++];
+      if (!scene.view.is_first()) continue;
+      double misfit = 0;
+      for (const Object& truth : scene.objects) {
+        const Object* found = first_on(truth, sighting.objects, true);
+        if (!truth.crowd) misfit += std::pow(1 - (found != nullptr ? found->score : 0), 2);
+      }
+      for (const Object& found : sighting.objects) {
+        if (first_on(found, scene.objects, true) == nullptr) misfit += found.score * found.score;
+      }
+      rows.push_back({misfit / std::sqrt(static_cast<double>(scene.objects.size() + 1))});
+    }
+    return rows;
+  }
+
+  [[nodiscard]] Ints confusions(const Tensors& outputs, const Slice& slice) const override {
+    Ints pairs;
+    for (std::size_t i = 0; const Sighting& sighting : sure_sightings(outputs, slice)) {
+      for (const Object& truth : slice.scenes[i++].objects) {
+        if (const Object* found = first_on(truth, sighting.objects, false))
+          pairs.insert(pairs.end(), {truth.label, found->label});
+      }
+    }
+    return pairs;
+  }
+
  private:
+  // As `predict` would report them.
+  [[nodiscard]] std::vector<Sighting> sure_sightings(const Tensors& outputs,
+                                                     const Slice& slice) const {
+    Thresholds sure = thresholds_;
+    sure.confidence = std::max(sure.confidence, 0.25);
+    return sightings_in(head_, outputs, slice.scenes, sure);
+  }
+
   [[nodiscard]] at::Tensor priors_beside(const at::Tensor& tensor) const {
     return priors_.defined() ? to_device(priors_, tensor.device()) : priors_;
   }
