@@ -8,9 +8,11 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import timm
 import torch
 from PIL import Image
+from pycocotools.coco import COCO
 
 from running import PROGRAM
 
@@ -27,7 +29,7 @@ MODELS = {
     "resnet18.onnx": ("imagenet", IMAGENET),
     "hf:timm/resnet18.a1_in1k": ("imagenet", IMAGENET),
     "models/espcn_x3.onnx": ("pairs", "gray, mean [0], std [1]"),
-    "models/selfie_segmentation.onnx": ("camvid", UNIT),
+    "models/selfie_segmentation.onnx": ("people", UNIT),
     "models/fastestdet.onnx": ("coco", "bgr, mean [0], std [1]"),
     "models/ultraface_rfb_320.onnx": ("coco", SIGNED),
     "models/darknet/yolo-fastest-1.1.cfg": ("coco", UNIT),
@@ -50,13 +52,25 @@ def prepare(shared: Path, folder: Path) -> None:
         sharp.reduce(3).save(folder / "pairs/lr" / file.name)
 
 
+def write_people(coco: Path, folder: Path) -> None:
+    """COCO's pictures that show people, with masks of them."""
+    labels = COCO(coco / "annotations/instances_train2017.json")
+    for kind in ("images", "masks"):
+        (folder / kind).mkdir(parents=True)
+    for image in labels.loadImgs(labels.getImgIds(catIds=[1])):
+        people = labels.loadAnns(labels.getAnnIds([image["id"]], catIds=[1]))
+        mask = np.max([labels.annToMask(person) for person in people], axis=0)
+        file = Path(shutil.copy(coco / "images/train2017" / image["file_name"], folder / "images"))
+        Image.fromarray(mask).save(folder / "masks" / f"{file.stem}.png")
+
+
 def without_labels(data: Path) -> Path:
     """Up to 100 of its pictures, in one folder."""
     flat = data.with_name(data.name + "-unlabelled")
     if not flat.exists():
         flat.mkdir()
         files = sorted(file for file in data.rglob("*") if file.suffix in (".jpg", ".JPEG", ".png"))
-        files = [file for file in files if "annot" not in str(file) and file.parent.name != "hr"]
+        files = [file for file in files if file.parent.name not in ("hr", "masks")]
         for number, file in enumerate(files[:: max(1, len(files) // 100)][:100]):
             shutil.copy(file, flat / f"{number}{file.suffix}")
     return flat
@@ -78,6 +92,7 @@ def outcome(model: str, data: Path, right: str) -> tuple[str, bool]:
 
 def main(shared: Path, folder: Path) -> int:
     prepare(shared, folder)
+    write_people(folder / "tiny_coco", folder / "people")
     sound = True
     for name, (data, right) in MODELS.items():
         model = next((str(at / name) for at in (shared, folder) if (at / name).exists()), name)

@@ -43,23 +43,23 @@ void drop_plain_folders(Listing& listing, ClassNames known) {
 
 // One split's `Red` is another's `red`, but a split may have both, as those of letters do.
 ClassNames folder_names(const Listing& listing) {
-  ClassNames names;
+  ClassNames known;
   for (const char* name : {"train", "all", "val", "test"}) {
     if (!listing.splits.contains(name)) continue;
     const ClassNames& folders = listing.splits.at(name).folders;
-    const Ints places = places_among(names, folders);
+    const Ints places = places_among(known, folders);
     for (std::size_t i = 0; i < folders.size(); ++i) {
-      if (places[i] < 0) names.push_back(composed(folders[i]));
+      if (places[i] < 0) known.push_back(composed(folders[i]));
     }
   }
-  std::ranges::sort(names);
-  names.erase(std::ranges::unique(names).begin(), names.end());
-  return names;
+  std::ranges::sort(known);
+  known.erase(std::ranges::unique(known).begin(), known.end());
+  return known;
 }
 
 ClassNames own_classes(const Listing& listing, const ClassNames& model) {
   if (!listing.classes.empty()) return listing.classes;
-  const ClassNames folders = folder_names(listing);
+  ClassNames folders = folder_names(listing);
   std::int64_t numbered = 0;
   for (const auto& [name, split] : listing.splits) {
     if (split.folders.empty() && !split.labels.empty())
@@ -71,25 +71,26 @@ ClassNames own_classes(const Listing& listing, const ClassNames& model) {
   }
   if (is_complete(places_among(model, folders))) return folders;
   // Folders that only number the model's classes go by their numbers, and not by their bytes.
-  if (const ClassNames numbers = numbered_names(std::ssize(model));
+  if (ClassNames numbers = numbered_names(std::ssize(model));
       folders.size() == model.size() && is_complete(places_among(numbers, folders)))
     return numbers;
   // One folder, such as photos/, is no set of classes.
-  return folders.size() == 1 ? ClassNames{} : folders;
+  if (folders.size() == 1) folders.clear();
+  return folders;
 }
 
-Classes choose_classes(const Listing& listing, const ClassNames& model) {
-  const ClassNames own = own_classes(listing, model);
-  for (const std::string& name : own) {
+Classes choose_classes(const Listing& listing, const ClassNames& known) {
+  const ClassNames names = own_classes(listing, known);
+  for (const std::string& name : names) {
     if (as_utf8(name) != name)
       throw InputError(
           "the name of class '{}' is not UTF-8; rename its folder, or save its table "
           "as UTF-8",
           as_utf8(name));
   }
-  Classes classes{own, model, places_among(model, own)};
-  if (!own.empty() && own != model && is_complete(classes.numbers)) return classes;
-  classes.names = own;
+  Classes classes{names, known, places_among(known, names)};
+  if (!names.empty() && names != known && is_complete(classes.numbers)) return classes;
+  classes.names = names;
   std::iota(classes.numbers.begin(), classes.numbers.end(), 0);
   return classes;
 }

@@ -50,6 +50,18 @@ void add_targets(const std::string& name, const SplitListing& split, std::size_t
   }
 }
 
+void add_list(Facts& facts, const std::string& name, const auto& items) {
+  facts.add(name, fmt::format("{} entries, digest {}", items.size(),
+                              digest(fmt::format("{}", fmt::join(items, "\n")))));
+}
+
+void add_tables(const Listing& listing, Facts& facts) {
+  for (const auto& [role, table] : listing.tables) {
+    add_list(facts, fmt::format("the list of {} classes", role), table.names);
+    add_list(facts, fmt::format("the list of {} colours", role), table.colours);
+  }
+}
+
 }  // namespace
 
 Facts fingerprint(const Listing& listing, const fs::path& root, ReadingBudget budget) {
@@ -77,29 +89,22 @@ Facts fingerprint(const Listing& listing, const fs::path& root, ReadingBudget bu
               (split.boxes ? described(split.boxes->annotations.objects[i]) : ""));
     }
   }
-  const auto add_list = [&](const std::string& name, const auto& items) {
-    facts.add(name, fmt::format("{} entries, digest {}", items.size(),
-                                digest(fmt::format("{}", fmt::join(items, "\n")))));
-  };
   for (const auto& [name, split] : listing.splits) {
     if (split.boxes) {
-      add_list(fmt::format("the list of classes ({})", name), split.boxes->classes.names);
+      add_list(facts, fmt::format("the list of classes ({})", name), split.boxes->classes.names);
       continue;
     }
     if (split.idx_file.empty()) {
-      add_list(fmt::format("the list of class folders ({})", name), split.folders);
-      if (!split.table.empty()) add_list(fmt::format("the labels ({})", name), split.labels);
+      add_list(facts, fmt::format("the list of class folders ({})", name), split.folders);
+      if (!split.table.empty()) add_list(facts, fmt::format("the labels ({})", name), split.labels);
       continue;
     }
     facts.add(name_of(split.idx_file), described(size_of_file(split.idx_file, "IDX file"),
                                                  digest_of_file(split.idx_file, "IDX file")));
-    add_list("the label file of " + name_of(split.idx_file), split.labels);
+    add_list(facts, "the label file of " + name_of(split.idx_file), split.labels);
   }
-  for (const auto& [role, table] : listing.tables) {
-    add_list(fmt::format("the list of {} classes", role), table.names);
-    add_list(fmt::format("the list of {} colours", role), table.colours);
-  }
-  if (!listing.classes.empty()) add_list("'classes.txt'", listing.classes);
+  add_tables(listing, facts);
+  if (!listing.classes.empty()) add_list(facts, "'classes.txt'", listing.classes);
   return facts;
 }
 

@@ -124,7 +124,7 @@ void require_no_split_is_meant(const Dataset& dataset, const Job& job, bool trai
 
 }  // namespace
 
-Listing list_job_data(const Job& job, Sought sought, Inputs& inputs) {
+Listing list_job_data(const Job& job, const Sought& sought, Inputs& inputs) {
   Listing listing = listing_of(job.data, job, sought, inputs);
   if (job.settings.has("data.val"))
     add_validation_folder(listing, listing_of(job.settings.text("data.val"), job, sought, inputs),
@@ -136,7 +136,7 @@ Listing list_job_data(const Job& job, Sought sought, Inputs& inputs) {
   return listing;
 }
 
-void settle_job_data(Job& job, Sought sought, Inputs& inputs, Progress& progress) {
+void settle_job_data(Job& job, const Sought& sought, Inputs& inputs, Progress& progress) {
   const auto settle = [&](std::string_view role, const std::string& path) {
     inputs.vouch_for(role, path, sought_in(path, job, sought, inputs));
     const Listing& listing = listing_of(path, job, sought, inputs);

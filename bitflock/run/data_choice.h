@@ -10,10 +10,10 @@
 namespace bitflock {
 
 /// The job's data folder, and `data.val`. The split to score on has no copies of training images.
-Listing list_job_data(const Job& job, Sought sought, Inputs& inputs);
+Listing list_job_data(const Job& job, const Sought& sought, Inputs& inputs);
 /// Once it is known what is sought: has the inputs vouch for those two, passes on their notes, and
 /// settles `data.white`.
-void settle_job_data(Job& job, Sought sought, Inputs& inputs, Progress& progress);
+void settle_job_data(Job& job, const Sought& sought, Inputs& inputs, Progress& progress);
 
 /// The dataset, with labels if the task reads them. They must fit the model, which learns their
 /// names if it has none.

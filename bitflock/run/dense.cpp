@@ -63,7 +63,7 @@ std::vector<double> balancing_weights(const std::vector<double>& counts, double 
 // The model's output for each of the masks' classes; none if one that counts has no namesake.
 Ints outputs_by_name(const DenseHead& head, const MaskCoding& coding, std::string& stranger) {
   const Names& names = coding.table.names;
-  const Ints outputs = places_among(head.classes, names);
+  Ints outputs = places_among(head.classes, names);
   for (std::int64_t i = 0; i < std::ssize(names); ++i) {
     if (outputs[i] >= 0 || std::ranges::count(coding.ignored, i + coding.first) > 0) continue;
     stranger = names[i];

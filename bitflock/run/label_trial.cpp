@@ -14,6 +14,15 @@ namespace {
 
 using Numbers = std::vector<double>;
 
+// What is compared here differs by far more than bfloat16 rounds, which halves a large model's
+// time.
+Runtime quick_runtime(const Subject& subject) {
+  constexpr std::int64_t kLarge = 160L * 160;
+  Runtime runtime = subject.model.runtime;
+  if (subject.pixels() >= kLarge && runtime.has_bfloat16()) runtime.precision = at::kBFloat16;
+  return runtime;
+}
+
 // The one at which the showings' misfits add up to the least.
 std::size_t best_temperature(std::initializer_list<const Showing*> showings) {
   Numbers sums;
@@ -68,12 +77,14 @@ double Showing::ranked_lead_over(const Showing& other) const {
 LabelTrial::LabelTrial(const Workspace& work, Fleet& fleet)
     : work_(work),
       fleet_(fleet),
-      model_({fold_batch_norm(work.subject.model.graph), work.subject.model.runtime},
+      model_({fold_batch_norm(work.subject.model.graph), quick_runtime(work.subject)},
              fleet.lanes()) {}
 
 void LabelTrial::extend(Showing& showing, const Samples& samples) const {
   PlainSlices slices = work_.slices(samples);
   if (samples.arrays() == nullptr) slices.how = showing.normalization.applied_to(slices.how);
+  // So few samples should still give several lanes work.
+  slices.slice_size = std::min(slices.slice_size, images_in(1 << 17, 2, 16));
   const Task& task = *work_.task;
   const auto look_at = [&](const Slice& slice) {
     const Tensors outputs = model_(slice.inputs);

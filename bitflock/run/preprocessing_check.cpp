@@ -34,6 +34,31 @@ std::vector<Normalization> alternatives_to(const Subject& subject, const Normali
   return all;
 }
 
+std::string figure_of(const Showing& own, const LabelTrial& trial) {
+  return fmt::format("{} is {:.1f} on {} images", trial.metric(own), trial.score(own), own.images);
+}
+
+void name_better(const Subject& subject, const Showing& own, const Showing& other,
+                 const LabelTrial& trial, Progress& progress) {
+  std::string words = other.normalization.words();
+  if (subject.how.channels == "bgr" && words.find("channels") == std::string::npos)
+    words += " data.channels=" + other.normalization.channels;
+  const std::string doubt = fmt::format("looks wrong: {}, but {:.1f} with {}",
+                                        figure_of(own, trial), trial.score(other), words);
+  // Whoever gives only a normalization has not chosen the order.
+  const bool is_unchosen_order =
+      !subject.has_stated_order && other.normalization.channels != subject.how.channels &&
+      (!subject.class_count || 2 * trial.score(other) > 100 + subject.chance(own.images));
+  const bool is_users =
+      subject.basis.kind == Kind::settings || subject.basis.kind == Kind::own_file;
+  if ((!is_users || is_unchosen_order) && other.lead_over(own) >= 2) {
+    throw InputError("the preprocessing, chosen {}, {}; add the settings that are right{}",
+                     subject.basis.why, doubt,
+                     is_users ? ", or data.channels=" + subject.how.channels + " to insist" : "");
+  }
+  progress.note("warning: the preprocessing " + doubt);
+}
+
 // Returns whether it has found one.
 bool look_for_better(const Workspace& work, const Samples& all, bool must_know_classes,
                      const LabelTrial& trial, Progress& progress) {
@@ -63,34 +88,17 @@ bool look_for_better(const Workspace& work, const Samples& all, bool must_know_c
   const Showing other = rival ? trial.show(*rival, more) : own;
   const double margin =
       all.has_classes() ? 100 / std::sqrt(more.size()) : std::max(3.0, trial.score(own) / 5);
-  const std::string figure =
-      fmt::format("{} is {:.1f} on {} images", trial.metric(own), trial.score(own), more.size());
   if (trial.score(other) >= trial.score(own) + margin && !trial.is_near_chance(other)) {
     if (must_know_classes)
       require_class_order(work, trial.own(), trial, (trial.score(other) + margin) / 100);
-    std::string words = other.normalization.words();
-    if (subject.how.channels == "bgr" && words.find("channels") == std::string::npos)
-      words += " data.channels=" + other.normalization.channels;
-    const std::string doubt =
-        fmt::format("looks wrong: {}, but {:.1f} with {}", figure, trial.score(other), words);
-    // Whoever gives only a normalization has not chosen the order.
-    const bool is_unchosen_order =
-        !subject.has_stated_order && other.normalization.channels != subject.how.channels &&
-        (!all.has_classes() || 2 * trial.score(other) > 100 + subject.chance(more.size()));
-    const bool is_users =
-        subject.basis.kind == Kind::settings || subject.basis.kind == Kind::own_file;
-    if ((!is_users || is_unchosen_order) && other.lead_over(own) >= 2) {
-      throw InputError("the preprocessing, chosen {}, {}; add the settings that are right{}",
-                       subject.basis.why, doubt,
-                       is_users ? ", or data.channels=" + subject.how.channels + " to insist" : "");
-    }
-    progress.note("warning: the preprocessing " + doubt);
+    name_better(subject, own, other, trial, progress);
     return true;
-  } else if (guesses && trial.is_near_chance(own)) {
+  }
+  if (guesses && trial.is_near_chance(own)) {
     progress.note(fmt::format(
         "warning: the model scores near chance: {}, and no usual normalization does much better; "
         "check data.mean, data.std and the order of the classes",
-        figure));
+        figure_of(own, trial)));
   }
   return false;
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include <cmath>
 #include "bitflock/run/class_order.h"
 #include "bitflock/run/label_trial.h"
 
@@ -12,6 +13,7 @@ namespace {
 
 // In standard errors. A rival is looked at again and again, so it takes more to drop it early.
 constexpr double kClearLead = 2.5;
+constexpr double kAmpleLead = 1.8;
 constexpr double kLastLead = 1.5;
 // In points of the metric.
 constexpr double kSlack = 2;
@@ -22,7 +24,11 @@ bool beats(const Showing& own, const Showing& rival, bool is_last_look, const La
   const bool is_usual = ours.words().find("data.channels") == std::string::npos;
   // Gray pictures look the same in either order.
   if (own.misfits == rival.misfits) return ours.name == rival.normalization.name && is_usual;
-  const double lead = is_last_look && is_usual ? kLastLead : kClearLead;
+  // The more images, the less likely it is that the right one trails at all.
+  const double ample = std::clamp(kClearLead * std::sqrt(32 / static_cast<double>(own.images)),
+                                  kAmpleLead, kClearLead);
+  const double usual_lead = is_last_look ? kLastLead : ample;
+  const double lead = is_usual ? usual_lead : kClearLead;
   const double points = trial.score(own) - trial.score(rival);
   if (points >= 2 * kFarBetter && own.lead_over(rival) >= kClearLead) return true;
   return points >= -kSlack && own.loss() <= rival.loss() && own.ranked_lead_over(rival) >= lead;
@@ -42,8 +48,8 @@ std::vector<Showing> contest(const std::vector<Normalization>& candidates, const
   std::vector<Showing> field;
   for (const Normalization& candidate : candidates) field.push_back({candidate});
   Samples rest = LabelTrial::draw(samples, trial.images_in(1 << 25, 128, 1024)).first;
-  for (std::int64_t count = trial.images_in(1 << 20, 8, 32); rest.size() > 0 && field.size() > 1;
-       count = field[0].images) {
+  for (std::int64_t count = trial.images_in(1 << 19, 8, 32); rest.size() > 0 && field.size() > 1;
+       count = std::max<std::int64_t>(8, field[0].images / 2)) {
     const auto [some, others] = LabelTrial::draw(rest, count);
     rest = others;
     for (Showing& showing : field) trial.extend(showing, some);

@@ -76,6 +76,21 @@ std::string StandIns::name_of(std::size_t place) const {
   return fs::absolute(split_.files[place]).lexically_normal().lexically_relative(root_);
 }
 
+namespace {
+
+Indices places_of(std::size_t listed, const auto& stored, const auto& name_of) {
+  Indices indices;
+  for (std::size_t next = 0; next < listed || stored.contains(indices.size());) {
+    const auto known = stored.find(indices.size());
+    const bool is_gone =
+        known != stored.end() && (next == listed || name_of(next) != known->second);
+    indices.push_back(is_gone ? kVacant : next++);
+  }
+  return indices;
+}
+
+}  // namespace
+
 bool StandIns::fill(Listing& listing, const fs::path& root, bool skips, Fleet& fleet) {
   const auto training = listing.splits.find(listing.splits.contains("all") ? "all" : "train");
   if (listing.arrays || training == listing.splits.end() || (skips && !in_use_)) return in_use_;
@@ -83,14 +98,9 @@ bool StandIns::fill(Listing& listing, const fs::path& root, bool skips, Fleet& f
   root_ = fs::absolute(root).lexically_normal();
   if (!in_use_ || split_.files.empty()) return in_use_;
 
-  Indices indices;  // for each place that the run began with
-  const std::size_t listed = split_.files.size();
-  for (std::size_t next = 0; next < listed || stored_.contains(indices.size());) {
-    const auto known = stored_.find(indices.size());
-    const bool is_gone =
-        known != stored_.end() && (next == listed || name_of(next) != known->second);
-    indices.push_back(is_gone ? kVacant : next++);
-  }
+  // For each place that the run began with.
+  Indices indices =
+      places_of(split_.files.size(), stored_, std::bind_front(&StandIns::name_of, this));
   damaged_ = stored_;
   // Then the data has changed in other ways too, which its fingerprint will show.
   if (indices.size() != stored_size_) {

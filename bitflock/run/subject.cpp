@@ -340,7 +340,11 @@ Samples Subject::views_of(const Samples& samples, const Settings& settings) cons
 std::unique_ptr<Task> Subject::task(const Settings& settings) const {
   if (!maps.empty()) return dense_task(maps);
   if (head) return detect_task(*head, classes, Thresholds::of(settings));
-  return settings.text("task") == "classify" ? classify_task(classes, model.graph) : distill_task();
+  if (settings.text("task") == "classify") return classify_task(classes, model.graph);
+  return distill_task(std::ranges::any_of(model.graph.nodes, [](const Node& node) {
+    return node.is_any_of({"TopK", "NonMaxSuppression"}) ||
+           node.op.find("NMS") != std::string::npos;
+  }));
 }
 
 }  // namespace bitflock

@@ -147,6 +147,36 @@ void require_use_for_labels(const Job& job, bool has_labels, Progress& progress)
         kKnown));
 }
 
+bool has_boxes_or_classes(const Listing& listing, const Graph& graph) {
+  return classes_of(listing) != nullptr || (has_class_folders(listing) && gives_rows(graph));
+}
+
+// Fits the model and its data to each other.
+void open_task(Workspace& work, const Listing& listing, const Settings& given, bool new_head,
+               bool trains, Fleet& fleet, Progress& progress) {
+  if (work.subject.head) {
+    open_detection(work, listing, given, trains, fleet, progress);
+  } else {
+    if (new_head && work.new_weights.empty())
+      throw InputError(
+          "train.head=new needs a classifier, or a detector whose head can be decoded");
+    work.job.settings.fill("train.head", "keep");
+    if (work.subject.maps.empty()) {
+      open_classes(work, listing, given, trains, progress);
+    } else {
+      open_dense(work, listing, trains, progress);
+    }
+  }
+  // Training teaches the model the data's order.
+  if (work.job.command == "train") work.guesses_class_order = false;
+}
+
+ModelFile model_of(const Job& job, bool from_zoo, Inputs& inputs) {
+  ModelFile file = from_zoo ? ModelFile{} : inputs.model("model", model_source(job));
+  require_trained(file.graph, job);
+  return file;
+}
+
 }  // namespace
 
 Workspace Workspace::open(Job job, bool trains, Inputs& inputs, Progress& progress,
@@ -160,16 +190,13 @@ Workspace Workspace::open(Job job, bool trains, Inputs& inputs, Progress& progre
         "train.head=new works only with 'bitflock train'; run that first, and {} on its model",
         job.command);
   }
-  ModelFile file = earlier.value_or(ModelFile{});
-  if (!earlier && !from_zoo) file = inputs.model("model", model_source(job));
-  if (!earlier) require_trained(file.graph, job);
+  ModelFile file = earlier ? *earlier : model_of(job, from_zoo, inputs);
   if (is_for_codec(job, file.graph))
     return open_codec(std::move(job), std::move(file), trains, inputs, progress);
   // What the model turns out to be may still change which labels are read.
   Sought sought = sought_for(job, file.graph, from_zoo);
   Listing listing = list_job_data(job, sought, inputs);
-  const bool has_labels =
-      classes_of(listing) != nullptr || (has_class_folders(listing) && gives_rows(file.graph));
+  const bool has_labels = has_boxes_or_classes(listing, file.graph);
   Workspace work;
   if (from_zoo) file = build_for_data(job, listing, inputs, work.new_weights);
   work.size_bytes = file.size_bytes;
@@ -191,25 +218,11 @@ Workspace Workspace::open(Job job, bool trains, Inputs& inputs, Progress& progre
   Progress silence;  // the first stage has said what there is to say of the data
   settle_job_data(job, sought, inputs, earlier ? silence : progress);
   work.job = std::move(job);
-  Settings& settings = work.job.settings;
-  if (work.subject.head) {
-    open_detection(work, listing, given, trains, fleet, progress);
-  } else {
-    if (new_head && work.new_weights.empty())
-      throw InputError(
-          "train.head=new needs a classifier, or a detector whose head can be decoded");
-    settings.fill("train.head", "keep");
-    if (work.subject.maps.empty()) {
-      open_classes(work, listing, given, trains, progress);
-    } else {
-      open_dense(work, listing, trains, progress);
-    }
-  }
+  const Settings& settings = work.job.settings;
+  open_task(work, listing, given, new_head, trains, fleet, progress);
   if (!given.has("task") && settings.text("task") == "distill")
     require_use_for_labels(work.job, !earlier && (has_labels || !roles_in(listing).empty()),
                            progress);
-  // Training teaches the model the data's order.
-  if (work.job.command == "train") work.guesses_class_order = false;
   work.task = work.subject.task(settings);
   if (!arrays && !work.subject.basis.exists()) choose_preprocessing(work, trains, fleet);
   if (settings.has("train.teacher")) {

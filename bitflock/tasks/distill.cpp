@@ -9,6 +9,7 @@ namespace {
 
 class Distill : public Task {
  public:
+  explicit Distill(bool picks) : picks_(picks) {}
   [[nodiscard]] Names loss_tensors(const Graph& graph) const override {
     return network_outputs(graph);
   }
@@ -29,10 +30,25 @@ class Distill : public Task {
     return {};
   }
   [[nodiscard]] Metrics metrics(const Tally& /*total*/) const override { return {}; }
+
+  // Which of two neighbouring candidates wins is all one to a tail that picks the best, yet it
+  // would be most of the error in their scores.
+  [[nodiscard]] Tensors parts(const Tensors& tensors) const override {
+    Tensors sorted = tensors;
+    for (at::Tensor& tensor : sorted) {
+      if (!picks_ || tensor.dim() < 2 || tensor.dim() > 3) continue;
+      const std::int64_t candidates = tensor.size(-1) > tensor.size(1) ? -1 : 1;
+      tensor = std::get<0>(tensor.cpu().sort(candidates));
+    }
+    return sorted;
+  }
+
+ private:
+  bool picks_;
 };
 
 }  // namespace
 
-std::unique_ptr<Task> distill_task() { return std::make_unique<Distill>(); }
+std::unique_ptr<Task> distill_task(bool picks) { return std::make_unique<Distill>(picks); }
 
 }  // namespace bitflock

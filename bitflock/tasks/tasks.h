@@ -24,7 +24,8 @@ std::unique_ptr<Task> dense_task(std::vector<DenseHead> heads);
 std::unique_ptr<Task> codec_task(double lambda, bool by_ssim);
 
 /// Any model, without labels: all that counts is staying close to the float model's outputs.
-std::unique_ptr<Task> distill_task();
+/// One that `picks` ends in NMS or TopK.
+std::unique_ptr<Task> distill_task(bool picks = false);
 
 /// The number of classes, if these outputs of one image are a classifier's.
 std::optional<std::int64_t> class_count(const Tensors& outputs);

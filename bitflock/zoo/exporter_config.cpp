@@ -159,9 +159,8 @@ ExporterConfig read_timm(const ConfigFile& file) {
   const Reals mean = fields.numbers("mean");
   const Reals deviation = fields.positives("std");
   const double channels = arguments.positive("in_chans", size.empty() ? 3 : size[0]);
-  if (arguments.has("in_chans") || !size.empty()) {
-    if (channels == 1 || channels == 3) found["data.channels"] = channels == 1 ? "gray" : "rgb";
-  }
+  if ((arguments.has("in_chans") || !size.empty()) && (channels == 1 || channels == 3))
+    found["data.channels"] = channels == 1 ? "gray" : "rgb";
   // A model that was given other channels keeps the figures of its original.
   const auto fits = [&](const Reals& values) {
     return values.size() == 1 || static_cast<double>(values.size()) == channels;

@@ -22,7 +22,7 @@ class ClassLists {
  public:
   ClassLists() = default;
   ClassLists(const ClassLists&) = delete;
-  ClassLists(ClassLists&&) = default;
+  ClassLists(ClassLists&&) noexcept = default;
 
   /// A data.yaml that describes the dataset goes before the other lists. Those of each kind are
   /// added the least deep first.

@@ -39,8 +39,7 @@ fs::path plain_path(const fs::path& path) {
 }
 
 bool lies_in(const fs::path& path, const fs::path& folder) {
-  return std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first ==
-         folder.end();
+  return std::ranges::mismatch(folder, path).in1 == folder.end();
 }
 
 fs::path labels_beside(const fs::path& images) {

@@ -30,7 +30,7 @@ std::optional<Claim> claim_of(const ImageLabels& labels, const BoxFolder& folder
 }
 
 // Labels whose image is gone must not take its namesake in another clip.
-Claims without_trespassers(Claims claims, const BoxFolder& folder, Matches& matches) {
+Claims without_trespassers(const Claims& claims, const BoxFolder& folder, Matches& matches) {
   const auto place_of = [&](const Claim& claim) {
     return folder.images()[claim.match.image].parent_path();
   };

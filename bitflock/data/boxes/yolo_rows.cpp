@@ -56,7 +56,7 @@ bool is_parallelogram(std::span<const double> values) {
 }  // namespace
 
 std::vector<std::string> fields_of_row(std::string line) {
-  const std::vector<std::string> spaced = pieces_of(line, " \t;");
+  std::vector<std::string> spaced = pieces_of(line, " \t;");
   const auto has_no_outer_comma = [](const std::string& field) {
     return !field.ends_with(',') && std::ranges::count(field, ',') < 2;
   };

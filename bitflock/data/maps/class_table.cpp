@@ -91,7 +91,9 @@ Row row_in(std::string_view line) {
     const bool is_cvat = before.ends_with(':') && line.substr(end).starts_with(':');
     const std::string first = stripped(before, " \t,;\"", " \t,;:\"([");
     const std::string last = is_cvat ? "" : stripped(line.substr(end), " \t,;:\")]", " \t,;:\"");
-    row = {std::string(trimmed(first + " " + last)), {numbers.end() - 3, numbers.end()}, is_cvat};
+    row = {std::string(trimmed(fmt::format("{} {}", first, last))),
+           {numbers.end() - 3, numbers.end()},
+           is_cvat};
     if (is_cvat) break;
   }
   return row;

@@ -298,6 +298,16 @@ MaskCoding MaskCoding::of(const FileList& masks, ClassTable table, std::int64_t 
   return coding;
 }
 
+namespace {
+
+std::int64_t label_of(std::int64_t number, const MaskCoding& coding, bool label_ids) {
+  std::int64_t label = coding.binary && number == kWhite ? 1 : number;
+  if (coding.is_soft && number <= kWhite) label = number >= kMiddle ? 1 : 0;
+  return label_ids ? cityscapes_train_id(label) : label;
+}
+
+}  // namespace
+
 std::vector<float> MaskCoding::classes_in(const Raster& mask, const std::string& path) const {
   const Values values = values_in(mask);
   const Numbering numbering(mask, values, table);
@@ -313,9 +323,7 @@ std::vector<float> MaskCoding::classes_in(const Raster& mask, const std::string&
           "colour in classes.txt",
           path, value >> 16U, value >> 8U & 255U, value & 255U);
     }
-    std::int64_t label = binary && *number == kWhite ? 1 : *number;
-    if (is_soft && *number <= kWhite) label = *number >= kMiddle ? 1 : 0;
-    if (label_ids) label = cityscapes_train_id(label);
+    const std::int64_t label = label_of(*number, *this, label_ids);
     if (label == kIgnored || std::ranges::count(ignored, is_soft ? *number : label) > 0) {
       classes[value] = kIgnored;
     } else if (label < first || label - first >= std::ssize(table.names)) {
