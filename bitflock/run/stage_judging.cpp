@@ -11,7 +11,7 @@
 namespace bitflock {
 namespace {
 
-// docs/quantization.md gives these limits, and what sound and ruined models measure.
+// docs/quantization.md explains these limits.
 constexpr double kGoodDrop = 10;
 constexpr double kTolerableDrop = 33;
 constexpr double kLeastDecibels = 15;
