@@ -48,26 +48,48 @@ target_include_directories(bitflock_core PUBLIC "${PROJECT_SOURCE_DIR}")
 target_compile_definitions(bitflock_core PUBLIC BITFLOCK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(bitflock_core PUBLIC fmt::fmt "${HIGHWAY_LIBRARY}" "${XXHASH_LIBRARY}"
                                            "${UTF8PROC_LIBRARY}" nlohmann_json::nlohmann_json)
+file(GLOB base_sources bitflock/base/*.cpp)
+unite_by_folder(bitflock_core ${base_sources})
 file(GLOB kernel_sources bitflock/kernels/*.cpp)
 set_source_files_properties(${kernel_sources} ${avx512_sources} PROPERTIES COMPILE_OPTIONS -O3)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS bitflock/*.cpp)
 list(FILTER library_sources EXCLUDE REGEX "/bitflock/(base|kernels|kernels/avx512|cli|device/cuda|fleet/nccl)/[^/]*$")
-add_library(bitflock_library STATIC ${library_sources})
-target_compile_definitions(bitflock_library PUBLIC ONNX_ML=1 ONNX_NAMESPACE=onnx
-                                                   BITFLOCK_MPIRUN="${MPIEXEC_EXECUTABLE}")
+add_library(bitflock_dependencies INTERFACE)
+target_compile_definitions(
+  bitflock_dependencies INTERFACE ONNX_ML=1 ONNX_NAMESPACE=onnx BITFLOCK_MPIRUN="${MPIEXEC_EXECUTABLE}")
 target_link_libraries(
-  bitflock_library
-  PUBLIC bitflock_core libtorch nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS}
-         MPI::MPI_CXX
-         "${ONNX_PROTO_LIBRARY}" protobuf::libprotobuf JPEG::JPEG PNG::PNG TIFF::TIFF ZLIB::ZLIB
-         "${WEBP_LIBRARY}" "${ZIP_LIBRARY}" pugixml::pugixml yaml-cpp)
+  bitflock_dependencies
+  INTERFACE bitflock_core libtorch Threads::Threads ${CMAKE_DL_LIBS} MPI::MPI_CXX
+            "${ONNX_PROTO_LIBRARY}" protobuf::libprotobuf JPEG::JPEG PNG::PNG TIFF::TIFF ZLIB::ZLIB
+            "${WEBP_LIBRARY}" "${ZIP_LIBRARY}" pugixml::pugixml yaml-cpp)
+
+# These folders spend next to none of a run's time, and compile twice as fast with -O1.
+set(wiring "/bitflock/(graph|passes|targets|zoo|tasks(/classify|/codec|/distill)?|workspace|stages|run|report|commands)/[^/]*$")
+set(wiring_sources ${library_sources})
+list(FILTER wiring_sources INCLUDE REGEX "${wiring}")
+list(FILTER library_sources EXCLUDE REGEX "${wiring}")
+
+add_library(bitflock_computing OBJECT ${library_sources})
+unite_by_folder(bitflock_computing ${library_sources})
+target_link_libraries(bitflock_computing PRIVATE bitflock_dependencies)
 target_precompile_headers(
-  bitflock_library PRIVATE <ATen/core/Tensor.h> <ATen/TensorOperators.h> <fmt/format.h>
+  bitflock_computing PRIVATE <ATen/core/Tensor.h> <ATen/TensorOperators.h> <fmt/format.h>
   <fmt/ranges.h> <nlohmann/json.hpp> <filesystem> <future> <map> <set> <span> <variant>)
+
+protobuf_generate_cpp(event_source event_header bitflock/report/tensorboard.proto)
+add_library(bitflock_library STATIC $<TARGET_OBJECTS:bitflock_computing> ${wiring_sources}
+                                    ${event_source})
+unite_by_folder(bitflock_library ${wiring_sources})
+target_compile_options(bitflock_library PRIVATE -O1)
+target_include_directories(bitflock_library SYSTEM PRIVATE "${PROJECT_BINARY_DIR}")
+target_link_libraries(bitflock_library PUBLIC bitflock_dependencies)
+target_precompile_headers(bitflock_library REUSE_FROM bitflock_computing)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS bitflock/cli/*.cpp)
 add_executable(bitflock ${cli_sources})
+unite_by_folder(bitflock ${cli_sources})
+target_compile_options(bitflock PRIVATE -O1)
 target_link_libraries(bitflock PRIVATE bitflock_library CLI11::CLI11)
 
 include(cmake/Cuda.cmake)
@@ -83,12 +105,18 @@ if(BITFLOCK_TESTS)
   # As a file, so that its include folder does not part these flags from those of gpu_tests.
   target_link_libraries(unit_tests PRIVATE "$<TARGET_FILE:bitflock_interface>")
   add_dependencies(unit_tests bitflock_interface)
+  set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
+  # The public header has names of its own that are internal ones too.
+  set_source_files_properties(tests/cpp/interface_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  target_compile_options(unit_tests PRIVATE -O1)
   target_precompile_headers(unit_tests PRIVATE <ATen/ATen.h> <gmock/gmock.h> <gtest/gtest.h>)
 
   # A program of their own, since a GPU must be opened before any other use of LibTorch.
   file(GLOB gpu_test_sources CONFIGURE_DEPENDS tests/gpu/*.cpp)
   add_executable(gpu_tests EXCLUDE_FROM_ALL ${gpu_test_sources})
   target_link_libraries(gpu_tests PRIVATE bitflock_library GTest::gmock)
+  set_target_properties(gpu_tests PROPERTIES UNITY_BUILD ON)
+  target_compile_options(gpu_tests PRIVATE -O1)
   target_precompile_headers(gpu_tests REUSE_FROM unit_tests)
 
   file(GLOB stand_in_sources CONFIGURE_DEPENDS tests/stand_in/*.cpp)

@@ -1,5 +1,6 @@
-# make        installs what is missing and builds build/bitflock
+# make        installs what the build lacks, and builds build/bitflock
 # make demo   trains and quantizes a small model on Fashion-MNIST
+# make check  runs the unit tests and one short case of each command
 # make test   runs all tests
 # make lint   checks format, clang-tidy, ruff and mypy; `make format` rewrites the format
 # make wheel  packs the built program and the Python package into dist/
@@ -19,56 +20,69 @@ BENCHMARKS ?= training_speed.py chart.py "training_speed.py --avx2" training_mem
   calibration_speed.py calibration_memory.py scaling.py data_scale.py detection_speed.py \
   codebook_speed.py codec_speed.py limits.py
 
-.PHONY: all configure demo test lint format wheel fuzz bench bench-faults gpu-check clean
+SETUP = PYTHON="$(PYTHON)" TORCH_ROOT="$(TORCH_ROOT)" WERROR="$(WERROR)" tools/setup.sh
+
+.PHONY: all test-tools all-tools demo check test lint format wheel fuzz bench bench-faults gpu-check clean
 .NOTPARALLEL:
 
-all: configure
+all:
+	@$(SETUP) build
 	cmake --build build --parallel $(JOBS)
 
-configure:
-	@PYTHON="$(PYTHON)" TORCH_ROOT="$(TORCH_ROOT)" WERROR="$(WERROR)" tools/setup.sh
+test-tools:
+	@$(SETUP) check
+
+all-tools:
+	@$(SETUP) all
 
 demo: all
 	@tools/install-packages.sh dataset-fashion-mnist
 	@tools/demo.sh
 
-test: all
-	cmake --build build --parallel $(JOBS) --target unit_tests gpu_tests file_faults test_device
+check: test-tools
+	cmake --build build --parallel $(JOBS) --target all unit_tests
+	build/unit_tests --gtest_brief=1
+	$(VENV)/python -m pytest tests/test_repository.py tests/commands/test_each_command.py
+
+# More pytest processes than cores, since many tests wait for timeouts.
+test: all-tools
+	cmake --build build --parallel $(JOBS) --target all unit_tests gpu_tests file_faults test_device
 	build/unit_tests --gtest_brief=1
 	build/gpu_tests --gtest_brief=1
-	$(VENV)/python -m pytest --numprocesses=2 --dist=loadfile
+	$(VENV)/python -m pytest --numprocesses=3 --dist=loadfile
 
-lint: configure
+lint: all-tools
+	cmake --build build --target tensorboard.pb.h
 	$(VENV)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(VENV)/ruff format --check
 	$(VENV)/ruff check
 	$(VENV)/mypy
 	$(VENV)/python tools/tidy.py
 
-format: configure
+format: all-tools
 	$(VENV)/clang-format -i $(CXX_FILES)
 	$(VENV)/ruff format
 
-wheel: all
+wheel: test-tools all
 	$(VENV)/python -m pip wheel . --quiet --no-deps --no-build-isolation --wheel-dir dist \
 	  --config-settings cmake.define.BITFLOCK_BUILT="$(CURDIR)/build"
 	@ls dist/*.whl
 
-fuzz: all
+fuzz: test-tools all
 	$(VENV)/python tools/fuzz.py
 
 bench: export CUDA_VISIBLE_DEVICES =
-bench: all
+bench: all-tools all
 	@tools/install-packages.sh linux-perf
 	$(VENV)/python -m pip install --quiet --requirement tools/requirements-bench.txt
 	@missed=0; for script in $(BENCHMARKS); do $(VENV)/python bench/$$script || missed=1; done; exit $$missed
 
-bench-faults: all
+bench-faults: test-tools all
 	cmake --build build --target file_faults
 	$(VENV)/python bench/watch_cost.py
 	$(VENV)/python bench/chaos.py
 
-gpu-check: all
+gpu-check: all-tools all
 	cmake --build build --parallel $(JOBS) --target gpu_tests test_device
 	$(VENV)/python bench/pack_gpu_check.py
 

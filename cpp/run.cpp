@@ -13,7 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array kMakingRuns = {"train", "calibrate", "qat", "codebook", "run", "resume"};
+constexpr std::array kWithoutRun = {"predict", "encode", "decode", "report"};
 
 bool prints_json(const Job& job) {
   return job.command == "eval" || job.command == "inspect" ||
@@ -78,7 +78,7 @@ Result run(const Job& job) {
   Result result;
   if (api::prints_json(job)) {
     result.json = output;
-  } else if (std::ranges::count(api::kMakingRuns, job.command) > 0) {
+  } else if (!job.out.empty() && std::ranges::count(api::kWithoutRun, job.command) == 0) {
     result.json = api::summary_in(job.out);
   }
   result.metrics = api::metrics_in(result.json, job.command == "eval");

@@ -1,7 +1,7 @@
 // The header of an image, and the pixels of a BMP file. Other libraries decode the other formats.
 
-#include "bitflock/data/bmp.h"
 #include "bitflock/data/header.h"
+#include "bitflock/data/image_formats.h"
 #include "fuzz/harness.h"
 
 void bitflock::fuzz::parse(std::string_view input) {

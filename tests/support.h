@@ -51,8 +51,8 @@ struct TestGraph {
 
 inline at::Tensor run_graph(const Graph& graph, const at::Tensor& input,
                             const Runtime& runtime = {}) {
-  Lanes lanes(1);
-  return FixedModel({graph, runtime}, lanes)({input}).front();
+  ThreadPool threads(1);
+  return FixedModel({graph, runtime}, threads)({input}).front();
 }
 
 }  // namespace bitflock

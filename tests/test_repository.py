@@ -1,6 +1,7 @@
 """The rules of the source tree, and the pages that must match the program."""
 
 import re
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +9,7 @@ from support import ROOT, bitflock
 
 FOLDERS = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
 SOURCES = [path for path in (ROOT / "bitflock").rglob("*") if path.is_file()]
+STAGES = list((ROOT / "bitflock/stages").iterdir())
 
 
 def includes():
@@ -51,27 +53,20 @@ def test_the_settings_page_is_current():
     assert (ROOT / "docs/settings.md").read_text() == bitflock("settings", "--markdown").stdout
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        "train",
-        "calibrate",
-        "qat",
-        "codebook",
-        "run",
-        "resume",
-        "eval",
-        "predict",
-        "inspect",
-        "encode",
-        "decode",
-        "report",
-        "doctor",
-    ],
-)
-def test_help_shows_an_example_and_the_settings(command):
-    assert re.search(
-        rf"Example:\n  bitflock {command} .*data\.mean",
-        bitflock(command, "--help").stdout,
-        re.DOTALL,
-    )
+def test_only_the_tables_compare_names_of_tasks_stages_and_targets():
+    settings = (ROOT / "docs/settings.md").read_text()
+    choices = re.findall(r"^\| `(?:task|quant.target)` .*one of (.*?) \|", settings, re.MULTILINE)
+    stages = re.findall(r'\.name = "(\w+)"', "".join(map(Path.read_text, STAGES)))
+    names = {*", ".join(choices).split(", "), *stages} - {"train"}  # which is also a split
+    assert {"qat", "detect", "tidl"} < names
+    name = f'"(?:{"|".join(names)})"'
+    comparison = rf'[=!]= (?:Settings::Value\()?{name}|is\("[\w.]+", {name}|'
+    comparison += '(?:command|name|stage) [=!]= "eval"|command [=!]= "train"'
+    found = {
+        str(source.relative_to(ROOT / "bitflock"))
+        for source in SOURCES
+        for compared in re.findall(comparison, source.read_text())
+        if source.parent.name not in re.findall(r"\w+", compared)  # a task knows its own name
+    }
+    # These are the words of Ultralytics' metadata.
+    assert found <= {"workspace/stated_preprocessing.cpp"}

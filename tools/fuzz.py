@@ -43,7 +43,7 @@ OPTIONS = ["-max_len=16384", "-timeout=20", "-malloc_limit_mb=200", "-print_fina
 
 def compile_flags() -> list[str]:
     entries = json.loads((BUILD / "compile_commands.json").read_text())
-    command = next(entry["command"] for entry in entries if entry["file"].endswith("data/idx.cpp"))
+    command = next(entry["command"] for entry in entries if "unity_data_cxx" in entry["file"])
     checks = [f"-fsanitize=fuzzer-no-link,{SANITIZERS}", "-fno-sanitize-recover=all"]
     checks += ["-D_GLIBCXX_ASSERTIONS", "-Wno-deprecated-declarations"]
     return [*clang_flags(command), *checks, "-O1", "-gline-tables-only"]
@@ -72,6 +72,7 @@ def build(target: str, jobs: int) -> None:
         "  depfile = $out.d",
         "rule link",
         f"  command = {CLANG} -fsanitize=fuzzer,{SANITIZERS} $in -Wl,--as-needed "
+        "-Wl,--allow-multiple-definition "  # ours come before those of their folder in the archive
         f"{shlex.join(linked)} -o $out",
     ]
     for source in sorted({source for own in sources.values() for source in own}):

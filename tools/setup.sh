@@ -1,22 +1,27 @@
 #!/usr/bin/env bash
-# Installs what the build and the tests need, and configures build/. The Makefile runs it.
+# Installs what is missing, and configures build/. The Makefile runs it with what it is for:
+# `build`, `check` (also the quick tests and the wheel) or `all` (also lint and the judges).
 set -euo pipefail
 cd "$(dirname "$0")/.."
+purpose=$1
 
-tools/install-packages.sh ca-certificates ccache chromium chromium-driver cmake curl g++ iproute2 libcli11-dev libfmt-dev libgmock-dev libgtest-dev \
-  libhwy-dev libjpeg-dev libonnx-dev libopenmpi-dev libpng-dev libprotobuf-dev libpugixml-dev \
-  libtiff-dev libutf8proc-dev libwebp-dev libxxhash-dev libyaml-cpp-dev libzip-dev mold ninja-build nlohmann-json3-dev \
-  openmpi-bin python3 python3-venv time zlib1g-dev
+packages=(ca-certificates ccache cmake curl g++ libcli11-dev libfmt-dev libgmock-dev libgtest-dev
+  libhwy-dev libjpeg-dev libonnx-dev libopenmpi-dev libpng-dev libprotobuf-dev libpugixml-dev
+  libtiff-dev libutf8proc-dev libwebp-dev libxxhash-dev libyaml-cpp-dev libzip-dev mold ninja-build
+  nlohmann-json3-dev openmpi-bin protobuf-compiler python3 python3-venv zlib1g-dev)
+[[ $purpose != all ]] || packages+=(chromium chromium-driver iproute2 time)
+tools/install-packages.sh "${packages[@]}"
 
-# A copy of each list marks it as installed.
+# A copy of each list marks it as installed. Python compiles the few modules that get imported.
 install_requirements() {
   cmp -s "tools/$1" ".venv/$1" && return
-  .venv/bin/python -m pip install --quiet "${@:2}" --requirement "tools/$1"
+  [[ -x .venv/bin/pip ]] || "$PYTHON" -m venv .venv
+  .venv/bin/python -m pip install --quiet --no-compile "${@:2}" --requirement "tools/$1"
   cp "tools/$1" ".venv/$1"
 }
 
-[[ -x .venv/bin/pip ]] || "$PYTHON" -m venv .venv
-install_requirements requirements.txt
+[[ $purpose == build ]] || install_requirements requirements.txt
+[[ $purpose != all ]] || install_requirements requirements-judges.txt
 mkdir -p build
 if [[ -n $TORCH_ROOT ]]; then
   TORCH_ROOT=$(realpath "$TORCH_ROOT")
@@ -25,7 +30,10 @@ else
   rm -f build/torch-root
   [[ -f .venv/requirements-torch.txt ]] || echo "Downloading PyTorch (3 GB); TORCH_ROOT=DIR would use your own"
   install_requirements requirements-torch.txt
-  install_requirements requirements-codecs.txt --no-deps
+  if [[ $purpose == all ]]; then
+    install_requirements requirements-torch-judges.txt
+    install_requirements requirements-codecs.txt --no-deps
+  fi
   TORCH_ROOT=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/torch
 fi
 

@@ -1,4 +1,7 @@
-"""Runs clang-tidy on every C++ source, skipping those whose content has passed before."""
+"""Runs clang-tidy on every C++ source, skipping those whose content has passed before.
+
+Sources that the build compiles as one are checked as one text, which takes a fifth of the time.
+"""
 
 import hashlib
 import json
@@ -46,26 +49,50 @@ def clang_flags(command: str) -> list[str]:
     return flags + [f"-isystem{words[i + 1]}" for i, word in enumerate(words) if word == "-isystem"]
 
 
-def with_own_headers(source: Path) -> list[Path]:
-    files = [source]
+def sources_of(unit: Path) -> list[Path]:
+    if unit.parent.name != "Unity":
+        return [unit]
+    return [Path(name) for name in INCLUDE.findall(unit.read_text())]
+
+
+def with_own_headers(sources: list[Path]) -> list[Path]:
+    files = list(sources)
     for file in files:
         headers = [ROOT / name for name in INCLUDE.findall(file.read_text())]
         files += [header for header in dict.fromkeys(headers) if header not in files]
     return files
 
 
-def check(source: Path, flags: list[str]) -> bool:
+def join(sources: list[Path], joined: Path) -> list[str]:
+    """Returns where each line is from. Some checks would pass over sources that were included."""
+    lines: list[str] = []
+    places: list[str] = []
+    for source in sources:
+        included = {line for line in lines if line.startswith("#include")}
+        for number, line in enumerate(source.read_text().split("\n"), 1):
+            lines.append("" if line in included else line)
+            places.append(f"{source}:{number}")
+    joined.write_text("\n".join(lines))
+    return places
+
+
+def check(sources: list[Path], flags: list[str]) -> bool:
     rules = [ROOT / ".clang-tidy", *ROOT.glob("*/.clang-tidy"), *ROOT.glob("*/*/.clang-tidy")]
-    digest = hashlib.sha256(f"{version('clang-tidy')} {source.relative_to(ROOT)}".encode())
+    digest = hashlib.sha256(f"{version('clang-tidy')} {sources[0].relative_to(ROOT)}".encode())
     for file in [
         *sorted(rules),
         ROOT / "tools/requirements-torch.txt",
-        *with_own_headers(source),
+        *with_own_headers(sources),
     ]:
         digest.update(file.read_bytes())
     passed = CACHE / digest.hexdigest()
     if passed.exists():
         return True
+    source = sources[0]
+    places = []
+    if len(sources) > 1:
+        source = ROOT / "build/tidy" / "_".join(source.relative_to(ROOT).parts)
+        places = join(sources, source)
     # GCC 12's own stable_sort calls a deprecated function. The compiler checks our calls.
     command = [str(TIDY), "--quiet", str(source), "--", "-Wno-deprecated-declarations"]
     command += ["-Wreserved-identifier", *flags]
@@ -73,30 +100,36 @@ def check(source: Path, flags: list[str]) -> bool:
     if result.returncode == 0:
         passed.touch()
     else:
-        print(result.stdout or result.stderr, flush=True)
+        report = result.stdout or result.stderr
+        if places:
+            line = re.escape(str(source)) + r":(\d+)"
+            report = re.sub(line, lambda found: places[int(found[1]) - 1], report)
+        print(report, flush=True)
     return result.returncode == 0
 
 
 def main() -> int:
     CACHE.mkdir(parents=True, exist_ok=True)
     entries = json.loads((ROOT / "build/compile_commands.json").read_text())
-    flags = {Path(entry["file"]).resolve(): clang_flags(entry["command"]) for entry in entries}
-    sources = [Path(name).resolve() for name in sys.argv[1:]] or [
-        source
-        for folder in ("bitflock", "cpp", "tests")
-        for source in sorted((ROOT / folder).rglob("*.cpp"))
-        if source in flags  # the CUDA module is not, without a toolkit
-    ]
+    wanted = {Path(name).resolve() for name in sys.argv[1:]}
     modules = {
         "bitflock": module_flags("heavy", HEAVY),
         "tests": module_flags("tests", HEAVY_IN_TESTS),
     }
-    for source in sources:
-        if any("torch-include" in flag for flag in flags[source]):
-            flags[source] += modules[source.relative_to(ROOT).parts[0]]
+    units = {}
+    for entry in entries:
+        sources = sources_of(Path(entry["file"]).resolve())
+        folder = sources[0].relative_to(ROOT).parts[0]
+        if folder == "build" or (wanted and wanted.isdisjoint(sources)):
+            continue
+        flags = clang_flags(entry["command"])
+        if any("torch-include" in flag for flag in flags):
+            flags += modules[folder]
+        units[sources[0]] = (sources, flags)
+    largest_first = sorted(units.values(), key=lambda unit: -len(unit[0]))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = list(pool.map(lambda source: check(source, flags[source]), sources))
-    print(f"clang-tidy: {results.count(False)} of {len(results)} files have findings")
+        results = list(pool.map(lambda unit: check(*unit), largest_first))
+    print(f"clang-tidy: {results.count(False)} of {len(results)} units have findings")
     return 0 if all(results) else 1
 
 

@@ -2,9 +2,6 @@
 
 // Checksums against accidents, not against forgery: XXH3's 64 bits, as 16 hexadecimal digits.
 
-#include <string>
-#include <string_view>
-
 #include "bitflock/base/files.h"
 
 namespace bitflock {

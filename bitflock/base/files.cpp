@@ -11,7 +11,8 @@
 namespace bitflock {
 namespace {
 
-[[noreturn]] void refuse(const fs::path& path, std::string_view kind, std::string_view reason) {
+[[noreturn]] void refuse_file(const fs::path& path, std::string_view kind,
+                              std::string_view reason) {
   throw InputError("cannot read {} '{}': {}", kind, path.string(), reason);
 }
 
@@ -19,7 +20,7 @@ namespace {
 [[noreturn]] void fail_to_read(const fs::path& path, std::string_view kind, int error) {
   const std::string reason = std::generic_category().message(error);
   if (std::ranges::count(std::array{EIO, ESTALE, ETIMEDOUT, EMFILE, ENFILE, ENOMEM}, error) == 0)
-    refuse(path, kind, reason);
+    refuse_file(path, kind, reason);
   throw RunError("cannot read {} '{}': {}", kind, path.string(), reason);
 }
 
@@ -46,17 +47,18 @@ std::string read_text(const fs::path& path, std::string_view kind) {
   const std::string valid = as_utf8(text);
   const auto broken = std::ranges::mismatch(text, valid).in1;
   if (broken != text.end())
-    refuse(path, kind,
-           fmt::format("line {} is not UTF-8 text; save the file as UTF-8",
-                       std::count(text.begin(), broken, '\n') + 1));
+    refuse_file(path, kind,
+                fmt::format("line {} is not UTF-8 text; save the file as UTF-8",
+                            std::count(text.begin(), broken, '\n') + 1));
   return text;
 }
 
 std::string read_file_part(const fs::path& path, std::string_view kind, std::uint64_t offset,
                            std::uint64_t size) {
-  if (size > kMaxFileBytes) refuse(path, kind, "it is larger than the limit of 2 GiB");
+  if (size > kMaxFileBytes) refuse_file(path, kind, "it is larger than the limit of 2 GiB");
   const std::uint64_t available = size_of_file(path, kind);
-  if (offset > available || size > available - offset) refuse(path, kind, "the file is truncated");
+  if (offset > available || size > available - offset)
+    refuse_file(path, kind, "the file is truncated");
   const UsingFile use("reading", path);
   const Descriptor file(path, O_RDONLY);
   if (!file.is_open()) fail_to_read(path, kind, errno);
@@ -64,7 +66,7 @@ std::string read_file_part(const fs::path& path, std::string_view kind, std::uin
   for (std::uint64_t done = 0; done < size;) {
     const ssize_t got =
         ::pread(file.number(), &content[done], size - done, static_cast<off_t>(offset + done));
-    if (got == 0) refuse(path, kind, "the file is truncated");
+    if (got == 0) refuse_file(path, kind, "the file is truncated");
     if (got < 0 && errno != EINTR) fail_to_read(path, kind, errno);
     if (got > 0) done += static_cast<std::uint64_t>(got);
   }
@@ -101,10 +103,9 @@ void make_output_folder(const fs::path& path) {
   std::error_code error;
   fs::create_directories(path, error);
   if (error.value() == ENOSPC || error.value() == EDQUOT) fail_to_write(path, error.message());
-  if (error || ::access(path.c_str(), W_OK) != 0) {
+  if (error || ::access(path.c_str(), W_OK) != 0)
     throw InputError("cannot use '{}' as the output folder: {}; give another --out", path.string(),
                      error ? error.message() : last_error());
-  }
 }
 
 }  // namespace bitflock

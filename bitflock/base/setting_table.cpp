@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <array>
+
 #include "bitflock/base/settings.h"
 
 namespace bitflock {
@@ -10,7 +13,7 @@ std::span<const SettingSpec> setting_specs() {
      .help = "Starts every random choice: weights, image order, augmentation.", .min = 0},
     {.key = "task", .type = text, .derived = "classify, detect, dense or codec, by the model's outputs and the data; else distill",
      .help = "What the model does; distill ignores labels and only follows the float model.",
-     .choices = {"classify", "detect", "dense", "codec", "distill"}},
+     .choices = {"classify", "detect", "dense", "codec", "distill"}, .is_stored = true},
 
     {.key = "zoo.weights", .type = text, .derived = "none",
      .help = "Pretrained weights from torchvision, timm or CompressAI for a built-in model or its encoder: a safetensors or .pth file, or hf:OWNER/NAME to download them."},
@@ -21,26 +24,26 @@ std::span<const SettingSpec> setting_specs() {
      .help = "Short for data.mean and data.std: ImageNet's, 0 to 1, -1 to 1, 0 to 255, or Caffe's, which also means data.channels=bgr.",
      .choices = {"imagenet", "unit", "signed", "raw", "caffe"}},
     {.key = "data.mean", .type = reals, .derived = "by data.normalize",
-     .help = "Subtracted from pixels scaled to 0..1; one number, or one for each input channel."},
+     .help = "Subtracted from pixels scaled to 0..1; one number, or one for each input channel.", .is_stored = true},
     {.key = "data.std", .type = reals, .derived = "by data.normalize",
-     .help = "Divides the pixels after data.mean is subtracted.", .min = 1e-06},
+     .help = "Divides the pixels after data.mean is subtracted.", .min = 1e-06, .is_stored = true},
     {.key = "data.channels", .type = text, .derived = "found with the normalization; else rgb, or gray for one channel",
-     .help = "The channels that the model expects.", .choices = {"rgb", "bgr", "gray"}},
+     .help = "The channels that the model expects.", .choices = {"rgb", "bgr", "gray"}, .is_stored = true},
     {.key = "data.size", .type = integers, .derived = "the model's; 256 for a codec",
      .help = "The input's [height,width], or that of a codec's training crops. An image of this size is not resized.",
-     .min = 1, .max = 16384},
+     .min = 1, .max = 16384, .is_stored = true},
     {.key = "data.resize", .type = text, .derived = "the model's, else crop; letterbox for a detector, stretch for a dense model",
      .help = "How an image of another size is fitted. A codec takes none: a crop at the image's own scale.",
-     .choices = {"crop", "stretch", "letterbox", "none"}},
+     .choices = {"crop", "stretch", "letterbox", "none"}, .is_stored = true},
     {.key = "data.crop_ratio", .type = real, .derived = "the model's, else 0.875",
-     .help = "The share of the resized image that crop keeps.", .min = 0.1, .max = 1},
+     .help = "The share of the resized image that crop keeps.", .min = 0.1, .max = 1, .is_stored = true},
     {.key = "data.white", .type = real, .derived = "the model's, else what the images show; else it is asked for",
      .help = "The value that counts as white in a 16-bit PNG or TIFF file, or in a float TIFF, such as 4095.",
-     .min = 1e-06},
+     .min = 1e-06, .is_stored = true},
     {.key = "data.ignore", .type = integers, .derived = "the model's, else 255 and any class called void, unlabelled or ignore",
-     .help = "The labels in masks whose pixels count neither in the loss nor in the score.", .min = 0, .max = 65535},
+     .help = "The labels in masks whose pixels count neither in the loss nor in the score.", .min = 0, .max = 65535, .is_stored = true},
     {.key = "data.depth_scale", .type = real, .derived = "the model's, else 256",
-     .help = "What a depth of 1 is stored as in depth maps.", .min = 1e-06},
+     .help = "What a depth of 1 is stored as in depth maps.", .min = 1e-06, .is_stored = true},
     {.key = "data.augment", .type = texts,
      .derived = "[crop,flip]; [mosaic,affine,flip,color] for a detector; [affine,flip,color] for masks and depth",
      .help = "Random changes to training images; [] makes none. vflip is upside down, and turn is by right angles.",
@@ -68,7 +71,7 @@ std::span<const SettingSpec> setting_specs() {
     {.key = "train.batch", .type = integer, .derived = "64 up to 64x64 pixels, else 32; 16 for a detector or a codec, 8 for a dense model",
      .help = "Images in one step, over all workers.", .min = 1, .max = 1000000},
     {.key = "train.slice", .type = integer, .derived = "16 up to 64x64 pixels, 8 up to 320x320, else 2, and at most 4 for a detector or a dense model; on a GPU a quarter of the batch, from those up to 256, 32 and 8",
-     .help = "Images that one lane computes at a time; at most batch / slice lanes work at once.",
+     .help = "The micro-batch: images that one thread or GPU computes at a time. At most batch / slice of those work at once.",
      .min = 1, .max = 1000000},
     {.key = "train.optimizer", .type = text, .fallback = "adamw",
      .help = "The update rule; sgd uses Nesterov momentum.", .choices = {"adamw", "sgd"}},
@@ -93,7 +96,7 @@ std::span<const SettingSpec> setting_specs() {
     {.key = "train.warmup", .type = real, .fallback = "0.05",
      .help = "The share of the steps over which the learning rate rises.", .min = 0, .max = 1},
     {.key = "train.distill", .type = real, .derived = "1 for qat, codebook or with train.teacher, else 0",
-     .help = "The share of the loss that comes from the teacher; 0 runs no teacher.",
+     .help = "Knowledge distillation: the share of the loss that comes from the teacher; 0 runs no teacher.",
      .min = 0, .max = 1},
     {.key = "train.layerwise", .type = real, .derived = "1 for a detector, else 0; in codebook 30 for a classifier, else 1",
      .help = "The weight of the errors inside the model, beside that of its outputs, when it learns from a teacher.",
@@ -112,7 +115,7 @@ std::span<const SettingSpec> setting_specs() {
      .help = "With balanced, a detector sees objects of rare classes about as often as those of common ones.",
      .choices = {"uniform", "balanced"}},
     {.key = "train.average", .type = real, .derived = "0.999 for a detector, else 0",
-     .help = "The output of train is a moving average of the weights, with this decay; 0 keeps none.",
+     .help = "The decay of an exponential moving average (EMA) of the weights, which is then the output; 0 keeps none.",
      .min = 0, .max = 0.99999},
     {.key = "train.keep", .type = text, .fallback = "last",
      .help = "With best, the output is the best of eight points in training, on held-out training images.",
@@ -126,14 +129,14 @@ std::span<const SettingSpec> setting_specs() {
 
     {.key = "quant.target", .type = text, .derived = "a quantized model's, else onnxruntime",
      .help = "The runtime whose rules place the quantizers.",
-     .choices = {"onnxruntime", "openvino", "tensorrt", "tidl"}},
+     .choices = {"onnxruntime", "openvino", "tensorrt", "tidl"}, .is_stored = true},
     {.key = "quant.weight_bits", .type = integer, .fallback = "8",
      .help = "Bits in a weight. The first and last layers keep 8.", .min = 2, .max = 8},
     {.key = "quant.activation_bits", .type = integer, .fallback = "8",
      .help = "Bits in an activation: 2 to 8, or 16. The first and last layers read at least 8.",
      .min = 2, .max = 16},
     {.key = "quant.layers", .type = texts, .fallback = "[]",
-     .help = "Other bits for some layers, named as in train.freeze: [head=float,layer1=w8a8,conv*=a16]. The last match wins."},
+     .help = "Mixed precision: other bits for some layers, named as in train.freeze: [head=float,layer1=w8a8,conv*=a16]. The last match wins."},
     {.key = "quant.max_drop", .type = real, .derived = "none",
      .help = "Raises the precision of the fewest layers until the metric on held-out training images is within so many points of the float model's.",
      .min = 0, .max = 100},
@@ -156,16 +159,16 @@ std::span<const SettingSpec> setting_specs() {
     {.key = "quant.images", .type = integer, .fallback = "512",
      .help = "Training images to calibrate on; all of them if there are fewer.", .min = 1},
     {.key = "quant.equalize", .type = boolean, .derived = "if it helps",
-     .help = "Evens out the ranges of channels between layers."},
+     .help = "Cross-layer equalization: evens out the ranges of channels between layers."},
     {.key = "quant.correct_bias", .type = boolean, .derived = "if it helps",
-     .help = "Moves biases until each channel has the float model's mean."},
+     .help = "Bias correction: moves biases until each channel has the float model's mean."},
     {.key = "quant.constrain_weights", .type = boolean, .derived = "if it helps tidl without quant.per_channel",
      .help = "Clips a layer's weights if a few are over 15 and far beyond the rest."},
     {.key = "quant.rounding", .type = text, .derived = "compensated if it helps, else nearest",
-     .help = "How weights are rounded: singly, making up for each other's errors, or as each block learns to.",
+     .help = "How weights are rounded: to the nearest code, by GPTQ (compensated) or by AdaRound (learned).",
      .choices = {"nearest", "compensated", "learned"}},
     {.key = "quant.rounding_steps", .type = integer, .fallback = "400",
-     .help = "Steps of 32 images that learned rounding takes for each block.", .min = 1, .max = 1000000},
+     .help = "Steps of 32 images that AdaRound takes for each block.", .min = 1, .max = 1000000},
     {.key = "quant.batch_norm", .type = text, .fallback = "fold",
      .help = "With live, batch normalization goes on training in qat, and is folded at the end.",
      .choices = {"fold", "live"}},
@@ -173,7 +176,7 @@ std::span<const SettingSpec> setting_specs() {
      .help = "The share of qat's steps after which live batch normalization keeps its statistics.",
      .min = 0, .max = 1},
     {.key = "quant.freeze_ranges", .type = real, .derived = "0.6 with quant.batch_norm=live, else 1",
-     .help = "The share of qat's steps after which scales stay as they are.", .min = 0, .max = 1},
+     .help = "The share of qat's steps for which scales are learned, as in LSQ.", .min = 0, .max = 1},
     {.key = "quant.arithmetic", .type = text, .fallback = "integer",
      .help = "Run quantized layers in integers, or in the slower float simulation.",
      .choices = {"integer", "simulated"}},
@@ -203,17 +206,17 @@ std::span<const SettingSpec> setting_specs() {
 
     {.key = "detect.head", .type = text, .derived = "the model's, else by its outputs and last layers; else it is asked for",
      .help = "How a detector's outputs are decoded.",
-     .choices = {"yolov3", "yolov5", "yolov7", "yolov8", "yolo11", "yolox"}},
+     .choices = {"yolov3", "yolov5", "yolov7", "yolov8", "yolo11", "yolox"}, .is_stored = true},
     {.key = "detect.anchors", .type = reals, .derived = "the model's; else they are asked for",
      .help = "Widths and heights in turn, in input pixels, from the finest grid to the coarsest; for outputs that are not decoded.",
-     .min = 0.01},
+     .min = 0.01, .is_stored = true},
     {.key = "detect.grid_scale", .type = reals, .derived = "the model's, else 1 for yolov3 and 2 for later heads",
      .help = "How many cells wide the reach of a box's centre is; one number, or one for each grid.",
-     .min = 1, .max = 4},
+     .min = 1, .max = 4, .is_stored = true},
     {.key = "detect.fit_anchors", .type = boolean, .derived = "with a new head, unless detect.anchors is given",
      .help = "Has train choose anchors for the training boxes, by k-means."},
     {.key = "detect.class_ids", .type = integers, .derived = "those of the training labels, else COCO's for 80 classes, else 0, 1, ...",
-     .help = "The number of each class in the COCO and xView files that predict writes."},
+     .help = "The number of each class in the COCO and xView files that predict writes.", .is_stored = true},
     {.key = "detect.confidence", .type = real, .derived = "0.001 for scoring, 0.25 for predict",
      .help = "The score that a box must exceed.", .min = 0, .max = 1},
     {.key = "detect.classes_per_box", .type = text, .derived = "for scoring the model's, else its family's; best for predict",
@@ -226,16 +229,16 @@ std::span<const SettingSpec> setting_specs() {
      .help = "The most boxes in an image, or in one tile of it.", .min = 1, .max = 100000},
     {.key = "detect.tile", .type = integer, .derived = "the model's, which train chooses from the data; else its input's",
      .help = "The longer side of a tile or a training chip, in pixels of the large image.",
-     .min = 16, .max = 16384},
+     .min = 16, .max = 16384, .is_stored = true},
     {.key = "detect.tile_above", .type = integer, .derived = "1.5 tiles if detect.tile is given or the model trained on chips, else 0",
-     .help = "Images with a longer side than this are tiled. 0 means 2560, or 10000 for JPEG files.", .min = 0},
+     .help = "Images with a longer side than this are tiled. 0 means 2560, or 10000 for JPEG files.", .min = 0, .is_stored = true},
     {.key = "detect.overlap", .type = real, .fallback = "0.25",
      .help = "The share of a tile that its neighbour covers too, at least.", .min = 0, .max = 0.75},
     {.key = "detect.write", .type = texts, .fallback = "[pictures,coco]",
      .help = "What predict writes beside predictions.json.", .choices = {"pictures", "coco", "yolo", "xview"}},
 
     {.key = "dense.heads", .type = texts, .derived = "the model's, else by its outputs and the data",
-     .help = "What each output is: segmentation, depth, motion or image. With NAME=KIND, its targets lie in a folder called NAME."},
+     .help = "What each output is: segmentation, depth, motion or image. With NAME=KIND, its targets lie in a folder called NAME.", .is_stored = true},
     {.key = "dense.weights", .type = reals, .derived = "1 for each",
      .help = "The weight of each head's loss.", .min = 0},
     {.key = "dense.weighting", .type = text, .fallback = "fixed",
@@ -252,9 +255,9 @@ std::span<const SettingSpec> setting_specs() {
     {.key = "codec.widths", .type = integers, .derived = "by codec.quality",
      .help = "The channels [N,M] inside a built-in codec, and of its latents.", .min = 2, .max = 1024},
     {.key = "codec.metric", .type = text, .derived = "the model's, else mse",
-     .help = "The distortion that a codec trains for.", .choices = {"mse", "ms-ssim"}},
+     .help = "The distortion that a codec trains for.", .choices = {"mse", "ms-ssim"}, .is_stored = true},
     {.key = "codec.lambda", .type = real, .derived = "by codec.quality if that is given, else the model's",
-     .help = "The weight of distortion against bits: the loss is bpp + lambda 255^2 MSE, or bpp + lambda (1 - MS-SSIM).", .min = 0},
+     .help = "The weight of distortion against bits: the loss is bpp + lambda 255^2 MSE, or bpp + lambda (1 - MS-SSIM).", .min = 0, .is_stored = true},
 
     {.key = "eval.split", .type = text, .derived = "val, else test, else holdout",
      .help = "The images to score on; holdout is a tenth of the training images, at most 5000.",
@@ -278,6 +281,58 @@ std::span<const SettingSpec> setting_specs() {
   };
   // clang-format on
   return specs;
+}
+
+SettingUse SettingUse::of(std::string_view key) {
+  // The first row that matches counts, and a setting without one is taken everywhere. Task distill
+  // still writes into its file what the model is for.
+  static constexpr auto kUses = std::to_array<SettingUse>({
+      {"train.batch"},
+      {"train.slice"},
+      {"train.gradients"},
+      {"train.head", "scoring"},
+      {"train.teacher", "scoring"},
+      {"train.average", "float-training"},
+      {"train.batch_norm", "float-training"},
+      {"train.patience", "training", "train.schedule", "plateau"},
+      {"train.", "training"},
+      {"data.augment", "training"},
+      {"data.scale", "training", "data.augment", "affine"},
+      {"data.rotation", "training", "data.augment", "affine"},
+      {"data.shear", "training", "data.augment", "affine"},
+      {"data.ignore", "running", "task", "dense distill"},
+      {"data.depth_scale", "running", "task", "dense distill"},
+      {"data.val", "scoring"},
+      {"eval.", "scoring"},
+      {"zoo.encoder", "teaching", "task", "dense"},
+      {"quant.arithmetic"},
+      {"quant.batch_norm", "quantized-training"},
+      {"quant.freeze_ranges", "quantized-training"},
+      {"quant.freeze_norm", "quantized-training", "quant.batch_norm", "live"},
+      {"quant.percentile", "quantizing", "quant.calibrator", "percentile"},
+      {"quant.rounding_steps", "quantizing", "quant.rounding", "learned"},
+      {"quant.", "quantizing"},
+      {"codebook.", "clustering"},
+      {"detect.write", "predicting", "task", "detect"},
+      {"detect.fit_anchors", "teaching", "task", "detect"},
+      {"detect.", "running", "task", "detect distill"},
+      {"dense.heads", "running", "task", "dense distill"},
+      {"dense.", "training", "task", "dense"},
+      {"codec.metric", "distortion", "task", "codec"},
+      {"codec.", "teaching", "task", "codec"},
+  });
+  const auto* found = std::ranges::find_if(kUses, [&](const SettingUse& use) {
+    return use.keys.ends_with('.') ? key.starts_with(use.keys) : key == use.keys;
+  });
+  return found == kUses.end() ? SettingUse{} : *found;
+}
+
+void Settings::fill_implied() {
+  const bool has_chosen_bits = has("quant.weight_bits") || has("quant.activation_bits") ||
+                               has("quant.max_drop") ||
+                               (has("quant.layers") && !list<std::string>("quant.layers").empty());
+  fill("quant.guard", has_chosen_bits ? "false" : "true");
+  if (has("detect.tile")) fill("detect.tile_above", std::to_string(integer("detect.tile") * 3 / 2));
 }
 
 }  // namespace bitflock

@@ -132,11 +132,7 @@ Settings::Settings(const Changes& changes) {
   for (const auto& [key, value] : changes) {
     if (value) values_.emplace(key, *value);
   }
-  // Only here can a choice of 8 bits be told from the default.
-  const bool is_chosen = has("quant.weight_bits") || has("quant.activation_bits") ||
-                         has("quant.max_drop") ||
-                         (has("quant.layers") && !list<std::string>("quant.layers").empty());
-  fill("quant.guard", is_chosen ? "false" : "true");
+  fill_implied();
   for (const SettingSpec& spec : setting_specs()) {
     if (!spec.fallback.empty()) fill(spec.key, spec.fallback);
   }
@@ -166,10 +162,9 @@ Settings::Value Settings::parse_items(std::string_view key, const std::vector<st
 
 std::pair<std::string, Settings::Value> Settings::parse_assignment(std::string_view assignment) {
   const std::size_t equals = assignment.find('=');
-  if (equals == std::string_view::npos) {
+  if (equals == std::string_view::npos)
     throw InputError("unexpected argument '{}'; a setting is written key=value, without spaces",
                      assignment);
-  }
   std::string_view key = trimmed(assignment.substr(0, equals));
   for (int plus = 0; plus < 2 && key.starts_with('+'); ++plus) key.remove_prefix(1);
   return {std::string(key), parse(key, assignment.substr(equals + 1))};
@@ -204,13 +199,15 @@ Facts Settings::facts() const {
   return facts;
 }
 
-std::string settings_help() {
-  std::string help = "Settings, given as key=value; a list is written [a,b,c]:\n";
+std::string settings_help(std::string_view start) {
+  std::string help;
   for (const SettingSpec& spec : setting_specs()) {
+    if (!spec.key.starts_with(start)) continue;
     help += fmt::format("  {:<22} {}\n  {:<22} Takes {}. Default: {}{}.\n", spec.key, spec.help, "",
                         spec.accepts(), spec.fallback, spec.derived);
   }
-  return help;
+  if (help.empty()) spec_of(start);  // which throws, and names the nearest
+  return "Settings, given as key=value; a list is written [a,b,c]:\n" + help;
 }
 
 std::string settings_reference() {

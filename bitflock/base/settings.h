@@ -3,10 +3,7 @@
 #include <cstdint>
 #include <limits>
 #include <map>
-#include <optional>
 #include <span>
-#include <string>
-#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -39,6 +36,8 @@ struct SettingSpec {
 
   /// If not, it only says how a run is looked after, and a resumed run may have another value.
   bool changes_result = true;
+  /// Whether a written model keeps it in its metadata.
+  bool is_stored = false;
 
   [[nodiscard]] bool is_path() const { return type == SettingType::text && choices.empty(); }
   /// What a value must be, in words.
@@ -48,6 +47,19 @@ struct SettingSpec {
 std::span<const SettingSpec> setting_specs();
 /// An unknown key is an error that suggests the nearest one.
 const SettingSpec& spec_of(std::string_view key);
+
+/// For --help: some settings as a user would type them, each with what it does.
+using UsualSettings = std::vector<std::pair<const char*, const char*>>;
+
+/// Where a setting has an effect.
+struct SettingUse {
+  std::string_view keys;   // one, or with a dot at its end a group
+  std::string_view topic;  // that a command or stage must read; empty for all
+  std::string_view needs;  // a setting that must have, or list, one of these
+  std::string_view values;
+
+  static SettingUse of(std::string_view key);
+};
 
 /// The values of a run's settings. A setting with a derived default has none until it is filled.
 class Settings {
@@ -69,6 +81,10 @@ class Settings {
   void set(std::string_view key, std::string_view text);
   /// Sets a derived default: does nothing if the setting has a value.
   void fill(std::string_view key, std::string_view text);
+  /// Whether it has this value.
+  [[nodiscard]] bool is(std::string_view key, std::string_view text) const {
+    return find(key) == Value(std::string(text));
+  }
   [[nodiscard]] bool has(std::string_view key) const { return values_.contains(key); }
 
   [[nodiscard]] const Value& value(std::string_view key) const;
@@ -93,6 +109,8 @@ class Settings {
   }
 
  private:
+  /// The defaults that follow from which other settings were given.
+  void fill_implied();
   template <class T>
   [[nodiscard]] T get(std::string_view key) const {
     return std::get<T>(value(key));
@@ -101,8 +119,8 @@ class Settings {
   std::map<std::string, Value, std::less<>> values_;
 };
 
-/// Every setting, for a terminal.
-std::string settings_help();
+/// For a terminal: the settings whose keys begin with `start`.
+std::string settings_help(std::string_view start);
 /// Every setting, as the Markdown page `docs/settings.md`.
 std::string settings_reference();
 

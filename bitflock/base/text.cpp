@@ -3,8 +3,11 @@
 #include <iconv.h>
 #include <utf8proc.h>
 
+#include <fmt/format.h>
 #include <algorithm>
 #include <cctype>
+#include <charconv>
+#include <cmath>
 #include <memory>
 #include <nlohmann/json.hpp>
 
@@ -106,6 +109,43 @@ std::string indented_by_spaces(std::string_view text, std::size_t tab_width) {
     indenting = column == 0 || (indenting && (expands || letter == ' ' || letter == '-'));
   }
   return spaced;
+}
+
+std::string text_table(const std::vector<std::vector<std::string>>& rows) {
+  std::string text;
+  for (const std::vector<std::string>& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      const auto size_in = [&](const std::vector<std::string>& any) { return any[i].size(); };
+      text +=
+          fmt::format("{:<{}}", row[i],
+                      i + 1 < row.size() ? size_in(std::ranges::max(rows, {}, size_in)) + 2 : 0);
+    }
+    text += '\n';
+  }
+  return text + '\n';
+}
+
+std::string clock_time(double seconds) {
+  const std::int64_t whole = std::llround(seconds);
+  if (whole < 3600) return fmt::format("{}:{:02}", whole / 60, whole % 60);
+  return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+}
+
+std::optional<double> number_in(std::string_view text) {
+  text = trimmed(text);
+  if (text.starts_with('+')) text.remove_prefix(1);
+  double value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size() || !std::isfinite(value))
+    return std::nullopt;
+  return value;
+}
+
+std::optional<std::int64_t> whole_number_in(std::string_view text) {
+  constexpr double kExactBelow = 9e15;
+  const std::optional<double> value = number_in(text);
+  if (!value || *value != std::floor(*value) || std::abs(*value) > kExactBelow) return std::nullopt;
+  return static_cast<std::int64_t>(*value);
 }
 
 }  // namespace bitflock

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -31,5 +32,16 @@ std::string composed(std::string_view name);
 
 /// The text with the tabs that indent its lines turned into spaces, which YAML insists on.
 std::string indented_by_spaces(std::string_view text, std::size_t tab_width = 4);
+
+/// In columns, and followed by an empty line.
+std::string text_table(const std::vector<std::vector<std::string>>& rows);
+
+/// Such as "3:07" or "1:02:30".
+std::string clock_time(double seconds);
+
+/// The finite number that is all of the text.
+std::optional<double> number_in(std::string_view text);
+/// The same if it is whole, however it is spelled.
+std::optional<std::int64_t> whole_number_in(std::string_view text);
 
 }  // namespace bitflock

@@ -99,12 +99,11 @@ void fit_budget(CodebookPlan& plan, std::int64_t budget, const FileSize& file_si
     return file_size(stand_in(plan)) + kSpareBytesPerNode * std::ssize(plan.graph.nodes);
   };
   const std::int64_t least = size_after(0);
-  if (least > budget) {
+  if (least > budget)
     throw InputError(
         "codebook.size is {} bytes, but this model's file needs at least {}{}", budget, least,
         std::ranges::any_of(plan.layers, &PlannedLayer::is_given) ? " with these codebook.layers"
                                                                   : "");
-  }
   // The layers' bytes are estimates, so the file has the last word.
   for (std::int64_t spare = budget - least, margin = 1;; margin *= 2) {
     const std::int64_t excess = size_after(spare) - budget;

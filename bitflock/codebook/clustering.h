@@ -26,4 +26,9 @@ Graph refresh_statistics(const Model& exact, Graph clustered,
                          const std::vector<PlannedLayer>& layers, const PlainSlices& slices,
                          Fleet& fleet, Progress& progress);
 
+/// The plan's graph, with its channels in the order in which its blocks are easiest to cluster. It
+/// computes what it did, which is checked on the `probe`'s first slice.
+Graph permute_channels(const CodebookPlan& plan, const Runtime& runtime, const PlainSlices& probe,
+                       Key key, Fleet& fleet, Progress& progress);
+
 }  // namespace bitflock

@@ -1,7 +1,7 @@
 #include "bitflock/codebook/counting.h"
 
+#include "bitflock/exec/flow.h"
 #include "bitflock/graph/codebooks.h"
-#include "bitflock/graph/flow.h"
 #include "bitflock/train/trainable.h"
 
 namespace bitflock {

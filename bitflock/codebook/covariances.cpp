@@ -3,12 +3,9 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/zeros.h>
 
-#include <algorithm>
-
 #include "bitflock/base/activity.h"
 #include "bitflock/codebook/clustering.h"
 #include "bitflock/exec/patches.h"
-#include "bitflock/graph/layers.h"
 
 namespace bitflock {
 namespace {
@@ -68,7 +65,7 @@ Tensors input_covariances(const Model& model, const std::vector<PlannedLayer>& l
   Tensors covariances(layers.size());
   if (watched.empty()) return covariances;
 
-  const FixedModel observed(model, fleet.lanes(), inputs);
+  const FixedModel observed(model, fleet.threads(), inputs);
   const auto measure = [&](const Slice& slice) {
     Tensors parts = observed(slice.inputs);
     for (std::size_t i = 0; i < parts.size(); ++i) parts[i] = products_of(watched[i], parts[i]);

@@ -9,8 +9,6 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
-#include <cmath>
-#include <span>
 
 #include "bitflock/exec/step.h"
 #include "bitflock/graph/builder.h"

@@ -1,19 +1,12 @@
-#include "bitflock/codebook/permutation.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/zeros.h>
-
-#include <algorithm>
-#include <cmath>
-#include <numeric>
-#include <span>
 
 #include "bitflock/base/activity.h"
-#include "bitflock/codebook/channel_groups.h"
 #include "bitflock/codebook/clustering.h"
 #include "bitflock/graph/builder.h"
 #include "bitflock/kernels/matrix_product.h"
-#include "bitflock/quant/walk.h"
+#include "bitflock/passes/channel_groups.h"
+#include "bitflock/quant/activation_cache.h"
 
 namespace bitflock {
 namespace {
@@ -126,8 +119,7 @@ Ints best_order(std::vector<Reader> readers, std::int64_t size, Key key) {
     for (Reader& reader : readers) sum += reader.start(order);
     return sum;
   };
-  Ints order(size);
-  std::iota(order.begin(), order.end(), 0);
+  Ints order = counting(size);
   if (const Ints dealt = dealt_by_power(readers.front()); start(dealt) < start(order))
     order = dealt;
   double least = start(order);
@@ -169,8 +161,8 @@ void reorder(Graph& graph, const ChannelGroup& group, const Ints& order, Builder
 
 bool computes_alike(const Model& first, const Model& second, const PlainSlices& probe,
                     Fleet& fleet) {
-  const FixedModel before(first, fleet.lanes());
-  const FixedModel after(second, fleet.lanes());
+  const FixedModel before(first, fleet.threads());
+  const FixedModel after(second, fleet.threads());
   auto batches =
       fleet.sweep(1, [&](std::int64_t slice) { return probe.load(slice).to(fleet.device()); });
   const std::vector<double> powers = fleet.gather(batches.next(), [&](const Slice& slice) {

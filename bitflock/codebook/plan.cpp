@@ -2,18 +2,14 @@
 
 #include <fmt/ranges.h>
 
-#include <algorithm>
 #include <bit>
 #include <regex>
-#include <span>
 #include <unordered_map>
 
 #include "bitflock/base/text.h"
-#include "bitflock/exec/step.h"
+#include "bitflock/exec/flow.h"
 #include "bitflock/graph/builder.h"
 #include "bitflock/graph/codebooks.h"
-#include "bitflock/graph/flow.h"
-#include "bitflock/graph/layers.h"
 #include "bitflock/passes/lookups.h"
 #include "bitflock/passes/passes.h"
 #include "bitflock/quant/corrections.h"

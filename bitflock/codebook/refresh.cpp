@@ -6,10 +6,9 @@
 
 #include "bitflock/base/activity.h"
 #include "bitflock/codebook/clustering.h"
+#include "bitflock/exec/flow.h"
 #include "bitflock/graph/codebooks.h"
-#include "bitflock/graph/flow.h"
-#include "bitflock/graph/layers.h"
-#include "bitflock/quant/walk.h"
+#include "bitflock/quant/activation_cache.h"
 
 namespace bitflock {
 namespace {
@@ -19,11 +18,12 @@ struct Statistics {
   at::Tensor variance;
 };
 
-Statistics measure(Walk& walk, const Node& layer, const Graph& model, Feeds Walk::Front::* side,
-                   Fleet& fleet) {
-  const Walk::Part part(walk.part(model, walk.place_of(layer), {layer.outputs[0]}), fleet.lanes());
+Statistics measure(ActivationCache& cache, const Node& layer, const Graph& model,
+                   Feeds ActivationCache::Front::* side, Fleet& fleet) {
+  const ActivationCache::Part part(cache.part(model, cache.place_of(layer), {layer.outputs[0]}),
+                                   fleet.threads());
   const std::int64_t axis = channel_axis(model.constant(layer, 1));
-  const auto sums_of = [&](const Walk::Front* front) {
+  const auto sums_of = [&](const ActivationCache::Front* front) {
     const at::Tensor output = part(front->*side)[0].movedim(axis, -1);
     const at::Tensor rows = output.reshape({-1, output.size(-1)}).to(at::kDouble);
     const at::Tensor sums = at::cat({rows.sum(0), rows.square().sum(0)}).cpu();
@@ -32,7 +32,7 @@ Statistics measure(Walk& walk, const Node& layer, const Graph& model, Feeds Walk
     return values;
   };
   at::Tensor total = at::zeros({1}, at::kDouble);
-  for (auto fronts = walk.fronts().pointers(); !fronts.done();) {
+  for (auto fronts = cache.fronts().pointers(); !fronts.done();) {
     for (const std::vector<double>& sums : fleet.gather(fronts.next(), sums_of))
       total = total + at::tensor(sums, at::kDouble);
   }
@@ -48,19 +48,20 @@ Graph refresh_statistics(const Model& exact, Graph clustered,
   constexpr const char* kActivity = "refreshing statistics";
   constexpr double kMostFactor = 4;
   set_activity(kActivity);
-  Walk walk(exact, network_outputs(exact.graph), slices, fleet);
-  const Links links(walk.graph());
+  ActivationCache cache(exact, network_outputs(exact.graph), slices, fleet);
+  const Links links(cache.graph());
   progress.begin(kActivity, std::ssize(layers), 0);
   progress.count_in("layers");
   for (std::int64_t done = 0; const PlannedLayer& layer : layers) {
     progress.advance(done++, "");
     const Node* node = links.producer(layer.output);
-    const std::string name = node == nullptr ? "" : own_bias(*node, walk.graph(), links);
+    const std::string name = node == nullptr ? "" : own_bias(*node, cache.graph(), links);
     if (name.empty()) continue;
-    walk.advance_exact(walk.place_of(*node));
-    walk.advance_rounded(clustered, walk.place_of(*node));
-    const Statistics wanted = measure(walk, *node, walk.graph(), &Walk::Front::exact, fleet);
-    Statistics found = measure(walk, *node, clustered, &Walk::Front::rounded, fleet);
+    cache.advance_exact(cache.place_of(*node));
+    cache.advance_rounded(clustered, cache.place_of(*node));
+    const Statistics wanted =
+        measure(cache, *node, cache.graph(), &ActivationCache::Front::exact, fleet);
+    Statistics found = measure(cache, *node, clustered, &ActivationCache::Front::rounded, fleet);
     at::Tensor& bias = clustered.initializers.at(name);
     if (layer.has_gain && node->op != "MatMul" && links.sole_reader(layer.weights) != nullptr) {
       // A channel that hardly varies has no spread to go by.

@@ -2,12 +2,7 @@
 
 #include <ATen/TensorOperators.h>
 
-#include <algorithm>
-#include <cmath>
-#include <span>
-
 #include "bitflock/graph/codebooks.h"
-#include "bitflock/graph/layers.h"
 #include "bitflock/quant/precision.h"
 #include "bitflock/train/sweep.h"
 
@@ -59,9 +54,9 @@ void measure_in_own_sizes(Training& training) {
 bool is_worse(const Graph& tuned, const Graph& before, const Model& exact, const Losses& task,
               const PlainSlices& slices, Fleet& fleet) {
   const Names outputs = task.loss_tensors(before);
-  const FixedModel original(exact, fleet.lanes(), outputs);
-  const FixedModel first({before, exact.runtime}, fleet.lanes(), outputs);
-  const FixedModel second({tuned, exact.runtime}, fleet.lanes(), outputs);
+  const FixedModel original(exact, fleet.threads(), outputs);
+  const FixedModel first({before, exact.runtime}, fleet.threads(), outputs);
+  const FixedModel second({tuned, exact.runtime}, fleet.threads(), outputs);
   const auto growth_in = [&](const Slice& slice) {
     const Tensors wanted = original(slice.inputs);
     return std::vector{(task.teacher_loss(second(slice.inputs), wanted) -

@@ -36,11 +36,10 @@ std::string checksum(std::string_view header, std::string_view payload) {
 
 void require_codable(Size size) {
   if (size.height < 1 || size.width < 1 || size.longest() > kLongestSide ||
-      size.height * size.width > kMaxImagePixels) {
+      size.height * size.width > kMaxImagePixels)
     throw InputError(
         "its size is {} x {} pixels, and a coded image has 1 to {} on a side and at most {} in all",
         size.width, size.height, kLongestSide, kMaxImagePixels);
-  }
 }
 
 Container Container::parse(std::string_view bytes) {

@@ -2,9 +2,6 @@
 
 // A coded image's file. docs/codecs.md has its layout.
 
-#include <string>
-#include <string_view>
-
 #include "bitflock/data/image.h"
 
 namespace bitflock {

@@ -3,8 +3,6 @@
 // The entropy models' distributions. They use only arithmetic that IEEE 754 fixes to the last bit,
 // so the same weights give the same tables on any machine.
 
-#include <array>
-
 #include "bitflock/codec/layout.h"
 
 namespace bitflock {

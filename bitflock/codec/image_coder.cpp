@@ -5,8 +5,6 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/tensor.h>
 
-#include <algorithm>
-
 #include "bitflock/base/digest.h"
 #include "bitflock/passes/passes.h"
 
@@ -112,10 +110,11 @@ Names likelihoods_of(const Graph& graph, const CodecCuts& cuts) {
 
 at::Tensor tensor_of(const Image& image) { return pixels_of(image).to(at::kFloat) / 255; }
 
-ImageCoder::Part::Part(const Model& model, const Names& inputs, const Names& outputs, Lanes& lanes)
+ImageCoder::Part::Part(const Model& model, const Names& inputs, const Names& outputs,
+                       ThreadPool& threads)
     : inputs_(inputs),
       executor_(fold_constants(part_between(model.graph, inputs, outputs)), model.runtime),
-      parameters_(executor_.prepare(lanes)) {}
+      parameters_(executor_.prepare(threads)) {}
 
 Tensors ImageCoder::Part::operator()(const Tensors& inputs) const {
   Feeds feeds;
@@ -125,17 +124,18 @@ Tensors ImageCoder::Part::operator()(const Tensors& inputs) const {
   return results;
 }
 
-ImageCoder::ImageCoder(const Model& model, Lanes& lanes)
+ImageCoder::ImageCoder(const Model& model, ThreadPool& threads)
     : kind_(codec_kind(model.graph)),
       cuts_(CodecCuts::of(model.graph)),
       digest_(decoder_digest(model.graph)),
       latents_(model.graph),
-      analysis_(model, {cuts_.image}, {cuts_.latents}, lanes),
+      analysis_(model, {cuts_.image}, {cuts_.latents}, threads),
       hyper_analysis_(model, {cuts_.latents},
-                      {kind_ == CodecKind::factorized ? cuts_.latents : cuts_.hyperlatents}, lanes),
-      synthesis_(model, {cuts_.rounded}, {cuts_.reconstruction}, lanes),
+                      {kind_ == CodecKind::factorized ? cuts_.latents : cuts_.hyperlatents},
+                      threads),
+      synthesis_(model, {cuts_.rounded}, {cuts_.reconstruction}, threads),
       likelihoods_(model, {cuts_.latents, cuts_.rounded}, likelihoods_of(model.graph, cuts_),
-                   lanes) {}
+                   threads) {}
 
 Size ImageCoder::latent_size(Size image) const {
   const std::int64_t multiple = side_multiple(kind_);
@@ -145,12 +145,12 @@ Size ImageCoder::latent_size(Size image) const {
   return {latents(image.height), latents(image.width)};
 }
 
-ImageCoder::Encoded ImageCoder::encode(const Image& image, Lanes& lanes) const {
+ImageCoder::Encoded ImageCoder::encode(const Image& image, ThreadPool& threads) const {
   require_codable(image.size());
   const Size size = latent_size(image.size());
   const std::vector<Tile> tiles = tiles_of(size);
   Tensors cores(tiles.size());
-  lanes.for_each(std::ssize(tiles), [&](std::int64_t i) {
+  threads.for_each(std::ssize(tiles), [&](std::int64_t i) {
     cores[i] = part_of(analysis_({input_for(image, tiles[i].padded)})[0], core_within(tiles[i]));
   });
   const at::Tensor latents =
@@ -162,18 +162,17 @@ ImageCoder::Encoded ImageCoder::encode(const Image& image, Lanes& lanes) const {
 }
 
 at::Tensor ImageCoder::decode(const Container& container) const {
-  if (container.model != digest_) {
+  if (container.model != digest_)
     throw InputError("it was encoded by another model, whose digest is {}; this one's is {}",
                      container.model, digest_);
-  }
   const Size size = latent_size(container.size);
   return in_floats(latents_.decode(container.payload, size.height, size.width));
 }
 
-Image ImageCoder::draw(const at::Tensor& rounded, Size size, Lanes& lanes) const {
+Image ImageCoder::draw(const at::Tensor& rounded, Size size, ThreadPool& threads) const {
   Image image = Image::blank(size.height, size.width, 3);
   const std::vector<Tile> tiles = tiles_of({rounded.size(2), rounded.size(3)});
-  lanes.for_each(std::ssize(tiles), [&](std::int64_t i) {
+  threads.for_each(std::ssize(tiles), [&](std::int64_t i) {
     const at::Tensor room = part_of(pixels_of(image), tiles[i].core, kLatentStride);
     const at::Tensor drawn = part_of(synthesis_({part_of(rounded, tiles[i].padded)})[0],
                                      core_within(tiles[i]), kLatentStride);

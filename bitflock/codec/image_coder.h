@@ -10,10 +10,10 @@ namespace bitflock {
 at::Tensor tensor_of(const Image& image);
 
 /// Between images and files. Threads may use it at once. A large image goes through the float
-/// layers in tiles, which any `lanes` share; that changes no result.
+/// layers in tiles, which any `threads` share; that changes no result.
 class ImageCoder {
  public:
-  ImageCoder(const Model& model, Lanes& lanes);
+  ImageCoder(const Model& model, ThreadPool& threads);
 
   struct Encoded {
     std::string file;
@@ -21,17 +21,17 @@ class ImageCoder {
     at::Tensor rounded;  // as the decoder will have them
   };
   // Of these, an InputError gives only the reason.
-  [[nodiscard]] Encoded encode(const Image& image, Lanes& lanes) const;
+  [[nodiscard]] Encoded encode(const Image& image, ThreadPool& threads) const;
   [[nodiscard]] at::Tensor decode(const Container& container) const;
 
-  [[nodiscard]] Image draw(const at::Tensor& rounded, Size size, Lanes& lanes) const;
+  [[nodiscard]] Image draw(const at::Tensor& rounded, Size size, ThreadPool& threads) const;
   /// What the float model expects each pixel of the latents to cost, as [rows, columns].
   [[nodiscard]] at::Tensor expected_bits(const Encoded& encoded) const;
 
  private:
   class Part {
    public:
-    Part(const Model& model, const Names& inputs, const Names& outputs, Lanes& lanes);
+    Part(const Model& model, const Names& inputs, const Names& outputs, ThreadPool& threads);
     Tensors operator()(const Tensors& inputs) const;
 
    private:

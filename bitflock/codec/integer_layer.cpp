@@ -1,7 +1,6 @@
 #include "bitflock/codec/integer_layer.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "bitflock/codec/layout.h"
 #include "bitflock/codec/tables.h"

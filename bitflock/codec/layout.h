@@ -3,8 +3,6 @@
 // What a codec's graph consists of. Its weights have CompressAI's names.
 
 #include <array>
-#include <cstdint>
-#include <string_view>
 
 #include "bitflock/graph/graph.h"
 

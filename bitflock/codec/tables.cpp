@@ -12,7 +12,7 @@ namespace {
 
 using nlohmann::json;
 
-constexpr int kFormat = 1;
+constexpr int kTablesFormat = 1;
 constexpr std::uint32_t kTotal = 1U << kProbabilityBits;
 constexpr int kLongestShift = 12;
 constexpr std::int32_t kFarthest = 1 << 14;
@@ -61,7 +61,7 @@ json stored(const std::vector<Table>& tables) {
   return all;
 }
 
-[[noreturn]] void refuse() {
+[[noreturn]] void refuse_tables() {
   throw InputError("the model's metadata {} is missing or damaged", kTablesKey);
 }
 
@@ -71,14 +71,14 @@ std::vector<Table> parsed(const json& all) {
     if (numbers.size() < 4 || numbers[0] < -kFarthest || numbers[1] < 0 ||
         numbers[1] > kLongestShift ||
         numbers[0] > kFarthest - ((std::ssize(numbers) - 3) << numbers[1]))
-      refuse();
+      refuse_tables();
     Table& table = tables.emplace_back(
         Table{static_cast<std::int32_t>(numbers[0]), static_cast<int>(numbers[1]), {0}});
     for (std::size_t i = 2; i < numbers.size(); ++i) {
-      if (numbers[i] < 1 || numbers[i] > kTotal - table.starts.back()) refuse();
+      if (numbers[i] < 1 || numbers[i] > kTotal - table.starts.back()) refuse_tables();
       table.starts.push_back(table.starts.back() + static_cast<std::uint32_t>(numbers[i]));
     }
-    if (table.starts.back() != kTotal) refuse();
+    if (table.starts.back() != kTotal) refuse_tables();
   }
   return tables;
 }
@@ -118,10 +118,10 @@ Tables Tables::fitted_to(const Graph& graph) {
 }
 
 Tables Tables::stored_in(const Graph& graph) {
-  if (!graph.metadata.contains(kTablesKey)) refuse();
+  if (!graph.metadata.contains(kTablesKey)) refuse_tables();
   try {
     const json all = parse_whole_json(graph.metadata.at(kTablesKey));
-    if (all.at("format") != kFormat)
+    if (all.at("format") != kTablesFormat)
       throw InputError("the codec's tables have format {}; upgrade bitflock to open it",
                        all.at("format").dump());
     Tables tables{all.at("medians"), parsed(all.at("channels")), all.at("bounds"),
@@ -131,15 +131,15 @@ Tables Tables::stored_in(const Graph& graph) {
         !std::ranges::is_sorted(tables.bounds) ||
         (has_scales && tables.scales.size() != tables.bounds.size() + 1) ||
         std::ranges::min(tables.medians) < -(1 << 24) || std::ranges::max(tables.medians) > 1 << 24)
-      refuse();
+      refuse_tables();
     return tables;
   } catch (const json::exception&) {
-    refuse();
+    refuse_tables();
   }
 }
 
 std::string Tables::text() const {
-  return json{{"format", kFormat},
+  return json{{"format", kTablesFormat},
               {"medians", medians},
               {"channels", stored(channels)},
               {"bounds", bounds},

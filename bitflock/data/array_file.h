@@ -2,10 +2,6 @@
 
 // NumPy's .npy and .npz files.
 
-#include <memory>
-#include <string>
-#include <vector>
-
 #include "bitflock/data/npy.h"
 #include "bitflock/graph/graph.h"
 

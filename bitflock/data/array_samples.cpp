@@ -6,8 +6,8 @@
 
 #include <algorithm>
 
+#include "bitflock/exec/flow.h"
 #include "bitflock/graph/builder.h"
-#include "bitflock/graph/flow.h"
 
 namespace bitflock {
 

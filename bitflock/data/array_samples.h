@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "bitflock/data/array_file.h"
 #include "bitflock/data/file_list.h"
 

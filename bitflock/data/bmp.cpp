@@ -1,8 +1,7 @@
-#include "bitflock/data/bmp.h"
+#include "bitflock/data/image_formats.h"
 
 #include <array>
 #include <bit>
-#include <utility>
 
 #include "bitflock/base/error.h"
 #include "bitflock/data/header.h"

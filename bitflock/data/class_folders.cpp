@@ -1,15 +1,12 @@
 #include "bitflock/data/class_folders.h"
 
-#include <algorithm>
 #include <array>
 #include <cctype>
 #include <set>
 
-#include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
 #include "bitflock/data/array_file.h"
 #include "bitflock/data/idx.h"
-#include "bitflock/data/image.h"
 
 namespace bitflock {
 namespace {

@@ -1,7 +1,6 @@
 #include "bitflock/data/collage.h"
 
 #include <array>
-#include <cmath>
 #include <numbers>
 
 namespace bitflock {

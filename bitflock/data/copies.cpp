@@ -9,7 +9,7 @@
 namespace bitflock {
 namespace {
 
-std::string name_of(const std::string& path) { return path.substr(path.rfind('/') + 1); }
+std::string file_name_of(const std::string& path) { return path.substr(path.rfind('/') + 1); }
 
 // A damaged or lost file is named when its turn comes to be decoded.
 std::uint64_t size_or_zero(const std::string& path) {
@@ -63,12 +63,12 @@ std::map<std::size_t, std::string> find_copies(const FileList& files, const File
                                                ReadingBudget budget) {
   Finder finder(files);
   std::unordered_set<std::string> names;
-  for (std::size_t i = 0; i < files.size(); ++i) names.insert(name_of(files[i]));
+  for (std::size_t i = 0; i < files.size(); ++i) names.insert(file_name_of(files[i]));
   std::vector<std::pair<std::size_t, std::uint64_t>> renamed;
   for (std::size_t i = 0; i < originals.size(); ++i) {
     const std::uint64_t size = size_or_zero(originals[i]);
     if (!finder.has_size(size)) continue;
-    if (names.contains(name_of(originals[i]))) {
+    if (names.contains(file_name_of(originals[i]))) {
       finder.compare(originals[i], size);
     } else {
       renamed.emplace_back(i, size);

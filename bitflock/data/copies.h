@@ -1,8 +1,5 @@
 #pragma once
 
-#include <map>
-
-#include "bitflock/data/file_list.h"
 #include "bitflock/data/fingerprint.h"
 
 namespace bitflock {

@@ -1,9 +1,7 @@
 #include "bitflock/data/dataset.h"
 
-#include <algorithm>
 #include <numeric>
 
-#include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
 #include "bitflock/data/class_folders.h"
 #include "bitflock/data/class_names.h"
@@ -100,16 +98,14 @@ Ints class_numbers(const SplitListing& split, const Classes& classes) {
   const Ints places = places_among(classes.own, split.folders);
   Ints labels;
   for (const std::int64_t label : split.labels) {
-    if (split.folders.empty() && label >= std::ssize(classes.own)) {
+    if (split.folders.empty() && label >= std::ssize(classes.own))
       throw InputError("'{}' has label {}, but there are only {} classes",
                        split.table.empty() ? split.idx_file : split.table, label,
                        classes.own.size());
-    }
-    if (!split.folders.empty() && places[label] < 0) {
+    if (!split.folders.empty() && places[label] < 0)
       throw InputError("{} '{}' (with '{}') is not in classes.txt; add it there or remove it",
                        split.table.empty() ? "class folder" : "label",
                        as_utf8(split.folders[label]), split.files[labels.size()]);
-    }
     labels.push_back(classes.numbers[split.folders.empty() ? label : places[label]]);
   }
   return labels;
@@ -166,10 +162,9 @@ Dataset open_dataset(const Listing& listed, const ClassNames& model_classes, boo
     const auto source =
         split.idx_file.empty() ? image_files(split.files, reading) : idx_images(split.idx_file);
     const Ints labels = class_numbers(split, classes);
-    if (!labels.empty() && std::ssize(labels) != source->size()) {
+    if (!labels.empty() && std::ssize(labels) != source->size())
       throw InputError("'{}' holds {} images, but its label file {} labels", split.idx_file,
                        source->size(), labels.size());
-    }
     if (!labels.empty()) dataset.classes = classes.names;
     dataset.splits[name] = Samples(source, labels);
   }

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <map>
-#include <string>
-#include <vector>
-
 #include "bitflock/data/listing.h"
 #include "bitflock/data/samples.h"
 

@@ -1,15 +1,14 @@
 #include "bitflock/data/header.h"
 
 #include "bitflock/base/error.h"
-#include "bitflock/data/bmp.h"
-#include "bitflock/data/webp.h"
+#include "bitflock/data/image_formats.h"
 
 namespace bitflock {
 namespace {
 
 constexpr std::uint64_t kLongestExif = 1U << 16U;
 
-std::int64_t number_in(std::string_view bytes, std::size_t at, std::size_t size) {
+std::int64_t big_endian_at(std::string_view bytes, std::size_t at, std::size_t size) {
   return number_at(bytes, at, size, true);
 }
 
@@ -34,16 +33,16 @@ ImageHeader jpeg_header(const ReadBytes& read) {
   for (std::uint64_t at = 2;;) {
     const std::string segment = read(at, 10);
     if (segment.size() < 10) throw InputError("the file is truncated");
-    const std::int64_t marker = number_in(segment, 1, 1);
+    const std::int64_t marker = big_endian_at(segment, 1, 1);
     if (segment[0] != '\xff' || marker == 0xff || marker == 0) {  // filling between segments
       ++at;
       continue;
     }
     if (marker >= 0xc0 && marker <= 0xcf && marker != 0xc4 && marker != 0xc8 && marker != 0xcc) {
-      header.size = {number_in(segment, 5, 2), number_in(segment, 7, 2)};
+      header.size = {big_endian_at(segment, 5, 2), big_endian_at(segment, 7, 2)};
       return header;
     }
-    const std::int64_t length = number_in(segment, 2, 2);
+    const std::int64_t length = big_endian_at(segment, 2, 2);
     if (marker == 0xe1 && segment.substr(4, 4) == "Exif")
       header.orientation = orientation_in(read(at + 10, length));
     at += 2 + length;
@@ -52,12 +51,12 @@ ImageHeader jpeg_header(const ReadBytes& read) {
 
 ImageHeader png_header(const ReadBytes& read) {
   const std::string start = read(16, 8);
-  ImageHeader header{.size = {number_in(start, 4, 4), number_in(start, 0, 4)}};
+  ImageHeader header{.size = {big_endian_at(start, 4, 4), big_endian_at(start, 0, 4)}};
   for (std::uint64_t at = 8;;) {
     const std::string chunk = read(at, 8);
     if (chunk.size() < 8) throw InputError("the file is truncated");
     if (chunk.ends_with("IDAT")) return header;
-    const std::uint64_t length = number_in(chunk, 0, 4);
+    const std::uint64_t length = big_endian_at(chunk, 0, 4);
     if (chunk.ends_with("eXIf"))
       header.orientation = orientation_in(read(at + 8, std::min(length, kLongestExif)));
     at += length + 12;
@@ -68,7 +67,7 @@ ImageHeader webp_header(const ReadBytes& read) {
   const std::string start = read(0, 64);
   ImageHeader header{.size = webp_size(start)};
   constexpr std::int64_t kHasExif = 8;
-  if (start.substr(12, 4) != "VP8X" || (number_in(start, 20, 1) & kHasExif) == 0) return header;
+  if (start.substr(12, 4) != "VP8X" || (big_endian_at(start, 20, 1) & kHasExif) == 0) return header;
   for (std::uint64_t at = 12;;) {
     const std::string chunk = read(at, 14);
     if (chunk.size() < 14) return header;

@@ -1,6 +1,5 @@
 #include "bitflock/data/image.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "bitflock/base/error.h"
@@ -45,10 +44,9 @@ kernels::Resampling triangle_taps(std::int64_t from, std::int64_t to, std::int64
 }  // namespace
 
 void Image::require_within_limit(std::int64_t height, std::int64_t width) {
-  if (height <= 0 || width <= 0 || height > kMaxImagePixels / width) {
+  if (height <= 0 || width <= 0 || height > kMaxImagePixels / width)
     throw InputError("{} x {} pixels is outside the limit of 1 to {}", width, height,
                      kMaxImagePixels);
-  }
 }
 
 Image Image::blank(std::int64_t height, std::int64_t width, std::int64_t channels) {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <functional>
-
 #include "bitflock/data/image_source.h"
 
 namespace bitflock {

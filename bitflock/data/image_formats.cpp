@@ -2,17 +2,10 @@
 
 #include "bitflock/data/image_formats.h"
 
-#include <algorithm>
-#include <array>
-
 #include "bitflock/base/error.h"
 #include "bitflock/base/files.h"
 #include "bitflock/base/text.h"
-#include "bitflock/data/bmp.h"
-#include "bitflock/data/header.h"
-#include "bitflock/data/jpeg_png.h"
 #include "bitflock/data/tiff.h"
-#include "bitflock/data/webp.h"
 
 namespace bitflock {
 namespace {

@@ -7,7 +7,6 @@
 #include "bitflock/base/activity.h"
 #include "bitflock/base/error.h"
 #include "bitflock/base/files.h"
-#include "bitflock/data/image_formats.h"
 #include "bitflock/data/tiff.h"
 
 namespace bitflock {

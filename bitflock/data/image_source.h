@@ -1,7 +1,5 @@
 #pragma once
 
-#include <memory>
-
 #include "bitflock/base/settings.h"
 #include "bitflock/data/file_list.h"
 #include "bitflock/data/header.h"

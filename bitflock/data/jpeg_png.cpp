@@ -1,15 +1,13 @@
 // Both libraries report errors by longjmp. The functions that call setjmp therefore own no object
 // with a destructor, and write their results through their arguments.
 
-#include "bitflock/data/jpeg_png.h"
+#include "bitflock/data/image_formats.h"
 
 #include <png.h>
 
-#include <algorithm>
 #include <array>
 #include <csetjmp>
 #include <cstdio>
-#include <cstring>
 #include <span>
 
 // These need <cstdio> first, and jerror.h needs jpeglib.h.
@@ -18,7 +16,6 @@
 #include <jerror.h>
 
 #include "bitflock/base/error.h"
-#include "bitflock/data/raster.h"
 
 // NOLINTBEGIN(modernize-avoid-setjmp-longjmp)
 namespace bitflock {

@@ -2,11 +2,8 @@
 
 #include <fmt/ranges.h>
 
-#include <map>
-
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
-#include "bitflock/data/boxes/labels.h"
 #include "bitflock/data/class_folders.h"
 #include "bitflock/data/csv.h"
 

@@ -4,10 +4,8 @@
 
 #include <functional>
 #include <set>
-#include <string>
-#include <vector>
 
-#include "bitflock/base/files.h"
+#include "bitflock/data/listing.h"
 
 namespace bitflock {
 
@@ -23,5 +21,10 @@ struct LabelRow {
 std::vector<LabelRow> read_label_rows(const fs::path& file,
                                       const std::function<bool(const std::string&)>& is_image,
                                       std::size_t images, const std::set<std::string>& classes);
+
+/// Gives images without class folders the labels, and the splits, that tables beside them have.
+/// If such a table cannot be used, `label_error` says why and nothing else changes. The `root`
+/// may be the table itself.
+void read_label_tables(const fs::path& root, Listing& listing);
 
 }  // namespace bitflock

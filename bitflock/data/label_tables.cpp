@@ -1,11 +1,8 @@
-#include "bitflock/data/label_tables.h"
 
-#include <set>
 #include <unordered_map>
 
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
-#include "bitflock/data/boxes/labels.h"
 #include "bitflock/data/class_folders.h"
 #include "bitflock/data/class_names.h"
 #include "bitflock/data/label_columns.h"

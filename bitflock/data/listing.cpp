@@ -1,17 +1,10 @@
 #include "bitflock/data/listing.h"
 
-#include <algorithm>
-#include <array>
-#include <set>
-
 #include "bitflock/base/activity.h"
-#include "bitflock/base/error.h"
-#include "bitflock/base/text.h"
-#include "bitflock/data/array_file.h"
 #include "bitflock/data/boxes/box_listing.h"
 #include "bitflock/data/class_folders.h"
-#include "bitflock/data/image.h"
-#include "bitflock/data/label_tables.h"
+#include "bitflock/data/label_columns.h"
+#include "bitflock/data/maps/kind.h"
 #include "bitflock/data/maps/map_listing.h"
 
 namespace bitflock {
@@ -117,15 +110,36 @@ Listing list_data(const fs::path& root, const Sought& sought) {
     return found;
   }
   Listing listing = list_classes(root, sought);
-  if (listing.splits.empty()) {
+  if (listing.splits.empty())
     throw InputError(
         "data folder '{}' holds no images; it needs JPEG, PNG, WebP, BMP or TIFF files, IDX files, "
         "or .npy or .npz arrays",
         root.string());
-  }
   listing.box_error = box_error;
   if (sought.maps) listing.label_error = map_error;
   return listing;
+}
+
+std::vector<std::string> roles_in(const Listing& listing) {
+  std::set<std::string> roles;
+  for (const auto& [name, split] : listing.splits) {
+    for (const auto& [role, files] : split.maps) roles.insert(role);
+  }
+  roles.erase(std::string(kPreviousFrames));
+  return {roles.begin(), roles.end()};
+}
+
+const BoxClasses* box_classes_in(const Listing& listing) {
+  for (const char* name : {"train", "all", "val", "test"}) {
+    const auto found = listing.splits.find(name);
+    if (found != listing.splits.end() && found->second.boxes) return &found->second.boxes->classes;
+  }
+  return nullptr;
+}
+
+bool has_class_folders(const Listing& listing) {
+  return std::ranges::any_of(listing.splits,
+                             [](const auto& split) { return split.second.folders.size() > 1; });
 }
 
 }  // namespace bitflock

@@ -2,12 +2,8 @@
 
 // What a data folder holds.
 
-#include <cstdint>
 #include <map>
-#include <string>
-#include <vector>
 
-#include "bitflock/base/files.h"
 #include "bitflock/data/file_list.h"
 #include "bitflock/data/maps/class_table.h"
 
@@ -19,6 +15,7 @@ inline constexpr const char* kRunLockFile = ".bitflock-lock";
 /// What `predict` writes into its folder, which is then no part of a detection dataset.
 inline constexpr const char* kPredictionsFile = "predictions.json";
 
+struct BoxClasses;
 struct BoxLabels;
 
 struct SplitListing {
@@ -82,5 +79,13 @@ std::vector<std::string> list_images(const fs::path& folder);
 
 /// The names in a classes.txt, one a line.
 std::vector<std::string> read_class_names(const fs::path& path);
+
+/// Those of its maps, such as "segmentation".
+std::vector<std::string> roles_in(const Listing& listing);
+
+/// The classes of the training split's boxes, else of the first that has some; null if none has.
+const BoxClasses* box_classes_in(const Listing& listing);
+
+bool has_class_folders(const Listing& listing);
 
 }  // namespace bitflock

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <string>
-#include <vector>
-
-#include "bitflock/base/settings.h"
 #include "bitflock/data/preprocess.h"
 
 namespace bitflock {

@@ -2,10 +2,6 @@
 
 // Objects in images, labelled or detected.
 
-#include <algorithm>
-#include <cstdint>
-#include <vector>
-
 #include "bitflock/data/image.h"
 
 namespace bitflock {

@@ -1,6 +1,5 @@
 #include "bitflock/data/preprocess.h"
 
-#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -23,10 +22,9 @@ std::vector<double> per_channel(const Settings& settings, std::string_view key,
                                 std::int64_t channels) {
   std::vector<double> values = settings.list<double>(key);
   if (values.size() == 1) values.resize(channels, double{values[0]});
-  if (std::ssize(values) != channels) {
+  if (std::ssize(values) != channels)
     throw InputError("setting {} has {} values, but the model takes {} channel(s)", key,
                      values.size(), channels);
-  }
   return values;
 }
 

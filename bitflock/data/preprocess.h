@@ -1,10 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <span>
-#include <string>
-#include <vector>
-
 #include "bitflock/base/random.h"
 #include "bitflock/base/settings.h"
 #include "bitflock/data/image.h"

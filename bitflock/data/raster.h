@@ -1,9 +1,5 @@
 #pragma once
 
-#include <string>
-#include <string_view>
-#include <vector>
-
 #include "bitflock/data/image.h"
 
 namespace bitflock {
@@ -21,5 +17,9 @@ Raster decode_png_raster(std::string_view bytes);
 
 /// Of one channel of 8 or 16 bits, or of three of 8.
 std::string encode_png(Size size, std::int64_t channels, int bits, const std::uint8_t* pixels);
+
+inline std::string encode_png(const Image& image) {
+  return encode_png(image.size(), image.channels, 8, image.pixels.data());
+}
 
 }  // namespace bitflock

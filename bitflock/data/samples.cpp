@@ -1,6 +1,5 @@
 #include "bitflock/data/samples.h"
 
-#include <algorithm>
 #include <numeric>
 
 #include "bitflock/data/image_cache.h"

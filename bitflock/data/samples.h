@@ -1,10 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <memory>
-#include <utility>
-#include <vector>
-
 #include "bitflock/data/array_samples.h"
 #include "bitflock/data/image_source.h"
 #include "bitflock/data/preprocess.h"

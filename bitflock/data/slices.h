@@ -2,10 +2,6 @@
 
 // Samples as tensors, a slice at a time.
 
-#include <ATen/core/Tensor.h>
-
-#include <optional>
-
 #include "bitflock/data/samples.h"
 
 namespace bitflock {
@@ -18,7 +14,7 @@ struct Scene {
   std::vector<at::Tensor> maps;  // for each head, as `MapFiles` loads it, or undefined
 };
 
-/// What one lane computes on at a time.
+/// What one thread computes on at a time.
 struct Slice {
   std::vector<at::Tensor> inputs;   // the images, or an array for each input; a row for each sample
   at::Tensor labels;                // undefined if there are no classes

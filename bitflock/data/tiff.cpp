@@ -4,8 +4,6 @@
 
 #include <array>
 #include <cmath>
-#include <cstring>
-#include <utility>
 
 #include "bitflock/base/error.h"
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <string>
 
 #include "bitflock/data/header.h"
 #include "bitflock/data/image_formats.h"

@@ -1,4 +1,4 @@
-#include "bitflock/data/webp.h"
+#include "bitflock/data/image_formats.h"
 
 #include <webp/decode.h>
 #include <webp/encode.h>

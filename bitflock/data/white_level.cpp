@@ -2,15 +2,12 @@
 
 #include <bit>
 #include <cmath>
-#include <functional>
-#include <map>
 #include <tuple>
 
 #include "bitflock/base/activity.h"
 #include "bitflock/base/error.h"
 #include "bitflock/base/files.h"
 #include "bitflock/base/text.h"
-#include "bitflock/data/jpeg_png.h"
 #include "bitflock/data/tiff.h"
 
 namespace bitflock {

@@ -1,9 +1,8 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
 
-#include "bitflock/base/random.h"
 #include "bitflock/exec/executor.h"
-#include "bitflock/graph/flow.h"
+#include "bitflock/exec/flow.h"
 
 namespace bitflock {
 namespace {
@@ -31,14 +30,15 @@ bool agree(const at::Tensor& left, const at::Tensor& right) {
 
 }  // namespace
 
-Batching probe_batching(const Graph& graph, Runtime runtime, const Feeds& example, Lanes& lanes) {
+Batching probe_batching(const Graph& graph, Runtime runtime, const Feeds& example,
+                        ThreadPool& threads) {
   const Names outputs = network_outputs(graph);
   const auto run_with = [&](Batching batching, std::int64_t count) {
     runtime.batching = batching;
     const Executor executor(graph, runtime, {.wanted = outputs});
     Feeds feeds;
     for (const auto& [name, sample] : example) feeds[name] = noise_like(sample, count);
-    return executor.run(executor.prepare(lanes), feeds);
+    return executor.run(executor.prepare(threads), feeds);
   };
   const Port& input = main_input(graph);
   std::int64_t baked = input.shape && has_batch_axis(graph, input) ? input.shape->front().size : -1;

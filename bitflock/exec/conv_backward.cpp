@@ -13,7 +13,7 @@ namespace {
 using kernels::Bfloat16;
 using kernels::ConvShape;
 
-enum Result : std::uint8_t { kInput, kWeights };
+enum Result : std::uint8_t { kOfInput, kOfWeights };
 
 kernels::ScaledInput<std::uint8_t> codes_of(const Value& input) {
   return {elements<std::uint8_t>(input.codes), input.zero_point, input.scale};
@@ -95,10 +95,10 @@ template <class Real>
 Tensors ConvBackward::depthwise(const Call& call) const {
   Tensors results = room_for(call, call.gradient.scalar_type());
   const auto gradient = elements<const Real>(call.gradient);
-  const auto for_weights = elements<float>(results[kWeights]);
+  const auto for_weights = elements<float>(results[kOfWeights]);
   if (call.of_input) {
     kernels::depthwise_input_gradient(call.shape, gradient, elements<float>(weights_),
-                                      elements<Real>(results[kInput]));
+                                      elements<Real>(results[kOfInput]));
   }
   if (!call.of_weights) return results;
   if (call.input.codes.defined()) {
@@ -116,8 +116,8 @@ Tensors ConvBackward::dense(const Call& call) const {
   if constexpr (kernels::kHasDenseConv) {
     const ConvShape& shape = call.shape;
     const auto gradient = elements<const Bfloat16>(call.gradient);
-    const auto for_input = elements<Bfloat16>(results[kInput]);
-    const auto for_weights = elements<float>(results[kWeights]);
+    const auto for_input = elements<Bfloat16>(results[kOfInput]);
+    const auto for_weights = elements<float>(results[kOfWeights]);
     if (method_ == Method::dense_int8) {
       const kernels::NoisyGradient noisy(shape, gradient, call.key);
       if (call.of_weights) dense_weight_gradient(shape, codes_of(call.input), noisy, for_weights);
@@ -145,17 +145,17 @@ Tensors ConvBackward::pointwise(const Call& call) const {
   Tensors results = room_for(call, at::kFloat);
   if (call.of_input)
     kernels::matrix_product(gradient, matrix(weights_, shape.filters, shape.channels), {},
-                            elements<float>(results[kInput]));
+                            elements<float>(results[kOfInput]));
   if (!call.of_weights) return results;
   // Vectors run along the right matrix's rows, so that should be the wider one.
   const kernels::Strided input = matrix(call.input.tensor, pixels, shape.channels);
   if (shape.channels >= shape.filters) {
-    kernels::matrix_product(gradient.transposed(), input, {}, elements<float>(results[kWeights]));
+    kernels::matrix_product(gradient.transposed(), input, {}, elements<float>(results[kOfWeights]));
     return results;
   }
   const at::Tensor by_channel = empty_channels_last({shape.channels, shape.filters}, at::kFloat);
   kernels::matrix_product(input.transposed(), gradient, {}, elements<float>(by_channel));
-  results[kWeights].view({shape.filters, shape.channels}).copy_(by_channel.t());
+  results[kOfWeights].view({shape.filters, shape.channels}).copy_(by_channel.t());
   return results;
 }
 
@@ -171,7 +171,7 @@ Tensors ConvBackward::in_float(const Call& call) const {
       call.shape,
       {elements<std::uint8_t>(call.input.codes), static_cast<float>(call.input.zero_point),
        call.input.scale, elements<float>(weights_), elements<float>(gradient),
-       elements<float>(results[kInput]), elements<float>(results[kWeights]),
+       elements<float>(results[kOfInput]), elements<float>(results[kOfWeights]),
        elements<float>(quantized ? at::Tensor() : call.input.tensor)});
   return results;
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "bitflock/exec/runtime.h"
 #include "bitflock/exec/step.h"
 #include "bitflock/kernels/dense_conv.h"
 

@@ -8,9 +8,7 @@
 
 #include <algorithm>
 #include <ranges>
-#include <set>
 
-#include "bitflock/device/gpu.h"
 #include "bitflock/exec/fusion.h"
 #include "bitflock/exec/operators.h"
 #include "bitflock/graph/nibbles.h"
@@ -161,10 +159,10 @@ Value Executor::run_branch(const Branch& branch, std::vector<Value>& values) con
   return result;
 }
 
-Parameters Executor::prepare(Lanes& lanes) const {
+Parameters Executor::prepare(ThreadPool& threads) const {
   Parameters parameters;
   parameters.values_.resize(slots_.size());
-  lanes.for_each(std::ssize(branches_), [&](std::int64_t index) {
+  threads.for_each(std::ssize(branches_), [&](std::int64_t index) {
     // Making all slots anew for each branch would keep a GPU waiting for milliseconds.
     thread_local std::vector<Value> spare;
     std::vector<Value> values = std::exchange(spare, {});
@@ -183,7 +181,7 @@ Parameters Executor::prepare(Lanes& lanes) const {
   }
 
   parameters.packed_.resize(image_side_.size());
-  lanes.for_each(std::ssize(image_side_), [&](std::int64_t index) {
+  threads.for_each(std::ssize(image_side_), [&](std::int64_t index) {
     const Placed& placed = image_side_[index];
     try {
       parameters.packed_[index] =
@@ -269,12 +267,12 @@ Tensors Executor::run_in_pieces(const Parameters& parameters, const Feeds& feeds
 }
 
 Tensors Executor::backward(const Parameters& parameters, const Tensors& leaf_gradients,
-                           Lanes& lanes) const {
+                           ThreadPool& threads) const {
   const auto trainable = [&](std::size_t index) {
     return initializers_[slots_.at(request_.trainable[index])].tensor;
   };
   std::vector<Tensors> by_leaf(leaf_gradients.size());
-  lanes.for_each(std::ssize(by_leaf), [&](std::int64_t leaf) {
+  threads.for_each(std::ssize(by_leaf), [&](std::int64_t leaf) {
     const Branch& branch = branches_[parameters.branches_[leaf]];
     Tensors sources;
     for (const std::size_t index : branch.trainable) sources.push_back(trainable(index));

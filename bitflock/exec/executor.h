@@ -1,13 +1,7 @@
 #pragma once
 
-#include <map>
-#include <memory>
-#include <string>
-#include <vector>
-
-#include "bitflock/exec/lanes.h"
-#include "bitflock/exec/runtime.h"
 #include "bitflock/exec/step.h"
+#include "bitflock/exec/thread_pool.h"
 
 namespace bitflock {
 
@@ -21,7 +15,7 @@ struct Request {
   Names changing;   // other initializers that are written to between steps
 };
 
-/// The parameter side of a graph, computed for one step. All lanes read it at once.
+/// The parameter side of a graph, computed for one step. All threads read it at once.
 class Parameters {
  public:
   /// Where a slice's backward pass ends, in the order in which it gets there. Their summed
@@ -49,17 +43,18 @@ class Executor {
   /// For a switch, which is read on the host.
   void fill(const std::string& name, float value) const;
 
-  [[nodiscard]] Parameters prepare(Lanes& lanes) const;
+  [[nodiscard]] Parameters prepare(ThreadPool& threads) const;
   /// For one slice's own copy of the parameters: its backward pass gives this leaf's gradient to
   /// `take` as soon as that is whole, and zeros as its result.
   void divert(Parameters& parameters, std::size_t leaf,
               std::function<void(const at::Tensor&)> take) const;
-  /// The wanted tensors. Lanes may call this concurrently. `key` names the slice's random numbers.
+  /// The wanted tensors. Threads may call this concurrently. `key` names the slice's random
+  /// numbers.
   [[nodiscard]] Tensors run(const Parameters& parameters, const Feeds& feeds,
                             Key key = Key(0)) const;
   /// From the gradients of the leaves to those of the trainable initializers, in their order.
   [[nodiscard]] Tensors backward(const Parameters& parameters, const Tensors& leaf_gradients,
-                                 Lanes& lanes) const;
+                                 ThreadPool& threads) const;
 
   /// The operator of each step on the image side, after fusion.
   [[nodiscard]] Names image_steps() const;
@@ -73,7 +68,7 @@ class Executor {
     Slots released;  // read by no later step
   };
   /// All that leads to one value that the image side reads. Branches run independently, each on
-  /// one lane, so the order of their arithmetic is fixed.
+  /// one thread, so the order of their arithmetic is fixed.
   struct Branch {
     std::size_t result;
     std::vector<const Placed*> steps;
@@ -104,7 +99,8 @@ class Executor {
 };
 
 /// Finds out how a model takes slices, by running it on samples like the one in `example`.
-/// This also shows, before any work, that every node in front of its tail can run.
-Batching probe_batching(const Graph& graph, Runtime runtime, const Feeds& example, Lanes& lanes);
+/// This also shows, before any work, that every node in front of its post-processing can run.
+Batching probe_batching(const Graph& graph, Runtime runtime, const Feeds& example,
+                        ThreadPool& threads);
 
 }  // namespace bitflock

@@ -1,9 +1,8 @@
-#include "bitflock/exec/float_conv.h"
-
 #include <ATen/ops/zeros.h>
 
 #include <ATen/ops/convolution.h>
 #include "bitflock/exec/conv_backward.h"
+#include "bitflock/exec/fusion.h"
 #include "bitflock/exec/window.h"
 #include "bitflock/kernels/depthwise.h"
 #include "bitflock/kernels/matrix_product.h"
@@ -12,8 +11,6 @@ namespace bitflock {
 namespace {
 
 using kernels::ConvShape;
-
-enum Input : std::uint8_t { kImages, kWeights, kBias };
 
 bool is_pointwise(const Node& node, at::IntArrayRef weights) {
   const auto all_are = [&](const char* key, std::int64_t value) {
@@ -110,8 +107,7 @@ class FloatConvStep : public Step {
   Runtime runtime_;
 };
 
-}  // namespace
-
+// Whether one of our kernels takes it.
 bool suits_float_conv(const Node& node, at::IntArrayRef weights, const Runtime& runtime,
                       bool for_training) {
   const bool in_float = runtime.precision == at::kFloat;
@@ -129,11 +125,25 @@ bool suits_float_conv(const Node& node, at::IntArrayRef weights, const Runtime& 
          (in_float ? for_training || runtime.cpu.vnni : runtime.cpu.bfloat16 && !runtime.cpu.amx);
 }
 
-std::unique_ptr<const Step> float_conv_step(Node node, Bounds bounds, const Runtime& runtime) {
-  node.inputs.resize(3);
+}  // namespace
+
+// Its weights are packed once. It takes its activation in too, unless a backward pass will follow.
+std::unique_ptr<const Step> fuse_float_conv(const Node& node, Matcher& matcher) {
+  const Runtime& runtime = matcher.runtime;
+  const at::Tensor weights = matcher.packable_filters(node);
+  if (!weights.defined() || !suits_float_conv(node, weights.sizes(), runtime, matcher.for_training))
+    return nullptr;
+  const Node* next = matcher.links.sole_reader(node.outputs[0]);
+  const std::optional<Bounds> bounds =
+      bounds_of(matcher.graph, matcher.for_training ? nullptr : next);
+  Node fused = node;
+  fused.name = node.label();
+  fused.inputs.resize(3);
+  if (bounds) fused.outputs = (*matcher.absorbed.insert(next).first)->outputs;
   if (runtime.precision == at::kFloat)
-    return std::make_unique<FloatConvStep<float>>(std::move(node), bounds, runtime);
-  return std::make_unique<FloatConvStep<kernels::Bfloat16>>(std::move(node), bounds, runtime);
+    return std::make_unique<FloatConvStep<float>>(fused, bounds.value_or(Bounds{}), runtime);
+  return std::make_unique<FloatConvStep<kernels::Bfloat16>>(fused, bounds.value_or(Bounds{}),
+                                                            runtime);
 }
 
 }  // namespace bitflock

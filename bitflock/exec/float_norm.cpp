@@ -1,14 +1,15 @@
-#include "bitflock/exec/float_norm.h"
-
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/leaky_relu.h>
 #include <ATen/ops/tensor.h>
+#include "bitflock/exec/fusion.h"
+#include "bitflock/kernels/batch_norm.h"
 
 namespace bitflock {
 namespace {
 
-enum Input : std::uint8_t { kImages, kGain, kOffset };
+constexpr LayerInput kGain = kWeights;
+constexpr LayerInput kOffset = kBias;
 
 class LiveNormStep : public Step {
  public:
@@ -36,7 +37,7 @@ class LiveNormStep : public Step {
  private:
   template <class Real>
   [[nodiscard]] std::vector<Value> fused(std::span<const Value> inputs) const {
-    const auto copy_of = [&](Input which) {
+    const auto copy_of = [&](LayerInput which) {
       const at::Tensor dense = inputs[which].tensor.detach().contiguous();
       return std::vector(elements<float>(dense).begin(), elements<float>(dense).end());
     };
@@ -69,9 +70,21 @@ class LiveNormStep : public Step {
 
 }  // namespace
 
-std::unique_ptr<const Step> live_norm_step(Node node, kernels::Rectifier rectifier,
-                                           const Runtime& runtime) {
-  return std::make_unique<LiveNormStep>(std::move(node), rectifier, runtime);
+// Batch normalization in float training, with the activation after it. Its backward pass keeps only
+// the input.
+std::unique_ptr<const Step> fuse_live_norm(const Node& node, Matcher& matcher) {
+  if (node.has_input(5) || !matcher.runtime.device.is_cpu()) return nullptr;
+  const Node* next = matcher.links.sole_reader(node.outputs[0]);
+  const std::optional<Bounds> bounds = bounds_of(matcher.graph, next);
+  std::optional<kernels::Rectifier> rectifier;
+  if (bounds && std::isfinite(bounds->floor)) rectifier = {bounds->floor, 0, bounds->ceiling};
+  if (next != nullptr && next->op == "LeakyRelu")
+    rectifier = {.slope = next->attribute<float>("alpha", 0.01F)};
+  Node fused = node;
+  fused.name = node.label();
+  if (rectifier) fused.outputs[0] = (*matcher.absorbed.insert(next).first)->outputs[0];
+  return std::make_unique<LiveNormStep>(std::move(fused), rectifier.value_or(kernels::Rectifier{}),
+                                        matcher.runtime);
 }
 
 }  // namespace bitflock

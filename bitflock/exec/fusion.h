@@ -1,16 +1,41 @@
 #pragma once
 
-#include "bitflock/exec/runtime.h"
+#include "bitflock/exec/flow.h"
 #include "bitflock/exec/step.h"
 
 namespace bitflock {
 
-/// The graph's nodes as steps, in order. On the integer path a Conv, Add, MaxPool or
-/// GlobalAveragePool between quantizers becomes one step on 8-bit codes, with its activation.
-/// A float Conv takes its activation in too, unless a backward pass will follow.
+/// The graph's nodes as steps, in order. Those that a row of the table in fusion.cpp matches become
+/// one fused step, and the others run from the operator table.
 Steps plan_steps(const Graph& graph, const Runtime& runtime, bool for_training);
 
-/// Nothing unless the node is a Relu, or a Clip between constants.
-std::optional<Bounds> bounds_of(const Graph& graph, const Node* node);
+/// The places of a fused layer's inputs. Only integer layers have the scales.
+enum LayerInput : std::uint8_t {
+  kImages,
+  kWeights,
+  kBias,
+  kInputScale,
+  kWeightScale,
+  kOutputScale
+};
+
+/// What a fused step looks for its pattern in.
+struct Matcher {
+  const Graph& graph;
+  const Runtime& runtime;
+  bool for_training;
+  Links links{graph};
+  Flow flow{graph};
+  std::set<const Node*> absorbed;  // later nodes that a step has taken in
+
+  /// A tensor of the shape and type of these weights: an initializer, or what training makes from
+  /// one by gains, bounds or a look-up. Else undefined.
+  [[nodiscard]] at::Tensor shaped_like(const std::string& weights, int depth = 0) const;
+  /// The float weights of a convolution over images, if those and its bias can be packed ahead.
+  [[nodiscard]] at::Tensor packable_filters(const Node& layer) const;
+};
+
+/// Gives the step that begins at the node, or null.
+using Fusion = std::unique_ptr<const Step>(const Node& node, Matcher& matcher);
 
 }  // namespace bitflock

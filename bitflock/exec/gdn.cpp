@@ -1,13 +1,13 @@
-#include "bitflock/exec/gdn.h"
-
 #include <ATen/ops/zeros_like.h>
 
+#include "bitflock/exec/fusion.h"
 #include "bitflock/kernels/gdn.h"
 
 namespace bitflock {
 namespace {
 
-enum Input : std::uint8_t { kImages, kGamma, kBeta };
+constexpr LayerInput kGamma = kWeights;
+constexpr LayerInput kBeta = kBias;
 
 struct PackedGdn : Packed {
   at::Tensor beta;
@@ -71,10 +71,32 @@ class GdnStep : public Step {
 
 }  // namespace
 
-std::unique_ptr<const Step> gdn_step(Node node, bool inverse, const Runtime& runtime) {
-  if (runtime.precision == at::kFloat)
-    return std::make_unique<GdnStep<float>>(std::move(node), inverse, at::kFloat);
-  return std::make_unique<GdnStep<kernels::Bfloat16>>(std::move(node), inverse, at::kBFloat16);
+// Generalized divisive normalization: x / sqrt(a 1x1 layer of x * x), or x times that root.
+std::unique_ptr<const Step> fuse_gdn(const Node& node, Matcher& matcher) {
+  const Links& links = matcher.links;
+  if (!matcher.runtime.device.is_cpu() || node.inputs.size() != 2 ||
+      node.inputs[0] != node.inputs[1])
+    return nullptr;
+  const Node* layer = links.sole_reader(node.outputs[0]);
+  if (layer == nullptr || layer->op != "Conv" || !layer->has_input(2) ||
+      !layer->attributes.empty() || matcher.flow.varies(layer->inputs[1]) ||
+      matcher.flow.varies(layer->inputs[2]))
+    return nullptr;
+  const Node* root = links.sole_reader(layer->outputs[0]);
+  const Node* last =
+      root != nullptr && root->op == "Sqrt" ? links.sole_reader(root->outputs[0]) : nullptr;
+  const at::Tensor gamma = matcher.shaped_like(layer->inputs[1]);
+  if (last == nullptr || !last->is_any_of({"Div", "Mul"}) || last->inputs[0] != node.inputs[0] ||
+      !gamma.defined() || gamma.scalar_type() != at::kFloat || gamma.dim() != 4 ||
+      gamma.sizes() != Ints{gamma.size(0), gamma.size(0), 1, 1})
+    return nullptr;
+  matcher.absorbed.insert({layer, root, last});
+  const Node fused{
+      "GDN", layer->label(), {node.inputs[0], layer->inputs[1], layer->inputs[2]}, last->outputs};
+  const bool inverse = last->op == "Mul";
+  if (matcher.runtime.precision == at::kFloat)
+    return std::make_unique<GdnStep<float>>(fused, inverse, at::kFloat);
+  return std::make_unique<GdnStep<kernels::Bfloat16>>(fused, inverse, at::kBFloat16);
 }
 
 }  // namespace bitflock

@@ -2,8 +2,9 @@
 
 #include <fmt/ranges.h>
 
-#include "bitflock/exec/operands.h"
-#include "bitflock/graph/flow.h"
+#include <algorithm>
+#include "bitflock/device/gpu.h"
+#include "bitflock/exec/flow.h"
 
 namespace bitflock {
 namespace {
@@ -24,6 +25,27 @@ const std::map<std::string_view, Operator>& table() {
 }
 
 }  // namespace
+
+bool has_trait(const Node& node, std::uint32_t traits) {
+  const auto row = table().find(node.op);
+  return row != table().end() && (row->second.traits & traits) != 0;
+}
+
+std::size_t computed_inputs(const Node& node) {
+  if (has_trait(node, kTakesSwitch)) return table().at(node.op).required_inputs;
+  if (has_trait(node, kTakesNumbers)) return 1;
+  return has_trait(node, kOnHost) ? 0 : SIZE_MAX;
+}
+
+Tensors on_one_device(std::span<const at::Tensor> tensors, std::size_t count) {
+  Tensors all(tensors.begin(), tensors.end());
+  const auto moved = std::span(all).first(std::min(count, all.size()));
+  const auto on_gpu = std::ranges::find_if(
+      moved, [](const at::Tensor& tensor) { return tensor.defined() && !tensor.is_cpu(); });
+  if (on_gpu == moved.end()) return all;
+  for (at::Tensor& tensor : moved) tensor = to_device(tensor, on_gpu->device());
+  return all;
+}
 
 void blame(const Node& node) {
   try {
@@ -53,7 +75,9 @@ Tensors run_node(const OpCall& call) {
   }
 }
 
-bool is_supported(std::string_view op) { return table().contains(op); }
+bool is_supported(std::string_view op) {
+  return table().contains(op) && table().at(op).run != nullptr;
+}
 
 std::map<std::string, Names> unsupported_nodes(const Graph& graph) {
   const Links links(graph);
@@ -61,18 +85,17 @@ std::map<std::string, Names> unsupported_nodes(const Graph& graph) {
   const Names outputs = graph.output_names();
   std::map<std::string, Names> unsupported;
   for (const Node& node : graph.nodes) {
-    if (flow.in_tail(node)) continue;
+    if (flow.in_postprocessing(node)) continue;
     for (const Body& body : node.bodies()) {
       for (const auto& [op, names] : unsupported_nodes(*body))
         unsupported[op].insert(unsupported[op].end(), names.begin(), names.end());
     }
-    const auto found = table().find(node.op);
     // Our own operators are not for files to use.
-    if (found == table().end() || node.op.find('.') != std::string::npos) {
+    if (!is_supported(node.op) || node.op.find('.') != std::string::npos) {
       unsupported[node.op].push_back(node.label());
       continue;
     }
-    for (std::size_t i = found->second.most_outputs; i < node.outputs.size(); ++i) {
+    for (std::size_t i = table().at(node.op).most_outputs; i < node.outputs.size(); ++i) {
       if (links.readers(node.outputs[i]).empty() &&
           std::ranges::count(outputs, node.outputs[i]) == 0)
         continue;

@@ -1,10 +1,8 @@
 #pragma once
 
 #include <span>
-#include <string_view>
-#include <vector>
 
-#include "bitflock/graph/graph.h"
+#include "bitflock/exec/traits.h"
 
 namespace bitflock {
 
@@ -24,10 +22,13 @@ struct OpCall {
   }
 };
 
+using Call = const OpCall&;
+
 struct Operator {
   std::string_view name;
   std::size_t required_inputs;
-  Tensors (*run)(const OpCall&);
+  Tensors (*run)(const OpCall&);  // null for one that is only carried through post-processing
+  std::uint32_t traits = 0;
   std::size_t most_outputs = 1;
 };
 
@@ -47,6 +48,12 @@ std::vector<Operator> resampling_operators();
 std::vector<Operator> selection_operators();
 std::vector<Operator> shape_operators();
 
+/// How many of its first inputs the node computes on. It takes the others wherever they are.
+std::size_t computed_inputs(const Node& node);
+
+/// The tensors, with the first `count` on a GPU if any of those is.
+Tensors on_one_device(std::span<const at::Tensor> tensors, std::size_t count = SIZE_MAX);
+
 /// Evaluates a node. A failure names the node.
 Tensors run_node(const OpCall& call);
 
@@ -55,7 +62,7 @@ Tensors run_node(const OpCall& call);
 
 bool is_supported(std::string_view op);
 
-/// The names of the nodes that cannot run, by operator. Those in the graph's tail need not.
+/// The names of the nodes that cannot run, by operator. Post-processing need not run.
 std::map<std::string, Names> unsupported_nodes(const Graph& graph);
 
 /// Throws one InputError that lists all unsupported nodes.

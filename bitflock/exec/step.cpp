@@ -2,10 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
-#include <set>
-
 #include "bitflock/device/gpu_kernels.h"
-#include "bitflock/exec/operands.h"
 #include "bitflock/exec/operators.h"
 #include "bitflock/kernels/quantize.h"
 
@@ -14,14 +11,6 @@ namespace {
 
 at::MemoryFormat layout_for(std::size_t rank) {
   return rank == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous;
-}
-
-// Whether an operator takes this input in bfloat16, as it comes. The others compute in float32.
-bool takes_bfloat16(const Node& node, std::size_t input) {
-  static const std::set<std::string, std::less<>> first_input = {
-      "BatchNormalization",       "Clip", "HardSwish", "LeakyRelu", "MaxPool", "Relu", "Slice",
-      std::string(kLiveBatchNorm)};
-  return node.op == "Add" || node.op == "Concat" || (input == 0 && first_input.contains(node.op));
 }
 
 class PlainStep : public Step {
@@ -57,7 +46,9 @@ class PlainStep : public Step {
 
   [[nodiscard]] at::Tensor operand(const Value& input, std::size_t index) const {
     if (node().op == "Shape" || !input.tensor.defined()) return input.tensor;
-    if (runtime_.precision == at::kFloat || takes_bfloat16(node(), index)) return input.real();
+    if (runtime_.precision == at::kFloat || has_trait(node(), kJoinsBfloat16) ||
+        (index == 0 && has_trait(node(), kTakesBfloat16)))
+      return input.real();
     return node().op == "Conv" ? input.real().to(runtime_.precision) : input.widened();
   }
 

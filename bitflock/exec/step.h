@@ -1,16 +1,11 @@
 #pragma once
 
-#include <cmath>
-#include <memory>
-#include <optional>
 #include <span>
-#include <utility>
-#include <vector>
 
 #include "bitflock/base/random.h"
 #include "bitflock/exec/autograd.h"
+#include "bitflock/exec/layers.h"
 #include "bitflock/exec/runtime.h"
-#include "bitflock/graph/graph.h"
 
 namespace bitflock {
 
@@ -49,12 +44,6 @@ struct Value {
   [[nodiscard]] at::Tensor real() const;
   /// The same, but never in bfloat16.
   [[nodiscard]] at::Tensor widened() const;
-};
-
-/// What a Relu or Clip that is fused into a step lets through.
-struct Bounds {
-  float floor = -INFINITY;
-  float ceiling = INFINITY;
 };
 
 /// What a step derives from its parameters once, for all slices.

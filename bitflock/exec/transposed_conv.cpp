@@ -1,16 +1,12 @@
-#include "bitflock/exec/transposed_conv.h"
-
-#include <algorithm>
 
 #include "bitflock/exec/conv_backward.h"
+#include "bitflock/exec/fusion.h"
 #include "bitflock/exec/window.h"
 
 namespace bitflock {
 namespace {
 
 using kernels::Bfloat16;
-
-enum Input : std::uint8_t { kImages, kWeights, kBias };
 
 struct PackedTransposed : Packed {
   std::shared_ptr<const ConvBackward> spreading;
@@ -87,8 +83,6 @@ class TransposedConvStep : public Step {
   Runtime runtime_;
 };
 
-}  // namespace
-
 bool suits_transposed_conv(const Node& node, at::IntArrayRef weights, const Runtime& runtime) {
   const Ints strides = node.attribute<Ints>("strides", Ints{1, 1});
   const Ints extra = node.attribute<Ints>("output_padding", Ints{0, 0});
@@ -100,9 +94,16 @@ bool suits_transposed_conv(const Node& node, at::IntArrayRef weights, const Runt
          std::ranges::equal(extra, strides, std::less());
 }
 
-std::unique_ptr<const Step> transposed_conv_step(Node node, const Runtime& runtime) {
-  node.inputs.resize(3);
-  return std::make_unique<TransposedConvStep>(std::move(node), runtime);
+}  // namespace
+
+// A ConvTranspose in bfloat16. It is a Conv's passes, with forward and backward changing places.
+std::unique_ptr<const Step> fuse_transposed_conv(const Node& node, Matcher& matcher) {
+  const at::Tensor weights = matcher.packable_filters(node);
+  if (!weights.defined() || !suits_transposed_conv(node, weights.sizes(), matcher.runtime))
+    return nullptr;
+  Node fused = node;
+  fused.inputs.resize(3);
+  return std::make_unique<TransposedConvStep>(std::move(fused), matcher.runtime);
 }
 
 }  // namespace bitflock

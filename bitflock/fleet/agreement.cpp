@@ -49,13 +49,12 @@ bool Fleet::unify(std::string_view subject, std::string& replica) {
   if (transport_->size() == 1) return false;
   const auto split = odd_one_out(ask_each([&] { return digest(replica); }), kAnswer);
   if (!split) return false;
-  if (!machines_differ_) {
+  if (!machines_differ_)
     throw SharedError(
         RunError::kStatus,
         fmt::format("{} and {} no longer hold the same {}, which points to faulty "
                     "memory or a faulty processor; the last checkpoint is from before that",
                     name_of(split->odd), name_of(split->usual), subject));
-  }
   replica = once([&] { return replica; });
   return true;
 }

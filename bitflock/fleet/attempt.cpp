@@ -4,8 +4,6 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
-#include <algorithm>
-#include <array>
 #include <cstdlib>
 
 #include "bitflock/base/error.h"

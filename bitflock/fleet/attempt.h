@@ -1,8 +1,5 @@
 #pragma once
 
-#include <optional>
-#include <string>
-
 #include "bitflock/fleet/console.h"
 #include "bitflock/fleet/launch.h"
 #include "bitflock/fleet/roll.h"

@@ -3,8 +3,6 @@
 // A worker's way to the user: through its launcher, or directly under the user's own mpirun.
 
 #include <optional>
-#include <string>
-#include <string_view>
 
 #include "bitflock/fleet/message.h"
 

@@ -1,4 +1,4 @@
-#include "bitflock/fleet/cores.h"
+#include "bitflock/fleet/machine.h"
 
 #include <sched.h>
 #include <unistd.h>

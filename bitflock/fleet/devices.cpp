@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "bitflock/base/activity.h"
 #include "bitflock/fleet/fleet.h"
 #include "bitflock/fleet/gpu_channel.h"
 #include "bitflock/fleet/watch.h"
@@ -53,9 +52,9 @@ void Fleet::take_device(const std::string& wanted) {
   }
   gpus_ = std::ssize(ids);
   device_ = this_gpu()->traits().device;
-  // One lane keeps a GPU busy, and its exchanges queue up behind its work anyway.
-  lanes_ = std::make_unique<Lanes>(1);
-  total_lanes_ = transport_->size();
+  // One thread keeps a GPU busy, and its exchanges queue up behind its work anyway.
+  threads_ = std::make_unique<ThreadPool>(1);
+  computing_threads_ = transport_->size();
   overlaps_ = false;
 }
 

@@ -1,11 +1,8 @@
 #include "bitflock/fleet/fleet.h"
 
-#include <algorithm>
-#include <array>
-
 #include "bitflock/device/gpu.h"
-#include "bitflock/fleet/cores.h"
 #include "bitflock/fleet/judge.h"
+#include "bitflock/fleet/machine.h"
 #include "bitflock/fleet/majority.h"
 #include "bitflock/fleet/signals.h"
 
@@ -34,11 +31,11 @@ int workers_on_this_host(const Transport& transport) {
 
 Fleet::Fleet(std::unique_ptr<Transport> transport, int threads)
     : transport_(std::move(transport)),
-      threads_(threads > 0 ? threads : cores_for_worker(workers_on_this_host(*transport_))),
-      lanes_(std::make_unique<Lanes>(threads_)),
+      thread_count_(threads > 0 ? threads : cores_for_worker(workers_on_this_host(*transport_))),
+      threads_(std::make_unique<ThreadPool>(thread_count_)),
       overlaps_(gains_from_overlap()) {
-  for (const int count : all_gather_values(*transport_, threads_)) total_threads_ += count;
-  total_lanes_ = total_threads_;
+  for (const int count : all_gather_values(*transport_, thread_count_)) total_threads_ += count;
+  computing_threads_ = total_threads_;
   for (int rank = 0; rank < transport_->size(); ++rank) time_uses_.push_back({name_of(rank)});
 }
 
@@ -55,8 +52,8 @@ std::string Fleet::describe() const {
                  : fmt::format("{} ({})", counted(gpus_, "GPU"), this_gpu()->traits().kind));
 }
 
-std::int64_t Fleet::idle_lanes(std::int64_t slices) const {
-  return std::max<std::int64_t>(0, total_lanes_ - slices);
+std::int64_t Fleet::idle_threads(std::int64_t slices) const {
+  return std::max<std::int64_t>(0, computing_threads_ - slices);
 }
 
 void Fleet::require_workers(int count) const {
@@ -68,13 +65,14 @@ void Fleet::require_workers(int count) const {
 // Within one host an exchange is all copying, and two threads on one core keep each other waiting.
 bool Fleet::gains_from_overlap() const {
   const int here = workers_on_this_host(*transport_);
-  return transport_->size() > 1 && (here < transport_->size() || threads_ < cores_for_worker(here));
+  return transport_->size() > 1 &&
+         (here < transport_->size() || thread_count_ < cores_for_worker(here));
 }
 
 std::int64_t Fleet::sweep_round() const {
-  // Long enough to even out the lanes, short enough for progress and errors to show promptly.
-  constexpr std::int64_t kSlicesPerLane = 8;
-  return kSlicesPerLane * total_lanes_;
+  // Long enough to even out the threads, short enough for progress and errors to show promptly.
+  constexpr std::int64_t kSlicesPerThread = 8;
+  return kSlicesPerThread * computing_threads_;
 }
 
 Share Fleet::share_of(std::int64_t slices) const {
@@ -95,7 +93,7 @@ std::unique_ptr<Prefetcher> Fleet::prefetch(
     Prefetcher::Load load) {
   return std::make_unique<Prefetcher>(
       batches, [this, slices_in](std::int64_t batch) { return share_of(slices_in(batch)); },
-      std::move(load), threads_);
+      std::move(load), thread_count_);
 }
 
 std::vector<std::string> Fleet::share_payloads(const std::vector<Header>& headers,
@@ -124,7 +122,7 @@ Fleet::InsideVerb::InsideVerb(std::atomic<bool>& flag) : flag_(flag) {
 Pace::Lap Fleet::lap_since(Clock::time_point began, const SpreadSlices& batch) const {
   const std::int64_t slices = share_of(batch.count).size();
   if (slices == 0) return {};
-  return {(slices + lanes_->count() - 1) / lanes_->count(),
+  return {(slices + threads_->count() - 1) / threads_->count(),
           std::chrono::duration<double>(Clock::now() - began).count()};
 }
 
@@ -241,7 +239,7 @@ std::vector<std::string> Fleet::gather_any(
   const std::vector<Header> headers = meet(Verb::gather, batch, [&](Header& header) {
     const Share share = share_of(batch.count);
     std::vector<std::string> results(share.size());
-    lanes_->for_each(share.size(), [&](std::int64_t index) {
+    threads_->for_each(share.size(), [&](std::int64_t index) {
       results[index] = compute(batch.source->take(batch.batch, share.begin + index, batch.stays));
     });
     for (const std::string& result : results) {

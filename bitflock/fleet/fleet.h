@@ -1,25 +1,17 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <atomic>
 #include <chrono>
-#include <cstring>
-#include <functional>
 #include <limits>
-#include <memory>
-#include <string>
 #include <type_traits>
-#include <vector>
 
 #include "bitflock/base/error.h"
 #include "bitflock/base/facts.h"
 #include "bitflock/base/progress.h"
-#include "bitflock/exec/lanes.h"
+#include "bitflock/exec/thread_pool.h"
 #include "bitflock/fleet/pace.h"
 #include "bitflock/fleet/prefetcher.h"
 #include "bitflock/fleet/transport.h"
-#include "bitflock/fleet/tree_sum.h"
 
 namespace bitflock {
 
@@ -64,16 +56,16 @@ class Stream {
 /// inside a verb is thrown on every worker, and a verb inside another is an error.
 class Fleet {
  public:
-  /// `threads` is the number of lanes; 0 shares the host's cores among its workers.
+  /// With 0 `threads`, it shares the host's cores among its workers.
   Fleet(std::unique_ptr<Transport> transport, int threads);
 
   /// A verb, before any tensor is made: "cpu", "cuda", or "" for GPUs if all workers have one. With
-  /// a GPU a worker has one lane, and its threads load the data.
+  /// a GPU a worker computes on one thread, and the others load the data.
   void take_device(const std::string& wanted);
 
   [[nodiscard]] at::Device device() const { return device_; }
   /// For work that every worker does alike.
-  Lanes& lanes() { return *lanes_; }
+  ThreadPool& threads() { return *threads_; }
   /// `shown` on the one worker that talks to the user, and a silent stand-in on the others. The
   /// fleet's own warnings go there too.
   Progress& voice(Progress& shown);
@@ -92,8 +84,8 @@ class Fleet {
   };
   /// Likewise: each worker's time so far.
   [[nodiscard]] const std::vector<TimeUse>& time_uses() const { return time_uses_; }
-  /// For messages only: how many lanes have nothing to do in a batch of so many slices.
-  [[nodiscard]] std::int64_t idle_lanes(std::int64_t slices) const;
+  /// For messages only: how many threads have nothing to do in a batch of so many slices.
+  [[nodiscard]] std::int64_t idle_threads(std::int64_t slices) const;
   /// Refuses a job that has another size than the user asked for.
   void require_workers(int count) const;
 
@@ -133,7 +125,7 @@ class Fleet {
     return stream;
   }
 
-  /// One pass over slices made by `load(slice)`, in batches that keep all lanes busy. Since those
+  /// One pass over slices made by `load(slice)`, in batches that keep all threads busy. Since those
   /// depend on the machine, `sum` takes only merges whose order does not matter.
   template <class Load>
   auto sweep(std::int64_t slices, Load load) {
@@ -155,7 +147,7 @@ class Fleet {
 
   using Emit = std::function<void(std::size_t part, at::Tensor value)>;
   /// Several such sums: `compute(slice, emit)` emits each part once. They travel in order. Between
-  /// hosts, or with a core to spare, each goes while the lanes are still computing.
+  /// hosts, or with a core to spare, each goes while the threads are still computing.
   template <class Slice, class Compute>
   std::vector<at::Tensor> sum_parts(const Batch<Slice>& batch, std::size_t parts, Compute compute,
                                     Merge merge = Merge::add) {
@@ -268,13 +260,13 @@ class Fleet {
   std::shared_ptr<GpuChannel> nccl_;  // from its first use on
   at::Device device_ = at::kCPU;
   std::int64_t gpus_ = 0;  // different ones
-  int threads_;
-  std::unique_ptr<Lanes> lanes_;
+  int thread_count_;
+  std::unique_ptr<ThreadPool> threads_;
   bool overlaps_;  // exchanges with computing
   Progress silence_;
   Progress* voice_ = &silence_;
   std::int64_t total_threads_ = 0;
-  std::int64_t total_lanes_ = 0;
+  std::int64_t computing_threads_ = 0;
   Clock::time_point started_ = Clock::now();
   double seconds_ = 0;
   int stop_signal_ = 0;

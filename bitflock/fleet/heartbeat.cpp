@@ -1,8 +1,6 @@
 #include "bitflock/fleet/heartbeat.h"
 
-#include <algorithm>
 #include <condition_variable>
-#include <mutex>
 
 #include "bitflock/fleet/processes.h"
 #include "bitflock/fleet/ticks.h"

@@ -3,7 +3,6 @@
 #include <mpi.h>
 
 #include <thread>
-#include <vector>
 
 #include "bitflock/fleet/judge.h"
 

@@ -3,10 +3,6 @@
 // The rules that tell a lost or stuck worker from a slow one. They see no clock and no network.
 
 #include <array>
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <vector>
 
 #include "bitflock/base/activity.h"
 #include "bitflock/base/settings.h"

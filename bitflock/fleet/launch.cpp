@@ -4,7 +4,6 @@
 
 #include "bitflock/base/error.h"
 #include "bitflock/fleet/attempt.h"
-#include "bitflock/fleet/signals.h"
 
 namespace bitflock {
 namespace {
@@ -13,10 +12,9 @@ Placement placement_of(const LaunchPlan& plan) {
   if (plan.hosts.empty()) return {std::max(plan.workers, 1)};
   Placement placement{0, parse_hosts(plan.hosts)};
   for (const Host& host : placement.hosts) placement.workers += host.workers;
-  if (plan.workers > 0 && plan.workers != placement.workers) {
+  if (plan.workers > 0 && plan.workers != placement.workers)
     throw InputError("--workers {} does not match the {} of --hosts; leave it out", plan.workers,
                      placement.workers);
-  }
   if (are_all_here(placement.hosts)) placement.hosts.clear();
   return placement;
 }

@@ -4,8 +4,6 @@
 // can say what became of one that could not say it itself.
 
 #include <functional>
-#include <string>
-#include <vector>
 
 #include "bitflock/fleet/judge.h"
 

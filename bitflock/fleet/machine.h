@@ -3,7 +3,6 @@
 // What besides its input decides a worker's bits.
 
 #include <array>
-#include <string>
 
 #include "bitflock/base/facts.h"
 
@@ -26,5 +25,8 @@ const std::string& program_digest();
 
 /// The version and the digest of this program.
 Facts build_facts();
+
+/// The cores that fall to this process, if `local_workers` share the host. At least one.
+int cores_for_worker(int local_workers);
 
 }  // namespace bitflock

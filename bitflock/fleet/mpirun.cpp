@@ -4,7 +4,6 @@
 #include <sys/file.h>
 
 #include <algorithm>
-#include <charconv>
 #include <chrono>
 #include <cstdlib>
 
@@ -19,12 +18,6 @@ namespace bitflock {
 namespace {
 
 constexpr std::string_view kSessionPrefix = "bitflock-session-";
-
-std::optional<int> whole_number(std::string_view text) {
-  int number = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  return error == std::errc{} && end == text.end() ? std::optional(number) : std::nullopt;
-}
 
 // The name goes to ssh, which must not take it for an option or hand it to a shell.
 bool is_host_name(std::string_view name) {
@@ -100,11 +93,10 @@ std::vector<Host> parse_hosts(std::string_view list) {
   int total = 0;
   for (const std::string& item : split(list, ",")) {
     const std::vector<std::string> parts = split(item, ":");
-    const int workers = parts.size() == 1 ? 1 : whole_number(parts.back()).value_or(0);
-    if (parts.size() > 2 || !is_host_name(parts.front()) || workers < 1) {
+    const std::int64_t workers = parts.size() == 1 ? 1 : whole_number_in(parts.back()).value_or(0);
+    if (parts.size() > 2 || !is_host_name(parts.front()) || workers < 1)
       throw InputError(
           "--hosts: '{}' is not a host with its number of workers; write it like a:4,b:4", item);
-    }
     if (workers > kMostWorkers - total)
       throw InputError("--hosts names more than the limit of {} workers", kMostWorkers);
     total += workers;
@@ -123,10 +115,9 @@ bool are_all_here(const std::vector<Host>& hosts) {
 SessionFolder::SessionFolder(const fs::path& parent)
     : path_(parent / fmt::format("{}XXXXXX", kSessionPrefix)) {
   remove_abandoned_sessions(parent);
-  if (::mkdtemp(path_.data()) == nullptr) {
+  if (::mkdtemp(path_.data()) == nullptr)
     throw RunError("cannot make a folder in '{}' for the workers: {}; set TMPDIR", parent.string(),
                    last_error());
-  }
   ::flock(in_use_.emplace(path_, O_RDONLY | O_DIRECTORY).number(), LOCK_EX);
 }
 
@@ -192,11 +183,11 @@ MpirunReport MpirunReport::of(const std::string& text) {
       // As in "ACTIVATE PROC [[JOB,1],WORKER] STATE ABORTED BY SIGNAL".
       const std::string worker = word_after(line, ",1],");
       if (!report.killed_worker && line.find(" ABORTED BY SIGNAL") != std::string::npos)
-        report.killed_worker = whole_number(worker.substr(0, worker.find(']')));
+        report.killed_worker = whole_number_in(worker.substr(0, worker.find(']')));
       continue;
     }
-    if (const auto signal = whole_number(word_after(line, "exited on signal "))) {
-      report.killed_worker = whole_number(word_after(line, "process rank "));
+    if (const auto signal = whole_number_in(word_after(line, "exited on signal "))) {
+      report.killed_worker = whole_number_in(word_after(line, "process rank "));
       report.signal = *signal;
     }
     if (line.starts_with("Remote daemon:")) report.lost_host = word_after(line, "on node ");

@@ -2,10 +2,7 @@
 
 // How Open MPI's launcher is started, and what its words mean.
 
-#include <filesystem>
 #include <optional>
-#include <string>
-#include <string_view>
 #include <vector>
 
 #include "bitflock/base/descriptor.h"

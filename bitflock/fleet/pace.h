@@ -12,7 +12,7 @@ class Pace {
  public:
   /// One worker's part in one batch.
   struct Lap {
-    std::int64_t rounds;  // slices for its busiest lane
+    std::int64_t rounds;  // slices for its busiest thread
     double seconds;
   };
   struct Straggler {

@@ -1,16 +1,16 @@
 #include "bitflock/fleet/prefetcher.h"
 
-#include "bitflock/exec/lanes.h"
+#include "bitflock/exec/thread_pool.h"
 
 namespace bitflock {
 
-Prefetcher::Prefetcher(Share batches, ShareOf share_of, Load load, int lanes)
+Prefetcher::Prefetcher(Share batches, ShareOf share_of, Load load, int threads)
     : end_(batches.end),
       share_of_(std::move(share_of)),
       load_(std::move(load)),
-      room_(2 * lanes),
+      room_(2 * threads),
       batch_(batches.begin - 1) {
-  for (int thread = 0; thread < lanes; ++thread)
+  for (int thread = 0; thread < threads; ++thread)
     threads_.emplace_back([this](const std::stop_token& closing) { keep_loading(closing); });
 }
 

@@ -2,15 +2,11 @@
 
 #include <any>
 #include <condition_variable>
-#include <cstdint>
 #include <exception>
 #include <functional>
-#include <map>
-#include <mutex>
 #include <optional>
 #include <thread>
 #include <utility>
-#include <vector>
 
 #include "bitflock/fleet/tree_sum.h"
 
@@ -22,9 +18,9 @@ class Prefetcher {
   using Load = std::function<std::any(std::int64_t batch, std::int64_t slice)>;
   using ShareOf = std::function<Share(std::int64_t batch)>;
 
-  Prefetcher(Share batches, ShareOf share_of, Load load, int lanes);
+  Prefetcher(Share batches, ShareOf share_of, Load load, int threads);
 
-  /// Waits for a slice and hands it over, or throws what loading it threw. Lanes ask in order.
+  /// Waits for a slice and hands it over, or throws what loading it threw. Threads ask in order.
   /// One that `stays` is copied, and must be taken again.
   std::any take(std::int64_t batch, std::int64_t slice, bool stays = false);
 

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <optional>
-#include <string>
-#include <vector>
-
 #include "bitflock/fleet/judge.h"
 #include "bitflock/fleet/mpirun.h"
 

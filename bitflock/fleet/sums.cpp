@@ -1,15 +1,12 @@
 // The verb that adds up the slices' results, while later ones are still being computed.
 
-#include <condition_variable>
 #include <deque>
-#include <mutex>
-#include <thread>
 
 #include "bitflock/fleet/fleet.h"
 
 namespace bitflock {
 
-// This worker's subtrees of each part, as its lanes fill them in.
+// This worker's subtrees of each part, as its threads fill them in.
 class Fleet::Parcels {
  public:
   Parcels(std::size_t parts, Merge merge, std::int64_t slices) : missing_(parts, slices) {
@@ -25,7 +22,7 @@ class Fleet::Parcels {
     if (--missing_[part] == 0) changed_.notify_all();
   }
 
-  /// The lanes are done, or have failed.
+  /// The threads are done, or have failed.
   void close(std::exception_ptr failure) {
     const std::scoped_lock lock(mutex_);
     closed_ = true;
@@ -33,7 +30,8 @@ class Fleet::Parcels {
     changed_.notify_all();
   }
 
-  /// Waits until a part is whole, or throws the lanes' failure. The last part waits for their end.
+  /// Waits until a part is whole, or throws the threads' failure. The last part waits for their
+  /// end.
   TreeSum& await(std::size_t part) {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return closed_ || (missing_[part] == 0 && part + 1 < parts()); });
@@ -80,7 +78,7 @@ std::vector<at::Tensor> Fleet::sum_any(const SpreadSlices& batch, std::size_t pa
     }
   }
   try {
-    lanes_->for_each(share.size(), [&](std::int64_t index) {
+    threads_->for_each(share.size(), [&](std::int64_t index) {
       const std::int64_t slice = share.begin + index;
       const std::any input = batch.source->take(batch.batch, slice);
       if (in_vain) return;
@@ -120,12 +118,11 @@ at::Tensor Fleet::exchange_part(const SpreadSlices& batch, Merge merge, Parcels&
   const Header& model = headers.back();  // the last worker always has a slice
   for (int rank = 0; rank < transport_->size(); ++rank) {
     const bool has_slices = Share::of(batch.count, rank, transport_->size()).size() > 0;
-    if (has_slices && (headers[rank].size != model.size || headers[rank].type != model.type)) {
+    if (has_slices && (headers[rank].size != model.size || headers[rank].type != model.type))
       throw SharedError(RunError::kStatus,
                         fmt::format("{} has {} values to add in batch {}, but {} has {}",
                                     name_of(rank), headers[rank].size, batch.batch + 1,
                                     name_of(headers.size() - 1), model.size));
-    }
   }
   try {
     const at::Device memory = model.type < 0 ? device_ : at::kCPU;

@@ -1,18 +1,12 @@
 #include "bitflock/fleet/transport.h"
 
-#include <mpi.h>
 #include <sys/prctl.h>
 
 #include <algorithm>
-#include <array>
 #include <chrono>
 #include <csignal>
 #include <cstdlib>
-#include <cstring>
-#include <limits>
-#include <thread>
 
-#include "bitflock/base/activity.h"
 #include "bitflock/base/error.h"
 #include "bitflock/fleet/heartbeat.h"
 #include "bitflock/fleet/machine.h"
@@ -109,9 +103,8 @@ Parts Parts::adjoining(const std::vector<std::size_t>& sizes) {
   Parts parts;
   std::size_t offset = 0;
   for (const std::size_t size : sizes) {
-    if (offset + size > std::numeric_limits<int>::max()) {
+    if (offset + size > std::numeric_limits<int>::max())
       throw RunError("workers cannot exchange more than 2 GiB at once");
-    }
     parts.offsets.push_back(static_cast<int>(offset));
     parts.sizes.push_back(static_cast<int>(size));
     offset += size;

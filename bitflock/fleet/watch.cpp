@@ -1,8 +1,5 @@
 #include "bitflock/fleet/watch.h"
 
-#include <unistd.h>
-
-#include <csignal>
 #include <cstdlib>
 #include <future>
 #include <thread>

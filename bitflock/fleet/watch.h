@@ -2,8 +2,6 @@
 
 #include <functional>
 #include <mutex>
-#include <string>
-#include <vector>
 
 #include "bitflock/fleet/judge.h"
 

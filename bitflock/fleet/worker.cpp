@@ -3,7 +3,6 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "bitflock/base/error.h"
 #include "bitflock/fleet/console.h"
 #include "bitflock/fleet/machine.h"
 #include "bitflock/fleet/signals.h"

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <functional>
-
 #include "bitflock/fleet/fleet.h"
 #include "bitflock/fleet/judge.h"
 

@@ -2,9 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
-
-#include <algorithm>
-#include <utility>
+#include <numeric>
 
 namespace bitflock {
 
@@ -58,6 +56,12 @@ Ints to_ints(const at::Tensor& tensor) {
   const at::Tensor host = tensor.to(at::kCPU, at::kLong).contiguous();
   const auto* first = host.const_data_ptr<std::int64_t>();
   return {first, first + host.numel()};
+}
+
+Ints counting(std::size_t count) {
+  Ints values(count);
+  std::iota(values.begin(), values.end(), 0);
+  return values;
 }
 
 }  // namespace bitflock

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <set>
-#include <string>
 
 #include "bitflock/base/random.h"
 #include "bitflock/graph/graph.h"
@@ -32,6 +31,9 @@ class Builder {
 
 /// Fresh weights, drawn from a normal distribution around zero.
 at::Tensor normal_tensor(const Ints& sizes, double deviation, Key key);
+/// 0, 1, 2 and so on.
+Ints counting(std::size_t count);
+
 /// A one-dimensional int64 tensor.
 at::Tensor int_tensor(const Ints& values);
 /// The elements of an integer tensor; none if it is undefined.

@@ -4,8 +4,6 @@
 // pass needs to know nothing of codebooks: one holds for as long as the weights are its own, but
 // for a factor on each filter.
 
-#include <optional>
-
 #include "bitflock/graph/graph.h"
 
 namespace bitflock {

@@ -63,17 +63,15 @@ Extent extent_of(const TensorProto& tensor, const fs::path& model) {
     if (entry.key() == "length") length = parse_size(entry.value(), tensor.name());
   }
   if (location.empty() || location.is_absolute() || *location.begin() == ".." ||
-      location.native().find('\0') != std::string::npos) {
+      location.native().find('\0') != std::string::npos)
     throw InputError("the external data of '{}' must lie in the model's folder, not at '{}'",
                      tensor.name(), location.string());
-  }
   const fs::path file = model.parent_path() / location;
-  if (!lies_with(file, model)) {
+  if (!lies_with(file, model))
     throw InputError(
         "the external data of '{}' must lie in the model's folder, but '{}' links out of it; copy "
         "it there",
         tensor.name(), location.string());
-  }
   const std::uint64_t size = size_of_file(file, kKind);
   return {file, offset, length.value_or(size - std::min(offset, size))};
 }

@@ -2,9 +2,6 @@
 
 // Tensors of 4-bit integers. In memory each takes a byte, and LibTorch cannot compute on them.
 
-#include <string>
-#include <string_view>
-
 #include "bitflock/graph/graph.h"
 
 namespace bitflock {

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <string>
-
 #include "bitflock/base/files.h"
 #include "bitflock/graph/graph.h"
 

@@ -1,12 +1,9 @@
 #include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
-#include <onnx/onnx_pb.h>
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <set>
-#include <utility>
 
 #include "bitflock/base/nesting.h"
 #include "bitflock/graph/external_data.h"
@@ -61,12 +58,11 @@ onnx::ModelProto parse_message(const std::string& bytes, const std::string& sour
     return model;
   }
   if (bytes.empty()) throw InputError("model '{}' is an empty file", source);
-  if (bytes.starts_with("PK") || bytes.starts_with('\x80')) {
+  if (bytes.starts_with("PK") || bytes.starts_with('\x80'))
     throw InputError(
         "model '{}' is not an ONNX file; if it is a PyTorch checkpoint, export it with "
         "torch.onnx.export",
         source);
-  }
   throw InputError("model '{}' is not an ONNX file, or is truncated; export or copy it again",
                    source);
 }
@@ -92,10 +88,9 @@ at::Tensor read_tensor(const TensorProto& proto) {
   const double count = count_of(shape, proto.name());
   const auto copy = [&](const auto& field, at::ScalarType stored) {
     const std::size_t bytes = static_cast<std::size_t>(field.size()) * sizeof(field[0]);
-    if (static_cast<double>(bytes) != count * static_cast<double>(c10::elementSize(stored))) {
+    if (static_cast<double>(bytes) != count * static_cast<double>(c10::elementSize(stored)))
       throw InputError("tensor '{}' holds {} bytes, which do not fit its shape", proto.name(),
                        bytes);
-    }
     at::Tensor tensor = at::empty(shape, stored);
     if (bytes > 0) std::memcpy(tensor.data_ptr(), field.data(), bytes);
     return tensor;
@@ -214,14 +209,12 @@ void check_links(const Graph& graph) {
   std::set<std::string> known = given_names(graph);
   for (const Node& node : graph.nodes) {
     for (const std::string& input : node.inputs) {
-      if (!known.contains(input)) {
+      if (!known.contains(input))
         throw InputError("node '{}' reads '{}', which no earlier node makes", node.label(), input);
-      }
     }
     for (const std::string& output : node.outputs) {
-      if (!known.insert(output).second && !output.empty()) {
+      if (!known.insert(output).second && !output.empty())
         throw InputError("tensor '{}' is made twice", output);
-      }
     }
   }
   for (const Port& output : graph.outputs) {

@@ -3,8 +3,6 @@
 // A working graph is spelled at one opset, and its file at the opset that the model came with.
 
 #include <array>
-#include <cstdint>
-#include <string_view>
 
 #include "bitflock/graph/graph.h"
 

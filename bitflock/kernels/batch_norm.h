@@ -3,8 +3,6 @@
 // Batch normalization by a slice's statistics, with the activation after it. Values are
 // [pixels][channels], and Real is Bfloat16 or float.
 
-#include <cmath>
-#include <span>
 #include <vector>
 
 #include "bitflock/kernels/quantize.h"

@@ -3,8 +3,6 @@
 // Convolutions with one group, for x86 CPUs with AVX-512 VNNI. Those on Bfloat16 also need its
 // instructions. They exist only where `kHasDenseConv` is true.
 
-#include <cstdint>
-#include <span>
 #include <vector>
 
 #include "bitflock/base/random.h"

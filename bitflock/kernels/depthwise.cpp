@@ -1,8 +1,6 @@
 #include "bitflock/kernels/depthwise.h"
 
-#include <algorithm>
 #include <tuple>
-#include <vector>
 
 #include "bitflock/kernels/gather.h"
 #include "bitflock/kernels/targets.h"

@@ -3,9 +3,6 @@
 // Convolutions in which each channel has one filter of its own, for any CPU. They compute in float.
 // `taps` holds the weights as [taps][channels], and Real is Bfloat16 or float.
 
-#include <cstdint>
-#include <span>
-
 #include "bitflock/kernels/conv_shape.h"
 #include "bitflock/kernels/quantize.h"
 

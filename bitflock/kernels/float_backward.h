@@ -2,7 +2,6 @@
 
 // The backward pass of a convolution in float, straight from its input's 8-bit codes.
 
-#include <cstdint>
 #include <span>
 
 #include "bitflock/kernels/conv_shape.h"

@@ -83,9 +83,8 @@ Gather::Phase Gather::phase(const Axis::Part& down, const Axis::Part& across,
 
 std::vector<Gather::Phase> Gather::phases(std::int64_t images) const {
   if (images * std::max(padded_pixels(), result_pixels()) >
-      std::numeric_limits<std::int32_t>::max()) {
+      std::numeric_limits<std::int32_t>::max())
     throw std::length_error("its images have over 2^31 pixels");
-  }
   std::vector<Phase> all;
   for (const Axis::Part& down : rows_.parts) {
     for (const Axis::Part& across : columns_.parts) all.push_back(phase(down, across, images));

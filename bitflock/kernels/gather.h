@@ -4,8 +4,6 @@
 // fixed distances from a start in a padded source. With strides, the gradient's results fall into
 // phases that use different taps.
 
-#include <cstddef>
-#include <cstdint>
 #include <span>
 #include <vector>
 

@@ -1,6 +1,5 @@
 #include "bitflock/kernels/gdn.h"
 
-#include <algorithm>
 #include <type_traits>
 #include <vector>
 

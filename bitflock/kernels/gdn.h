@@ -3,8 +3,6 @@
 // Generalized divisive normalization: x / sqrt(beta + gamma x^2) over each pixel's channels, or x
 // times that root for its inverse. Pixels go through in blocks that stay in the cache.
 
-#include <span>
-
 #include "bitflock/kernels/quantize.h"
 
 namespace bitflock::kernels {

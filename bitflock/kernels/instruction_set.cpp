@@ -1,7 +1,6 @@
 #include "bitflock/kernels/instruction_set.h"
 
 #include <cstdlib>
-#include <string>
 
 #include "bitflock/base/text.h"
 #include "bitflock/kernels/targets.h"

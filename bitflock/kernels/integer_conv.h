@@ -3,7 +3,6 @@
 // An exact integer convolution for any CPU. It multiplies 16-bit pairs into 32-bit sums, whereas
 // the 8-bit instructions of x86 CPUs without VNNI saturate.
 
-#include <cstdint>
 #include <span>
 #include <vector>
 

@@ -1,8 +1,5 @@
 #include "bitflock/kernels/max_pool.h"
 
-#include <algorithm>
-#include <vector>
-
 #include "bitflock/kernels/gather.h"
 #include "bitflock/kernels/targets.h"
 

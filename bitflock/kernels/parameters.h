@@ -2,7 +2,6 @@
 
 // Passes over weights, which run once a step.
 
-#include <cstdint>
 #include <span>
 
 #include "bitflock/kernels/element.h"

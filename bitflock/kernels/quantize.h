@@ -2,7 +2,6 @@
 
 // Element-wise passes between real activations and their 8-bit codes. Channels are innermost.
 
-#include <cstdint>
 #include <span>
 
 #include "bitflock/kernels/element.h"

@@ -1,8 +1,6 @@
 #include "bitflock/kernels/statistics.h"
 
-#include <algorithm>
 #include <array>
-#include <cmath>
 #include <limits>
 
 #include "bitflock/kernels/targets.h"

@@ -4,11 +4,10 @@
 
 #include <algorithm>
 #include <array>
-#include <set>
 
+#include "bitflock/exec/layers.h"
 #include "bitflock/exec/quantizer.h"
 #include "bitflock/graph/builder.h"
-#include "bitflock/graph/layers.h"
 #include "bitflock/passes/passes.h"
 
 namespace bitflock {
@@ -61,7 +60,7 @@ bool can_absorb(const Node& layer, const Graph& graph) {
 }
 
 // Merges at most one node into each layer, and returns whether there was any.
-bool fold_once(Graph& graph) {
+bool fold_norms_once(Graph& graph) {
   const Graph original = graph;
   const Links links(original);
   Builder builder(graph);
@@ -100,7 +99,7 @@ bool fold_once(Graph& graph) {
 }  // namespace
 
 Graph fold_batch_norm(Graph graph) {
-  while (fold_once(graph)) {
+  while (fold_norms_once(graph)) {
   }
   return graph;
 }

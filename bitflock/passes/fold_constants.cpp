@@ -1,9 +1,8 @@
 #include <algorithm>
-#include <utility>
 
+#include "bitflock/exec/flow.h"
 #include "bitflock/exec/operators.h"
 #include "bitflock/exec/tensor_ceiling.h"
-#include "bitflock/graph/flow.h"
 #include "bitflock/graph/nibbles.h"
 #include "bitflock/graph/onnx_file.h"
 #include "bitflock/passes/lookups.h"
@@ -17,8 +16,7 @@ constexpr std::size_t kLargestConstantMebibytes = 2048;
 
 bool is_foldable(const Node& node, const Graph& graph) {
   // Folding these would turn integer weights back into floats, or into wider integers.
-  if (node.is_any_of({"DequantizeLinear", "QuantizeLinear", kQuantizer, kBiasQuantizer}))
-    return false;
+  if (has_trait(node, kConvertsCodes | kFakeQuantizes)) return false;
   const at::Tensor first = graph.constant(node, 0);
   if (first.defined() && is_four_bit(first.scalar_type())) return false;
   const bool may_give_sequence =

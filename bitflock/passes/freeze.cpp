@@ -1,7 +1,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/full.h>
 
-#include "bitflock/exec/fusion.h"
+#include "bitflock/exec/layers.h"
 #include "bitflock/exec/quantizer.h"
 #include "bitflock/graph/builder.h"
 #include "bitflock/graph/codebooks.h"

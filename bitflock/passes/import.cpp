@@ -5,10 +5,9 @@
 namespace bitflock {
 
 Graph import_graph(Graph graph, const std::string& source) {
-  if (graph.opset < kOldestOpset) {
+  if (graph.opset < kOldestOpset)
     throw InputError("model '{}' uses ONNX opset {}; export it with opset {} or later", source,
                      graph.opset, kOldestOpset);
-  }
   // What was built from Darknet's files or from weights has the working opset by no one's choice.
   const bool is_codec = graph.metadata.contains("bitflock.codec");
   const bool is_built_here = is_codec || graph.metadata.contains("bitflock.size_step");

@@ -6,13 +6,11 @@
 #include <ATen/ops/scalar_tensor.h>
 
 #include <algorithm>
-#include <numeric>
 #include <ranges>
-#include <set>
 
+#include "bitflock/exec/flow.h"
 #include "bitflock/graph/builder.h"
 #include "bitflock/graph/codebooks.h"
-#include "bitflock/graph/flow.h"
 #include "bitflock/graph/onnx_file.h"
 
 namespace bitflock {
@@ -37,8 +35,7 @@ bool packs(std::int64_t count, std::int64_t codewords) {
 at::Tensor powers_of_two(std::int64_t count) { return at::pow(2, at::arange(count, at::kInt)); }
 
 Ints first_two_swapped(std::int64_t rank) {
-  Ints order(rank);
-  std::iota(order.begin(), order.end(), 0);
+  Ints order = counting(rank);
   std::swap(order[0], order[1]);
   return order;
 }

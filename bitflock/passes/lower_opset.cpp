@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "bitflock/exec/traits.h"
 #include "bitflock/graph/builder.h"
 #include "bitflock/graph/opsets.h"
 #include "bitflock/passes/passes.h"
@@ -10,32 +11,6 @@ namespace bitflock {
 namespace {
 
 constexpr std::int64_t kOldIrVersion = 6;
-
-bool was_there(const Node& node) {
-  return node.is_any_of({"Add",           "ArgMax",
-                         "AveragePool",   "BatchNormalization",
-                         "Cast",          "Clip",
-                         "Concat",        "ConstantOfShape",
-                         "Conv",          "ConvTranspose",
-                         "DepthToSpace",  "Div",
-                         "Elu",           "Exp",
-                         "Flatten",       "Gather",
-                         "Gemm",          "GlobalAveragePool",
-                         "GlobalMaxPool", "HardSigmoid",
-                         "HardSwish",     "Identity",
-                         "LeakyRelu",     "MatMul",
-                         "MaxPool",       "Mul",
-                         "PRelu",         "Pad",
-                         "Pow",           "ReduceMax",
-                         "ReduceMean",    "ReduceSum",
-                         "Relu",          "Reshape",
-                         "Resize",        "Shape",
-                         "Sigmoid",       "Slice",
-                         "Softmax",       "Split",
-                         "Sqrt",          "Squeeze",
-                         "Sub",           "Tanh",
-                         "Transpose",     "Unsqueeze"});
-}
 
 // Drops the later options that change nothing here, and says whether there were only such.
 bool drop_later_options(Node& node) {
@@ -63,7 +38,8 @@ bool drop_later_options(Node& node) {
 }
 
 bool lower(Node& node, Graph& graph, Builder& builder) {
-  if (!was_there(node) || !drop_later_options(node) || !move_to_attributes(node, graph, kOldOpset))
+  if (!has_trait(node, kInOpset11) || !drop_later_options(node) ||
+      !move_to_attributes(node, graph, kOldOpset))
     return false;
   if (node.op == "HardSwish") {
     node.op = "Mul";

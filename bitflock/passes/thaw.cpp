@@ -32,7 +32,7 @@ class Thawer {
       Node thawed = node;
       if (node.op == "DequantizeLinear") thawed = quantizer_for(node).value_or(node);
       if (node.op == "Transpose") thawed = transposed_weights(node).value_or(node);
-      if (node.is_any_of({"Conv", "ConvTranspose", "Gemm"})) thaw_bias(thawed);
+      if (multiplies(node) && has_trait(node, kHasBias)) thaw_bias(thawed);
       if (thawed.op == kQuantizer) quantizers_[thawed.outputs[0]] = thawed;
       graph_.nodes.push_back(std::move(thawed));
     }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "bitflock/exec/traits.h"
 #include "bitflock/graph/builder.h"
 #include "bitflock/graph/nibbles.h"
 #include "bitflock/graph/opsets.h"
@@ -126,8 +127,7 @@ class Upgrader {
       node.attributes.erase("training_mode");
     }
     if (node.op == "Mul" && passes(18)) restore_mish(node);
-    if (node.is_any_of({"AveragePool", "MaxPool"}) &&
-        node.attribute<std::string>("auto_pad", "") == "VALID")
+    if (has_trait(node, kPools) && node.attribute<std::string>("auto_pad", "") == "VALID")
       node.attributes.erase("pads");  // runtimes pass them over
     if (node.op == "Dropout")
       node = {"Identity", node.name, {node.inputs.at(0)}, {node.outputs[0]}};

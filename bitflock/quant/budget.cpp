@@ -2,8 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include <algorithm>
-
 #include "bitflock/quant/damage.h"
 
 namespace bitflock {
@@ -17,29 +15,30 @@ using Raises = std::vector<Raise>;
 
 // Every step up that any layer can take, the most useful first.
 Raises possible_raises(Calibration& calibration, Precisions precisions, const Budget& budget) {
-  const Workshop& shop = calibration.shop();
+  const CalibrationContext& context = calibration.context();
   Raises raises;
   std::map<std::string, std::size_t> latest;
   for (bool more = true; more;) {
     more = false;
     const Model twin{calibration.plain(precisions), calibration.model().runtime};
-    for (Damage damage : rank_layers(twin, shop.ends, budget.parts, shop.few(budget.ranking_images),
-                                     shop.fleet, shop.progress)) {
+    for (Damage damage :
+         rank_layers(twin, context.ends, budget.parts, context.few(budget.ranking_images),
+                     context.fleet, context.progress)) {
       Precision& precision = precisions.nodes.at(damage.output);
-      const std::optional<Precision> next = precision.raised(shop.options.target);
+      const std::optional<Precision> next = precision.raised(context.options.target);
       if (!next) continue;
       // A layer's second step never comes before its first.
       if (latest.contains(damage.output))
         damage.noise = std::min(damage.noise, raises[latest[damage.output]].damage.noise);
       latest[damage.output] = raises.size();
       raises.push_back({damage, precision = *next});
-      more |= next->raised(shop.options.target).has_value();
+      more |= next->raised(context.options.target).has_value();
     }
   }
   std::ranges::stable_sort(raises, std::greater(),
                            [](const Raise& raise) { return raise.damage.noise; });
   // With the last one, nothing would be quantized.
-  if (!raises.empty() && shop.options.target.takes_float_layers) raises.pop_back();
+  if (!raises.empty() && context.options.target.takes_float_layers) raises.pop_back();
   return raises;
 }
 
@@ -76,7 +75,7 @@ class Search {
     Graph graph = calibration_.finished(precisions);
     const Verdict verdict = budget_.judge(graph);
     if (!raises.empty() || !verdict.is_good)
-      calibration_.shop().progress.note(
+      calibration_.context().progress.note(
           fmt::format("with {} raise(s), {}", raises.size(), verdict.text));
     const Verdict& kept = best_.verdict;
     if (verdict.is_good || raises.empty() ||
@@ -108,9 +107,9 @@ class Search {
     Names entries;
     for (const auto& [layer, precision] : raised)
       entries.push_back(fmt::format("{}={}", layer, precision));
-    calibration_.shop().progress.note(fmt::format("note: {} raised {} layer(s): [{}]",
-                                                  budget_.setting, entries.size(),
-                                                  fmt::join(entries, ",")));
+    calibration_.context().progress.note(fmt::format("note: {} raised {} layer(s): [{}]",
+                                                     budget_.setting, entries.size(),
+                                                     fmt::join(entries, ",")));
   }
 
   const Budget& budget_;

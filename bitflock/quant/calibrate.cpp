@@ -2,11 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include <algorithm>
-#include <cmath>
-
 #include "bitflock/quant/observer.h"
-#include "bitflock/quant/walk.h"
 #include "bitflock/train/sweep.h"
 
 namespace bitflock {
@@ -18,21 +14,21 @@ constexpr double kGoodDecibels = 30;
 constexpr double kLeastGain = 0.1;
 
 // The signal-to-noise ratio of a twin of this model, on a few samples.
-double decibels(const Model& exact, const Graph& twin, const Workshop& shop) {
-  const FixedModel original(exact, shop.fleet.lanes(), shop.ends);
-  const FixedModel rounded({twin, exact.runtime}, shop.fleet.lanes(),
-                           quantized_names(twin, shop.ends));
+double decibels(const Model& exact, const Graph& twin, const CalibrationContext& context) {
+  const FixedModel original(exact, context.fleet.threads(), context.ends);
+  const FixedModel rounded({twin, exact.runtime}, context.fleet.threads(),
+                           quantized_names(twin, context.ends));
   constexpr double kFloor = 1e-30;
   std::vector<double> total = {kFloor, kFloor};
   Progress silence;
-  sweep_samples(shop.few(kJudgedImages, 1), shop.fleet, silence, "judging the calibration",
+  sweep_samples(context.few(kJudgedImages, 1), context.fleet, silence, "judging the calibration",
                 [&](const Batch<Slice>& batch) {
                   const auto powers = [&](const Slice& slice) {
                     const Tensors signals = original(slice.inputs);
                     return std::vector{power_between(signals, {}),
                                        power_between(signals, rounded(slice.inputs))};
                   };
-                  for (const std::vector<double>& part : shop.fleet.gather(batch, powers))
+                  for (const std::vector<double>& part : context.fleet.gather(batch, powers))
                     std::ranges::transform(total, part, total.begin(), std::plus());
                 });
   return 10 * std::log10(total[0] / total[1]);
@@ -40,23 +36,23 @@ double decibels(const Model& exact, const Graph& twin, const Workshop& shop) {
 
 }  // namespace
 
-Calibration::Calibration(Model model, const Precisions& precisions, Workshop shop)
-    : model_(std::move(model)), shop_(std::move(shop)) {
+Calibration::Calibration(Model model, const Precisions& precisions, CalibrationContext context)
+    : model_(std::move(model)), context_(std::move(context)) {
   if (quantizable_layers(model_.graph).empty())
     throw InputError("the model has no Conv, Gemm or MatMul with constant weights to quantize");
-  const QuantOptions& options = shop_.options;
+  const QuantOptions& options = context_.options;
   if (options.correct_bias == true || options.rounding == "learned")
     model_.graph = with_own_biases(model_.graph);
-  if (options.equalize == true) model_.graph = equalize(model_, shop_).value_or(model_.graph);
+  if (options.equalize == true) model_.graph = equalize(model_, context_).value_or(model_.graph);
   if (!options.equalize || !options.correct_bias || !options.rounding)
     choose_corrections(precisions);
 }
 
 void Calibration::choose_corrections(const Precisions& precisions) {
   const Model original = model_;
-  const double before = decibels(original, corrected(precisions), shop_);
+  const double before = decibels(original, corrected(precisions), context_);
 
-  QuantOptions& options = shop_.options;
+  QuantOptions& options = context_.options;
   double best = before;
   Names kept;
   // `change` says whether it has changed anything.
@@ -64,7 +60,7 @@ void Calibration::choose_corrections(const Precisions& precisions) {
     const auto saved = std::tuple(model_, options, histograms_, latest_);
     if (!change()) return;
     latest_.reset();
-    const double tried = decibels(original, corrected(precisions), shop_);
+    const double tried = decibels(original, corrected(precisions), context_);
     if (tried >= best + kLeastGain) {
       best = tried;
       kept.emplace_back(name);
@@ -72,7 +68,7 @@ void Calibration::choose_corrections(const Precisions& precisions) {
       std::tie(model_, options, histograms_, latest_) = saved;
     }
   };
-  attempt("compensated rounding", [&] {
+  attempt("GPTQ rounding", [&] {
     if (options.rounding) return false;
     options.rounding = "compensated";
     return true;
@@ -82,9 +78,9 @@ void Calibration::choose_corrections(const Precisions& precisions) {
     model_.graph = with_own_biases(model_.graph);
     return options.correct_bias.emplace(true);
   });
-  attempt("equalization", [&] {
+  attempt("cross-layer equalization", [&] {
     const std::optional<Graph> equalized =
-        options.equalize || best >= kGoodDecibels ? std::nullopt : equalize(model_, shop_);
+        options.equalize || best >= kGoodDecibels ? std::nullopt : equalize(model_, context_);
     if (!equalized) return false;
     model_.graph = *equalized;
     histograms_.clear();
@@ -96,12 +92,12 @@ void Calibration::choose_corrections(const Precisions& precisions) {
   });
 
   if (kept.empty()) return;
-  shop_.progress.note(
+  context_.progress.note(
       fmt::format("note: from {:.1f} to {:.1f} dB by {}", before, best, fmt::join(kept, ", ")));
 }
 
 Graph Calibration::plain(const Precisions& precisions) {
-  const QuantOptions& options = shop_.options;
+  const QuantOptions& options = context_.options;
   const Placement placement = place_quantizers(model_.graph, options.target, precisions);
   std::vector<Names> unseen;
   for (const ScaleGroup& group : placement) {
@@ -109,17 +105,17 @@ Graph Calibration::plain(const Precisions& precisions) {
       unseen.push_back(group.observed);
   }
   if (!unseen.empty()) {
-    const Observer observer(model_, unseen, shop_.fleet, shop_.progress);
+    const Observer observer(model_, unseen, context_.fleet, context_.progress);
     std::vector<Histogram> seen;
     if (options.calibrator == "max") {
-      for (const Extent extent : observer.extents(shop_.slices)) seen.push_back({extent});
+      for (const Extent extent : observer.extents(context_.slices)) seen.push_back({extent});
     } else {
-      seen = observer.histograms(shop_.slices);
+      seen = observer.histograms(context_.slices);
     }
     for (std::size_t i = 0; i < unseen.size(); ++i) histograms_[unseen[i]] = std::move(seen[i]);
   }
   std::vector<Scale> scales(placement.size());
-  shop_.fleet.lanes().for_each(std::ssize(placement), [&](std::int64_t i) {
+  context_.fleet.threads().for_each(std::ssize(placement), [&](std::int64_t i) {
     scales[i] = activation_scale(histograms_.at(placement[i].observed), placement[i], options);
   });
   return insert_quantizers(model_.graph, precisions, placement, scales, options);
@@ -128,13 +124,15 @@ Graph Calibration::plain(const Precisions& precisions) {
 Graph Calibration::corrected(const Precisions& precisions) {
   if (latest_ && latest_->first == precisions) return latest_->second;
   const Graph twin = plain(precisions);
-  const bool walks = shop_.options.correct_bias == true || shop_.options.rounding == "compensated";
-  return latest_.emplace(precisions, walks ? correct_layers(model_, twin, shop_) : twin).second;
+  const bool by_layer =
+      context_.options.correct_bias == true || context_.options.rounding == "compensated";
+  return latest_.emplace(precisions, by_layer ? correct_layers(model_, twin, context_) : twin)
+      .second;
 }
 
 Graph Calibration::finished(const Precisions& precisions) {
   Graph twin = corrected(precisions);
-  if (shop_.options.rounding == "learned") twin = learn_rounding(model_, std::move(twin), shop_);
+  if (context_.options.rounding == "learned") twin = adaround(model_, std::move(twin), context_);
   return restore_output_names(std::move(twin), model_.graph.output_names());
 }
 

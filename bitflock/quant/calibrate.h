@@ -11,10 +11,10 @@ class Calibration {
  public:
   /// The model has its batch normalization folded. Where the options leave it open, each
   /// correction is tried at these precisions, and kept if it helps.
-  Calibration(Model model, const Precisions& precisions, Workshop shop);
+  Calibration(Model model, const Precisions& precisions, CalibrationContext context);
 
   [[nodiscard]] const Model& model() const { return model_; }
-  [[nodiscard]] const Workshop& shop() const { return shop_; }
+  [[nodiscard]] const CalibrationContext& context() const { return context_; }
 
   /// With quantizers, as `insert_quantizers` leaves it, and without corrections.
   Graph plain(const Precisions& precisions);
@@ -26,7 +26,7 @@ class Calibration {
   Graph corrected(const Precisions& precisions);
 
   Model model_;
-  Workshop shop_;
+  CalibrationContext context_;
   std::map<Names, Histogram> histograms_;
   std::optional<std::pair<Precisions, Graph>> latest_;  // from `corrected`
 };

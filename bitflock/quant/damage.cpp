@@ -1,10 +1,7 @@
 #include "bitflock/quant/damage.h"
 
-#include <algorithm>
-
 #include "bitflock/base/activity.h"
 #include "bitflock/graph/builder.h"
-#include "bitflock/quant/walk.h"
 
 namespace bitflock {
 namespace {
@@ -18,7 +15,7 @@ Graph with_quantizers_of(const std::string& output, Graph part, const Graph& twi
   for (Node& node : builder.take_nodes()) {
     for (std::size_t i = 0; node.outputs[0] == output && i < node.inputs.size(); ++i) {
       const Node* quantizer = links.producer(layer.inputs[i]);
-      if (quantizer == nullptr || !quantizer->is_any_of({kQuantizer, kBiasQuantizer})) continue;
+      if (quantizer == nullptr || !has_trait(*quantizer, kFakeQuantizes)) continue;
       Names inputs = quantizer->inputs;
       inputs[0] = node.inputs[i];
       node.inputs[i] = builder.node(quantizer->op, "alone", inputs, quantizer->attributes);
@@ -44,10 +41,11 @@ std::vector<Damage> rank_layers(const Model& quantized, const Names& ends, const
                                 const PlainSlices& slices, Fleet& fleet, Progress& progress) {
   set_activity("ranking the layers");
   const Links links(quantized.graph);
-  Walk walk({remove_quantizers(quantized.graph), quantized.runtime}, ends, slices, fleet);
+  ActivationCache cache({remove_quantizers(quantized.graph), quantized.runtime}, ends, slices,
+                        fleet);
   // For each part, the power between two sets of ends that `measure` gives.
   const auto total = [&](auto measure) {
-    const auto powers = [&](Walk::Front* front) {
+    const auto powers = [&](ActivationCache::Front* front) {
       const auto [ours, others] = measure(*front);
       const Tensors compared = others.empty() ? others : parts(others);
       std::vector<double> own;
@@ -57,7 +55,7 @@ std::vector<Damage> rank_layers(const Model& quantized, const Names& ends, const
       return own;
     };
     std::vector<double> sums;
-    for (auto fronts = walk.fronts().pointers(); !fronts.done();) {
+    for (auto fronts = cache.fronts().pointers(); !fronts.done();) {
       for (const std::vector<double>& own : fleet.gather(fronts.next(), powers)) {
         sums.resize(own.size());
         std::ranges::transform(sums, own, sums.begin(), std::plus());
@@ -65,23 +63,24 @@ std::vector<Damage> rank_layers(const Model& quantized, const Names& ends, const
     }
     return sums;
   };
-  const Walk::Part whole(walk.part(walk.graph(), 0, ends), fleet.lanes());
-  const std::vector<double> signals = total(
-      [&](Walk::Front& front) { return std::pair(front.ends = whole(front.exact), Tensors{}); });
+  const ActivationCache::Part whole(cache.part(cache.graph(), 0, ends), fleet.threads());
+  const std::vector<double> signals = total([&](ActivationCache::Front& front) {
+    return std::pair(front.ends = whole(front.exact), Tensors{});
+  });
 
-  const std::vector<const Node*> layers = quantizable_layers(walk.graph());
+  const std::vector<const Node*> layers = quantizable_layers(cache.graph());
   progress.begin("ranking the layers", std::ssize(layers), 0);
   progress.count_in("layers");
   std::vector<Damage> ranking;
   for (std::int64_t done = 0; const Node* layer : layers) {
     const std::string& output = layer->outputs[0];
     if (links.producer(links.producer(output)->inputs[1]) != nullptr) {
-      walk.advance_exact(walk.place_of(*layer));
-      Model rest = walk.part(walk.graph(), walk.place_of(*layer), ends);
+      cache.advance_exact(cache.place_of(*layer));
+      Model rest = cache.part(cache.graph(), cache.place_of(*layer), ends);
       rest.graph = with_quantizers_of(output, std::move(rest.graph), quantized.graph, links);
-      const Walk::Part alone(rest, fleet.lanes());
-      const std::vector<double> noises =
-          total([&](Walk::Front& front) { return std::pair(front.ends, alone(front.exact)); });
+      const ActivationCache::Part alone(rest, fleet.threads());
+      const std::vector<double> noises = total(
+          [&](ActivationCache::Front& front) { return std::pair(front.ends, alone(front.exact)); });
       double noise = 0;
       for (std::size_t i = 0; i < noises.size(); ++i)
         noise += noises[i] / std::max(signals[i], 1e-30) / static_cast<double>(noises.size());

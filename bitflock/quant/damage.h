@@ -2,8 +2,6 @@
 
 // Which layers a quantized model loses its accuracy in.
 
-#include <functional>
-
 #include "bitflock/quant/calibrate.h"
 
 namespace bitflock {

@@ -7,12 +7,7 @@
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros_like.h>
 
-#include <algorithm>
-
-#include "bitflock/exec/fusion.h"
-#include "bitflock/exec/quantizer.h"
 #include "bitflock/graph/builder.h"
-#include "bitflock/graph/layers.h"
 #include "bitflock/quant/corrections.h"
 #include "bitflock/quant/placement.h"
 #include "bitflock/train/sweep.h"
@@ -20,7 +15,7 @@
 namespace bitflock {
 namespace {
 
-constexpr std::int64_t kImages = 128;
+constexpr std::int64_t kEqualizingImages = 128;
 // Channels that are weaker than this, beside the strongest, may only have been unlucky in the
 // images.
 constexpr double kFaintest = 1.0 / 64;
@@ -42,8 +37,7 @@ class LinkFinder {
         outputs_(graph.output_names()) {}
 
   [[nodiscard]] std::optional<Link> from(const Node& source) const {
-    const bool is_norm = source.is_any_of({"LayerNormalization", "RMSNormalization"}) &&
-                         source.integer("axis", -1) == -1;
+    const bool is_norm = has_trait(source, kNormalizesRows) && source.integer("axis", -1) == -1;
     if ((!is_norm && !is_layer(source)) || !owns(source, 1)) return std::nullopt;
     const at::Tensor weights = graph_.constant(source, 1);
     const std::int64_t channels = weights.size(is_norm ? -1 : output_axis(source, weights));
@@ -72,10 +66,9 @@ class LinkFinder {
   }
 
   [[nodiscard]] bool commutes(const Node& node, std::int64_t axis) const {
-    if (node.is_any_of({"Identity", "LeakyRelu", "PRelu", "Relu"})) return true;
+    if (has_trait(node, kHomogeneous)) return true;
     if (axis != -3) return false;
-    if (node.op != "Pad")
-      return node.is_any_of({"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"});
+    if (node.op != "Pad") return has_trait(node, kPools | kPoolsGlobally);
     const Ints pads = to_ints(graph_.constant(node, 1));
     return keeps_values(graph_, node) && pads.size() == 8 && !node.has_input(3) && pads[1] == 0 &&
            pads[5] == 0;
@@ -104,12 +97,13 @@ class LinkFinder {
 };
 
 // The largest magnitude of each channel of each link.
-Tensors channel_peaks(const Model& model, const std::vector<Link>& links, const Workshop& shop) {
+Tensors channel_peaks(const Model& model, const std::vector<Link>& links,
+                      const CalibrationContext& context) {
   Names tensors;
   for (const Link& link : links) tensors.push_back(link.tensor);
-  const FixedModel observed(model, shop.fleet.lanes(), tensors);
+  const FixedModel observed(model, context.fleet.threads(), tensors);
   at::Tensor peaks;
-  sweep_samples(shop.few(kImages), shop.fleet, shop.progress, "equalizing",
+  sweep_samples(context.few(kEqualizingImages), context.fleet, context.progress, "equalizing",
                 [&](const Batch<Slice>& batch) {
                   const auto measure = [&](const Slice& slice) {
                     Tensors rows = observed(slice.inputs);
@@ -119,7 +113,7 @@ Tensors channel_peaks(const Model& model, const std::vector<Link>& links, const 
                     }
                     return at::cat(rows);
                   };
-                  const at::Tensor part = shop.fleet.sum(batch, measure, Merge::max).cpu();
+                  const at::Tensor part = context.fleet.sum(batch, measure, Merge::max).cpu();
                   peaks = peaks.defined() ? peaks.maximum(part) : part;
                 });
   Ints counts;
@@ -197,21 +191,21 @@ void clear_dead_channels(const Link& link, const at::Tensor& peaks, Graph& graph
 
 }  // namespace
 
-std::optional<Graph> equalize(const Model& model, const Workshop& shop) {
+std::optional<Graph> equalize(const Model& model, const CalibrationContext& context) {
   const LinkFinder finder(model.graph);
   std::vector<Link> links;
   for (const Node& node : model.graph.nodes) {
     if (const std::optional<Link> link = finder.from(node)) links.push_back(*link);
   }
   if (links.empty()) return std::nullopt;
-  Tensors peaks = channel_peaks(model, links, shop);
+  Tensors peaks = channel_peaks(model, links, context);
   Graph graph = model.graph;
   for (std::size_t i = 0; i < links.size(); ++i) clear_dead_channels(links[i], peaks[i], graph);
   constexpr int kRounds = 4;  // since neighbouring links share a layer
   for (int round = 0; round < kRounds; ++round) {
     for (std::size_t i = 0; i < links.size(); ++i) {
       if (!peaks[i].isfinite().all().item<bool>()) continue;  // calibration names the tensor
-      const at::Tensor gains = gains_for(links[i], graph, peaks[i], shop.options.per_channel);
+      const at::Tensor gains = gains_for(links[i], graph, peaks[i], context.options.per_channel);
       rescale(links[i], gains, 1 / gains, graph);
       peaks[i] = peaks[i] * gains;
     }

@@ -3,10 +3,8 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/scalar_tensor.h>
 
-#include <algorithm>
-
+#include "bitflock/exec/layers.h"
 #include "bitflock/graph/builder.h"
-#include "bitflock/graph/layers.h"
 
 namespace bitflock {
 namespace {
@@ -137,8 +135,7 @@ bool may_hide_activation(const Node& quantizer, const Links& links) {
   const QuantizerSpec spec = QuantizerSpec::of(quantizer);
   const Node* source = links.producer(quantizer.inputs[0]);
   return spec.zero_point == spec.low && source != nullptr &&
-         source->is_any_of({"Add", "BatchNormalization", "Conv", "ConvTranspose", "Gemm",
-                            "InstanceNormalization", "MatMul", "Mul"});
+         has_trait(*source, kMultiplies | kNormalizesChannels | kBinary);
 }
 
 }  // namespace
@@ -180,7 +177,7 @@ Graph remove_quantizers(Graph graph) {
               node.name,
               {node.inputs[0], builder.constant("floor", at::scalar_tensor(0)), ceiling},
               node.outputs};
-    } else if (node.is_any_of({kQuantizer, kBiasQuantizer})) {
+    } else if (has_trait(node, kFakeQuantizes)) {
       if (std::ranges::count(outputs, node.outputs[0]) == 0) {
         passed_on[node.outputs[0]] = node.inputs[0];
         continue;

@@ -3,10 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/scalar_tensor.h>
 
-#include <algorithm>
-
 #include "bitflock/exec/quantizer.h"
-#include "bitflock/graph/builder.h"
 #include "bitflock/quant/saturation.h"
 #include "bitflock/train/restored_norm.h"
 

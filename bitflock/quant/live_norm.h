@@ -1,9 +1,9 @@
 #pragma once
 
+#include "bitflock/exec/flow.h"
 #include "bitflock/fleet/fleet.h"
 #include "bitflock/graph/builder.h"
-#include "bitflock/graph/flow.h"
-#include "bitflock/quant/target.h"
+#include "bitflock/targets/target.h"
 #include "bitflock/train/task.h"
 #include "bitflock/train/trainable.h"
 

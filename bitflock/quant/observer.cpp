@@ -3,8 +3,6 @@
 #include <ATen/ops/zeros.h>
 #include <fmt/ranges.h>
 
-#include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "bitflock/device/gpu_kernels.h"
@@ -68,7 +66,7 @@ Names joined(const std::vector<Names>& groups) {
 
 Observer::Observer(const Model& model, std::vector<Names> groups, Fleet& fleet, Progress& progress)
     : groups_(std::move(groups)),
-      model_(model, fleet.lanes(), joined(groups_)),
+      model_(model, fleet.threads(), joined(groups_)),
       fleet_(fleet),
       progress_(progress) {}
 

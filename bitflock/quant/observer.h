@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "bitflock/fleet/fleet.h"
 #include "bitflock/quant/ranges.h"
 #include "bitflock/train/task.h"

@@ -1,16 +1,12 @@
 #pragma once
 
-#include <optional>
-#include <string>
-
-#include "bitflock/base/settings.h"
-#include "bitflock/quant/target.h"
+#include "bitflock/targets/target.h"
 
 namespace bitflock {
 
 /// The `quant.*` settings, apart from the bits.
 struct QuantOptions {
-  Target target = Target::named("onnxruntime");
+  Target target = Target::all().front();
   std::string calibrator = "mse";
   double percentile = 100;
   bool per_channel = true;

@@ -1,10 +1,9 @@
 #include "bitflock/quant/placement.h"
 
 #include <algorithm>
-#include <limits>
 #include <ranges>
 
-#include "bitflock/graph/flow.h"
+#include "bitflock/exec/flow.h"
 
 namespace bitflock {
 namespace {
@@ -38,7 +37,8 @@ class Placer {
       if (layers_.contains(&node) && !stays_float(node)) place_layer(node);
     }
     for (const Node& node : graph_.nodes) {
-      if (!layers_.contains(&node) && !stays_float(node) && !flow_.in_tail(node)) place_other(node);
+      if (!layers_.contains(&node) && !stays_float(node) && !flow_.in_postprocessing(node))
+        place_other(node);
     }
     for (const Node& node : graph_.nodes | std::views::reverse) {
       if (is_among(node, target_.sharing_operators) && !stays_float(node)) share_across(node);
@@ -137,9 +137,7 @@ class Placer {
     for (const std::string& input : inputs) {
       if (links_.producer(input) == nullptr) quantize({input});
     }
-    if (node.is_any_of({"Flatten", "Identity", "Pad", "Reshape", "Slice", "Split", "Squeeze",
-                        "Transpose", "Unsqueeze"}))
-      return;
+    if (is_among(node, target_.viewing_operators)) return;
     const Node* next = links_.sole_reader(node.outputs[0]);
     const bool inside_silu = node.op == "Sigmoid" && next != nullptr && next->op == "Mul" &&
                              std::ranges::count(next->inputs, node.inputs[0]) > 0;
@@ -153,7 +151,7 @@ class Placer {
   [[nodiscard]] bool ends_convolution(std::string tensor) const {
     for (const Node* node = links_.producer(tensor); node != nullptr;
          node = links_.producer(tensor)) {
-      if (layers_.contains(node)) return node->op.starts_with("Conv") && !stays_float(*node);
+      if (layers_.contains(node)) return has_trait(*node, kConvolves) && !stays_float(*node);
       const Names inputs = activations_in(node->inputs);
       if (inputs.empty()) break;
       tensor =
@@ -248,14 +246,12 @@ bool keeps_values(const Graph& graph, const Node& node) {
     return !node.has_input(2) || (fill.defined() && fill.item<double>() == 0);
   }
   if (node.op == "Resize") return node.attribute<std::string>("mode", "nearest") == "nearest";
-  return node.is_any_of({"DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "MaxPool",
-                         "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile",
-                         "Transpose", "Unsqueeze"});
+  return has_trait(node, kMovesValues);
 }
 
 const std::string& after_activation(const Links& links, const std::string& tensor) {
   const Node* next = links.sole_reader(tensor);
-  return next != nullptr && next->is_any_of({"Relu", "Clip"}) ? next->outputs[0] : tensor;
+  return next != nullptr && has_trait(*next, kRectifier) ? next->outputs[0] : tensor;
 }
 
 Placement place_quantizers(const Graph& graph, const Target& target, const Precisions& precisions) {

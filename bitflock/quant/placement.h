@@ -2,9 +2,6 @@
 
 // Where quantizers go so that a target runs a model in integers.
 
-#include <string>
-#include <vector>
-
 #include "bitflock/exec/quantizer.h"
 #include "bitflock/quant/precision.h"
 

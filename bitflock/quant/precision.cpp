@@ -5,8 +5,7 @@
 #include <regex>
 
 #include "bitflock/base/text.h"
-#include "bitflock/graph/flow.h"
-#include "bitflock/graph/layers.h"
+#include "bitflock/exec/flow.h"
 #include "bitflock/train/trainable.h"
 
 namespace bitflock {
@@ -73,11 +72,10 @@ void apply(const std::string& entry, const Graph& graph, const Target& target,
       if (names_layer(change.pattern, node, "")) named.push_back(&node);
     }
   }
-  if (named.empty()) {
+  if (named.empty())
     throw InputError(
         "quant.layers: '{}' matches no weight or node; 'bitflock inspect' lists the layers",
         change.pattern);
-  }
   for (const Node* node : named) {
     Precision& precision = precisions.nodes[node->outputs[0]];
     precision = change.over(precision);

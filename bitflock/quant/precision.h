@@ -2,11 +2,7 @@
 
 // How many bits each layer gets.
 
-#include <map>
-#include <optional>
-
-#include "bitflock/base/settings.h"
-#include "bitflock/quant/target.h"
+#include "bitflock/targets/target.h"
 
 namespace bitflock {
 

@@ -2,15 +2,7 @@
 
 #include <ATen/TensorOperators.h>
 
-#include <algorithm>
-#include <set>
-
-#include "bitflock/exec/quantizer.h"
-#include "bitflock/exec/step.h"
 #include "bitflock/graph/codebooks.h"
-#include "bitflock/graph/flow.h"
-#include "bitflock/graph/layers.h"
-#include "bitflock/quant/placement.h"
 #include "bitflock/quant/saturation.h"
 #include "bitflock/quant/scales.h"
 

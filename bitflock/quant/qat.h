@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "bitflock/quant/options.h"
 #include "bitflock/train/trainable.h"
 
@@ -14,9 +12,9 @@ struct QatOptions {
   std::int64_t range_steps = INT64_MAX;  // after which scales stay as they are
 };
 
-/// What trains in a quantized graph: weights, biases and scales. Each is measured in units of its
-/// own range, since folding batch normalization leaves filters that differ by orders of magnitude,
-/// and one learning rate must suit them all.
+/// What trains in a quantized graph: weights, biases and, as in LSQ, scales. Each is measured in
+/// units of its own range, since folding batch normalization leaves filters that differ by orders
+/// of magnitude, and one learning rate must suit them all.
 std::vector<Trainable> qat_trainables(const Graph& graph, const FrozenLayers& frozen,
                                       const QatOptions& options);
 

@@ -1,8 +1,6 @@
 #include "bitflock/quant/ranges.h"
 
-#include <algorithm>
 #include <array>
-#include <cmath>
 #include <limits>
 
 namespace bitflock {

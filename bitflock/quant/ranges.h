@@ -2,7 +2,6 @@
 
 // Choosing an activation's range from its histogram.
 
-#include <cstdint>
 #include <vector>
 
 #include "bitflock/kernels/statistics.h"

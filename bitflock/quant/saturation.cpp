@@ -6,7 +6,6 @@
 #include "bitflock/device/gpu_kernels.h"
 #include "bitflock/exec/quantizer.h"
 #include "bitflock/exec/step.h"
-#include "bitflock/graph/layers.h"
 #include "bitflock/kernels/parameters.h"
 
 namespace bitflock {

@@ -5,7 +5,7 @@
 // add up to at most 128, and keeping them so costs far less precision than giving up the eighth
 // bit.
 
-#include "bitflock/quant/target.h"
+#include "bitflock/targets/target.h"
 
 namespace bitflock {
 

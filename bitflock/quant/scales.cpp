@@ -4,9 +4,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
 
-#include <cmath>
-
-#include "bitflock/graph/layers.h"
+#include "bitflock/exec/layers.h"
 #include "bitflock/quant/saturation.h"
 
 namespace bitflock {

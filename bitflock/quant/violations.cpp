@@ -3,10 +3,8 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/frexp.h>
 
-#include <algorithm>
-
-#include "bitflock/graph/flow.h"
-#include "bitflock/graph/layers.h"
+#include "bitflock/exec/flow.h"
+#include "bitflock/exec/layers.h"
 #include "bitflock/quant/insert.h"
 #include "bitflock/quant/saturation.h"
 
@@ -114,7 +112,7 @@ class Inspector {
     if (bias != nullptr && bias->op == kBiasQuantizer) {
       const at::Tensor steps = bias_in_steps(graph_.constant(*bias, 0),
                                              graph_.constant(*bias, 1) * graph_.constant(*bias, 2));
-      if (target_.name == "tensorrt") flag(layer.label(), "the bias is not float");
+      if (target_.refuses_integer_bias) flag(layer.label(), "the bias is not float");
       if (target_.power_of_two && !all_of(steps.abs() <= target_.most_bias_steps + 1))
         flag(layer.label(), "its bias does not fit 16 bits");
     }
@@ -145,7 +143,7 @@ class Inspector {
       if (std::ranges::count(target_.sharing_operators, node.op) > 0 && !shares_scale(node))
         flag(node.label(), "its inputs and output do not share one scale");
       const Node* next = plain_links_.sole_reader(node.outputs[0]);
-      if (target_.name == "tensorrt" && multiplies(node) && !wanted.contains(node.outputs[0]) &&
+      if (target_.fuses_across_floats && multiplies(node) && !wanted.contains(node.outputs[0]) &&
           next != nullptr && next->is_any_of({"Add", "Relu"}) &&
           quantizer_of(links_, node.outputs[0]) != nullptr) {
         flag(node.label(),

@@ -1,6 +1,7 @@
 #include "bitflock/run/input_record.h"
 
 #include "bitflock/base/digest.h"
+#include "bitflock/run/run_folder.h"
 
 namespace bitflock {
 
@@ -27,11 +28,10 @@ void InputRecord::add(const std::string& name, const Facts& facts) {
     std::string before =
         expected_.run.empty() ? "" : RunFolder(expected_.run).load(RunFolder::kInputs)[key];
     const bool is_known = is_expected(before);
-    if (!is_known || !stand_ins_.explain(Facts(before), facts)) {
+    if (!is_known || !stand_ins_.explain(Facts(before), facts))
       throw InputError(
           "cannot resume: {0} has changed since the {1} began{2}; restore it, or start a new {1}",
           name, expected_.began, is_known ? change_in(Facts(before), facts) : "");
-    }
     facts_[key] = std::move(before);
   });
 }

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <optional>
-
-#include "bitflock/run/run_folder.h"
+#include "bitflock/graph/graph.h"
 #include "bitflock/run/stand_ins.h"
+#include "bitflock/train/checkpoint.h"
 
 namespace bitflock {
 

@@ -1,8 +1,9 @@
 #pragma once
 
+#include "bitflock/base/files.h"
+#include "bitflock/base/job.h"
+#include "bitflock/base/json.h"
 #include "bitflock/fleet/fleet.h"
-#include "bitflock/run/job.h"
-#include "bitflock/run/report.h"
 
 namespace bitflock {
 

@@ -2,10 +2,9 @@
 
 #include <fmt/ranges.h>
 
-#include <algorithm>
 #include <ranges>
 
-#include "bitflock/run/replacing.h"
+#include "bitflock/base/replacing.h"
 #include "bitflock/zoo/zoo.h"
 
 namespace bitflock {
@@ -17,8 +16,9 @@ std::vector<std::string> Recipe::stage_names() const {
 }
 
 bool Recipe::is_final(std::size_t stage) const {
-  return std::ranges::all_of(stages | std::views::drop(stage + 1),
-                             [](const Stage& later) { return later.name == "eval"; });
+  return std::ranges::all_of(stages | std::views::drop(stage + 1), [](const Stage& later) {
+    return !stage_named(later.name).makes_model();
+  });
 }
 
 std::vector<std::string> Recipe::inputs() const {

@@ -1,15 +1,8 @@
 #pragma once
 
-#include <array>
-#include <functional>
-#include <string>
-#include <vector>
-
-#include "bitflock/run/job.h"
+#include "bitflock/stages/stage.h"
 
 namespace bitflock {
-
-inline constexpr std::array kStageNames = {"train", "calibrate", "qat", "codebook", "eval"};
 
 /// All that decides a run's result: its inputs, and its stages with their settings.
 struct Recipe {

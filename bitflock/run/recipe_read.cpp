@@ -1,8 +1,4 @@
-#include <fmt/ranges.h>
-#include <yaml-cpp/yaml.h>
 
-#include <algorithm>
-#include <set>
 #include <sstream>
 
 #include "bitflock/base/text.h"
@@ -188,11 +184,7 @@ class Reader : public Content {
       const YAML::Node settings = has_settings ? item.begin()->second : YAML::Node();
       if (!name.IsScalar() || !(settings.IsMap() || settings.IsNull()))
         throw InputError("a stage is a name, with any settings indented further below it");
-      if (std::ranges::count(kStageNames, name.Scalar()) == 0) {
-        throw InputError("unknown stage '{}'; the stages are {}", name.Scalar(),
-                         fmt::join(kStageNames, ", "));
-      }
-      Changes& changes = stages.emplace_back(name.Scalar(), Changes{}).second;
+      Changes& changes = stages.emplace_back(stage_named(name.Scalar()).name, Changes{}).second;
       for_each_entry(settings, [&](const std::string& key, const YAML::Node& value) {
         read_setting(key, value, changes);
       });
@@ -279,10 +271,9 @@ Recipe Recipe::parse(const std::string& bytes, const fs::path& path, const Job& 
                      path.string());
   recipe.model = command.model.empty() ? file.model : command.model;
   recipe.data = command.data.empty() ? file.data : command.data;
-  if (recipe.model.empty() || recipe.data.empty()) {
+  if (recipe.model.empty() || recipe.data.empty())
     throw InputError("recipe '{0}' names no {1}; give --{1}, or '{1}:' under 'inputs:'",
                      path.string(), recipe.model.empty() ? "model" : "data");
-  }
   Changes given = command.given;
   for (const auto& [name, own] : file.stages) {
     Changes changes = file.shared;
@@ -290,7 +281,7 @@ Recipe Recipe::parse(const std::string& bytes, const fs::path& path, const Job& 
     overlay(changes, given);
     recipe.stages.push_back({name, Settings(changes)});
     // Later stages go on with the head that this one has trained.
-    if (name == "train") {
+    if (stage_named(name).role.teaches) {
       file.shared.erase("train.head");
       given.erase("train.head");
     }

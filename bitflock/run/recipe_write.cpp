@@ -1,7 +1,5 @@
 #include <yaml-cpp/yaml.h>
 
-#include <algorithm>
-
 #include "bitflock/base/text.h"
 #include "bitflock/run/recipe.h"
 #include "bitflock/zoo/hub.h"

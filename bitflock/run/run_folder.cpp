@@ -4,17 +4,13 @@
 #include <fnmatch.h>
 #include <sys/file.h>
 
-#include <algorithm>
 #include <ranges>
-#include <set>
-#include <thread>
 
-#include "bitflock/base/activity.h"
+#include "bitflock/base/replacing.h"
 #include "bitflock/base/text.h"
-#include "bitflock/data/listing.h"
 #include "bitflock/fleet/machine.h"
-#include "bitflock/run/recipe.h"
-#include "bitflock/run/replacing.h"
+#include "bitflock/stages/stage.h"
+#include "bitflock/targets/target.h"
 
 namespace bitflock {
 namespace {
@@ -22,9 +18,18 @@ namespace {
 constexpr const char* kCheckpoints = "checkpoint";
 constexpr const char* kCleared = ".cleared";  // in a successor: what it replaces is gone
 constexpr const char* kCheckpointPattern = "[0-9][0-9][0-9][0-9][0-9][0-9][0-9][0-9][0-9].ckpt";
-constexpr std::array kModelEndings = {".onnx", ".tidl.json", ".clip.onnx", ".clip.txt"};
+
 constexpr std::array kBesideCheckpoints = {RunFolder::kInputs, RunFolder::kResult,
                                            RunFolder::kDamaged};
+
+// Of a model, and of what any target writes beside it.
+Names model_endings() {
+  Names endings = {".onnx"};
+  for (const Target& target : Target::all()) {
+    for (const Writer& writer : target.writers) endings.emplace_back(writer.ending);
+  }
+  return endings;
+}
 
 std::vector<fs::path> files_like(const fs::path& folder, const std::string& pattern) {
   const UsingFile use("listing", folder);
@@ -98,7 +103,7 @@ std::vector<fs::path> RunFolder::results(const Names& new_stages) const {
     for (std::size_t i = 0; i < run.size(); ++i) models.insert(stage_model(i, run[i]));
   }
   for (const fs::path& model : models) {
-    for (const char* ending : kModelEndings)
+    for (const std::string& ending : model_endings())
       names.push_back(fs::path(model).replace_extension(ending));
   }
   // Where a run has been, these may be left of one that was killed as it began.
@@ -129,8 +134,8 @@ Names RunFolder::stages() const {
   Json listed = own.contains("stages") ? own["stages"] : Json::array({{{"stage", own["command"]}}});
   Names names;
   for (Json& stage : listed) {
-    if (stage.contains("stage") &&
-        std::ranges::any_of(kStageNames, [&](const char* name) { return stage["stage"] == name; }))
+    if (stage.contains("stage") && stage["stage"].is_string() &&
+        find_stage(stage["stage"].get<std::string>()) != nullptr)
       names.push_back(stage["stage"]);
   }
   return names;
@@ -171,12 +176,11 @@ void RunFolder::require_free(const Names& inputs, const Names& stages, bool forc
   const std::vector<fs::path> files = force ? std::vector<fs::path>{} : at_stake(stages);
   if (files.empty()) return;
   RunFolder newest(path_);
-  if (!newest.follow() && !holds_run()) {
+  if (!newest.follow() && !holds_run())
     throw InputError(
         "'{}' is no run's folder, and a run would replace its {}; give another --out, or --force "
         "to replace just those",
         path_.string(), some_of(files, path_));
-  }
   const bool can_go_on =
       newest.is_successor() || (status() != "done" && (has_checkpoint() || holds_sweep()));
   throw InputError(
@@ -275,7 +279,8 @@ void RunFolder::clear() const {
 }
 
 void RunFolder::remove_model() const {
-  for (const char* ending : kModelEndings) remove_file((path_ / kModel).replace_extension(ending));
+  for (const std::string& ending : model_endings())
+    remove_file((path_ / kModel).replace_extension(ending));
 }
 
 void RunFolder::remove_report() const { remove_file(path_ / kReport); }

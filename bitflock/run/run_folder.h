@@ -1,10 +1,9 @@
 #pragma once
 
-#include <optional>
-
 #include "bitflock/base/descriptor.h"
+#include "bitflock/base/json.h"
 #include "bitflock/base/progress.h"
-#include "bitflock/run/report.h"
+#include "bitflock/graph/graph.h"
 #include "bitflock/train/checkpoint.h"
 
 namespace bitflock {

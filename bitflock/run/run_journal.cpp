@@ -4,11 +4,11 @@
 
 #include <ranges>
 
-#include "bitflock/base/activity.h"
 #include "bitflock/base/text.h"
 #include "bitflock/fleet/console.h"
 #include "bitflock/fleet/machine.h"
 #include "bitflock/graph/codebooks.h"
+#include "bitflock/run/summary.h"
 
 namespace bitflock {
 namespace {
@@ -52,7 +52,7 @@ RunJournal::RunJournal(const Job& job, Fleet& fleet, Progress& progress)
       fleet_(fleet),
       progress_(progress),
       folder_(job.out),
-      tracker_(progress),
+
       inputs_(fleet),
       outcomes_(1) {
   set_activity("opening the run folder");
@@ -94,10 +94,9 @@ void RunJournal::share_checkpoint() {
   set_activity("reading the checkpoint");
   State state;
   const std::string names = fleet_.once([&] {
-    if (!folder_.has_checkpoint()) {
+    if (!folder_.has_checkpoint())
       throw InputError(
           "'{}' holds no checkpoint to resume from; start the run with its own command", job_.out);
-    }
     lock(true);
     state = folder_.load_checkpoint(progress_);
     if (const std::string change = change_in(Facts(state[kMachine]), machine_facts());
@@ -119,8 +118,7 @@ Recipe RunJournal::reopen() {
   reopened_ = true;
   const Json progress = Json::parse(kept_.at(kProgress));
   outcomes_.clear();
-  for (const Json& stored : progress.at("stages"))
-    outcomes_.push_back(Outcome::from_stored(stored));
+  for (const Json& stored : progress.at("stages")) outcomes_.push_back(outcome_in(stored));
 
   const fs::path path = folder_.path() / RunFolder::kRecipe;
   const std::string edited =
@@ -128,10 +126,9 @@ Recipe RunJournal::reopen() {
   Recipe recipe = Recipe::parse(edited, path, job_.command == "resume" ? job_ : Job{});
   const Recipe before = Recipe::parse(kept_.at(kRecipe), path, {});
   const std::string change = change_in(before.fixed_facts(), recipe.fixed_facts());
-  if (!change.empty()) {
+  if (!change.empty())
     throw InputError("cannot resume with other settings{}; for a new run, use 'bitflock run {}'",
                      change, shell_quoted(path.native()));
-  }
   fleet_.once([&] { folder_.require_no_result_among(recipe.inputs(), recipe.stage_names()); });
   inputs_.expect({.digests = progress.at("inputs").get<Names>(),
                   .run = folder_.path(),
@@ -144,7 +141,8 @@ void RunJournal::witness(const std::string& name, const Facts& facts) {
   inputs_.add(name, facts);
 }
 
-void RunJournal::start(Recipe recipe, const Names& skipped) {
+void RunJournal::start(Recipe recipe, const Names& skipped, std::unique_ptr<Reporter> reporter) {
+  reporter_ = std::move(reporter);
   set_activity("writing the run folder");
   recipe_ = std::move(recipe);
   outcome().stage = recipe_.stages[stage()].name;
@@ -176,7 +174,7 @@ void RunJournal::start(Recipe recipe, const Names& skipped) {
     if (!skipped.empty())
       write_file(folder_.path() / RunFolder::kSkipped,
                  fmt::format("{}\n", fmt::join(skipped, "\n")));
-    tracker_.begin(folder_.path() / RunFolder::kEvents, steps_so_far());
+    reporter_->begin(folder_.path() / RunFolder::kEvents, steps_so_far());
   });
   next_checkpoint_time_ = fleet_.seconds() + kCheckpointSeconds;
   if (reopened_) {
@@ -190,7 +188,7 @@ void RunJournal::save(State training) {
   const double began = fleet_.seconds();
   fleet_.once([&] {
     Json progress = {{"inputs", inputs_.digests()}, {"stages", Json::array()}};
-    for (const Outcome& outcome : outcomes_) progress["stages"].push_back(outcome.stored());
+    for (const Outcome& outcome : outcomes_) progress["stages"].push_back(stored(outcome));
     State state = kept_;
     state[kProgress] = progress.dump();
     for (auto& [name, bytes] : training)
@@ -228,9 +226,9 @@ std::optional<Handover> RunJournal::handover() const {
   if (stage() == 0) return std::nullopt;
   Handover handover{unpack_graph(kept_.at(kModel), kModel), outcomes_[stage() - 1].size_bytes};
   if (kept_.contains(kOriginal)) handover.original = unpack_graph(kept_.at(kOriginal), kOriginal);
-  handover.quantized = std::ranges::any_of(
-      recipe_.stages | std::views::take(stage()),
-      [](const auto& earlier) { return earlier.name == "calibrate" || earlier.name == "qat"; });
+  handover.quantized =
+      std::ranges::any_of(recipe_.stages | std::views::take(stage()),
+                          [](const auto& earlier) { return stage_named(earlier.name).quantizes; });
   return handover;
 }
 
@@ -266,13 +264,12 @@ void RunJournal::write_model(const std::string& bytes, const Companions& compani
   });
 }
 
-void RunJournal::write_findings(const std::function<Json()>& find) {
+void RunJournal::write_findings(const Workspace& work, const Graph& result,
+                                const std::optional<Graph>& exact) {
   set_activity("looking into the model for the report");
   fleet_.once([&] {
     despite_failure("the report lacks its view of the model", [&] {
-      const Json findings = find();
-      write_file(folder_.path() / RunFolder::kFindings, json_line(findings));
-      tracker_.add_samples(steps_so_far(), findings);
+      reporter_->write_findings(folder_, steps_so_far(), work, result, exact);
     });
   });
 }
@@ -285,7 +282,7 @@ void RunJournal::next_stage(const Handover& handover) {
   fleet_.unify("model", kept_[kModel] = pack_graph(handover.graph));
   if (handover.original)
     fleet_.unify("float model", kept_[kOriginal] = pack_graph(*handover.original));
-  fleet_.once([&] { tracker_.add_scores(steps_so_far(), outcome()); });
+  fleet_.once([&] { reporter_->add_scores(steps_so_far(), outcome()); });
   outcomes_.push_back({recipe_.stages[stage() + 1].name});
   save();
 }
@@ -311,7 +308,7 @@ void RunJournal::log(const StepRecord& record) {
     const std::string text = line.dump() + "\n";
     kept_[kLog] += text;
     append_to_file(folder_.path() / RunFolder::kMetrics, text);
-    tracker_.add_step(step, record);
+    reporter_->add_step(step, record);
   });
 }
 

@@ -1,16 +1,24 @@
 #pragma once
 
-#include <functional>
-#include <optional>
-
 #include "bitflock/run/input_record.h"
 #include "bitflock/run/provenance.h"
 #include "bitflock/run/recipe.h"
 #include "bitflock/run/run_folder.h"
-#include "bitflock/run/stage_journal.h"
-#include "bitflock/run/tracker.h"
 
 namespace bitflock {
+
+/// Tells people of a run, in its folder. Only one worker calls it.
+class Reporter {
+ public:
+  virtual ~Reporter() = default;
+  /// With the folder for events. Those of an earlier command beyond this step no longer hold.
+  virtual void begin(const fs::path& folder, std::int64_t step) = 0;
+  virtual void add_step(std::int64_t step, const StepRecord& record) = 0;
+  virtual void add_scores(std::int64_t step, const Outcome& outcome) = 0;
+  virtual void write_findings(const RunFolder& folder, std::int64_t step, const Workspace& work,
+                              const Graph& result, const std::optional<Graph>& exact) = 0;
+  virtual void write_page(const RunFolder& folder, const Json& summary) = 0;
+};
 
 /// How far a run has come, kept in its folder. All workers make the same calls, and one writes.
 class RunJournal : public StageJournal {
@@ -36,7 +44,7 @@ class RunJournal : public StageJournal {
   StandIns& stand_ins() { return inputs_.stand_ins(); }
 
   /// `recipe` has its settings resolved. `skipped` says why images are left out.
-  void start(Recipe recipe, const Names& skipped);
+  void start(Recipe recipe, const Names& skipped, std::unique_ptr<Reporter> reporter);
 
   /// The index of the stage that is to run.
   [[nodiscard]] std::size_t stage() const { return outcomes_.size() - 1; }
@@ -44,7 +52,8 @@ class RunJournal : public StageJournal {
   Outcome& outcome() override { return outcomes_.back(); }
   Graph remember(const std::string& name, const std::function<Graph()>& make) override;
   void write_model(const std::string& bytes, const Companions& companions) override;
-  void write_findings(const std::function<Json()>& find) override;
+  void write_findings(const Workspace& work, const Graph& result,
+                      const std::optional<Graph>& exact) override;
   void next_stage(const Handover& handover);
   /// Ends the last stage. Returns the text for standard output.
   std::string finish();
@@ -75,7 +84,7 @@ class RunJournal : public StageJournal {
   Progress& progress_;
   RunFolder folder_;
   Provenance provenance_;
-  Tracker tracker_;
+  std::unique_ptr<Reporter> reporter_;
   InputRecord inputs_;
   Recipe recipe_;
   bool reopened_ = false;

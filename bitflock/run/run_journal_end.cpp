@@ -1,30 +1,23 @@
 // The part of RunJournal that ends a run, well or badly.
 
-#include <algorithm>
-
-#include "bitflock/base/activity.h"
+#include "bitflock/base/replacing.h"
 #include "bitflock/base/text.h"
-#include "bitflock/graph/onnx_file.h"
 #include "bitflock/passes/passes.h"
-#include "bitflock/run/replacing.h"
-#include "bitflock/run/report/run_page.h"
 #include "bitflock/run/run_journal.h"
+#include "bitflock/run/summary.h"
 
 namespace bitflock {
 namespace {
 
 bool makes_model(const Names& stages) {
-  return std::ranges::count(stages, "eval") < std::ssize(stages);
+  return std::ranges::any_of(stages,
+                             [](const auto& name) { return stage_named(name).makes_model(); });
 }
 
 }  // namespace
 
 void RunJournal::write_report(const Json& summary) const {
-  despite_failure("the run has no report", [&] {
-    RunRecord record = RunRecord::read(folder_.path(), summary);
-    if (folder_.is_successor()) record.name = fs::canonical(folder_.home()).filename();
-    write_file(folder_.path() / RunFolder::kReport, page_of_runs({record}));
-  });
+  despite_failure("the run has no report", [&] { reporter_->write_page(folder_, summary); });
 }
 
 std::string RunJournal::finish() {
@@ -32,7 +25,7 @@ std::string RunJournal::finish() {
   return fleet_.once([&] {
     // Until now, only the checkpoints had to reach the disk.
     write_log();
-    tracker_.add_scores(steps_so_far(), outcome());
+    reporter_->add_scores(steps_so_far(), outcome());
     provenance_.write(fleet_);
     write_report(summary_of("done", outcomes_, recipe_.stages.size()));
     State result = folder_.load(RunFolder::kResult);
@@ -40,7 +33,7 @@ std::string RunJournal::finish() {
     // Stages that only score have the model in their checkpoints too.
     if (has_model && result.empty() && !is_taken(folder_.path() / RunFolder::kModel)) {
       const std::optional<Handover> scored = handover();
-      if (!scored || outcome().stage != "eval")
+      if (!scored || stage_named(outcome().stage).makes_model())
         throw RunError("the model in '{}' was lost", job_.out);
       result[RunFolder::kModel] = serialize_onnx(freeze(scored->graph));
     }
@@ -98,13 +91,12 @@ std::string RunJournal::complete_finished() {
       lock(true);
       const State result = folder_.load(RunFolder::kResult);
       if (result.empty() && folder_.has_checkpoint()) return "";
-      if (result.empty()) {
+      if (result.empty())
         throw InputError(
             "'{}' has lost its model and its checkpoints; make it again with 'bitflock run {} "
             "--out "
             "NEW'",
             job_.out, shell_quoted((folder_.path() / RunFolder::kRecipe).native()));
-      }
       for (const auto& [name, bytes] : result) {
         if (is_taken(folder_.path() / name)) continue;
         write_file(folder_.path() / name, bytes);

@@ -1,12 +1,11 @@
 #include "bitflock/run/stand_ins.h"
 
-#include <algorithm>
 #include <set>
 
-#include "bitflock/base/text.h"
+#include "bitflock/base/json.h"
 #include "bitflock/data/boxes/box_listing.h"
-#include "bitflock/run/damaged_images.h"
-#include "bitflock/run/report.h"
+#include "bitflock/data/damaged_images.h"
+#include "bitflock/data/maps/kind.h"
 
 namespace bitflock {
 namespace {
@@ -67,9 +66,7 @@ StandIns::StandIns(const std::string& stored) : in_use_(!stored.empty()) {
 }
 
 std::string StandIns::stored() const {
-  std::string bytes;
-  if (in_use_) Json::to_msgpack({{"images", split_.files.size()}, {"damaged", damaged_}}, bytes);
-  return bytes;
+  return in_use_ ? as_msgpack({{"images", split_.files.size()}, {"damaged", damaged_}}) : "";
 }
 
 std::string StandIns::name_of(std::size_t place) const {

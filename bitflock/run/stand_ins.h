@@ -1,7 +1,5 @@
 #pragma once
 
-#include <map>
-
 #include "bitflock/data/listing.h"
 #include "bitflock/fleet/fleet.h"
 

@@ -1,4 +1,4 @@
-#include "bitflock/run/variations.h"
+#include "bitflock/run/sweep_plan.h"
 
 #include <algorithm>
 #include <cctype>

@@ -1,6 +1,5 @@
 #include "bitflock/train/batches.h"
 
-#include <map>
 #include "bitflock/graph/builder.h"
 
 namespace bitflock {

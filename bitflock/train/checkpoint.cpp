@@ -39,10 +39,9 @@ State read_checkpoint(const fs::path& path) {
   if (line_of_too_many_brackets(listed)) throw DamagedCheckpoint(path, kNestedTooDeeply);
   try {
     const auto index = parse_whole_json(listed);
-    if (index.at("format") != kFormat) {
+    if (index.at("format") != kFormat)
       throw InputError("checkpoint '{}' has format {}; upgrade bitflock to open it", path.string(),
                        index.at("format").dump());
-    }
     State state;
     std::uint64_t offset = head.size();
     for (const auto& part : index.at("parts")) {

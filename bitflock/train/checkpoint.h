@@ -3,7 +3,6 @@
 // A checkpoint file holds named parts, each under a checksum. docs/runs.md has its layout.
 
 #include <map>
-#include <string>
 
 #include "bitflock/base/error.h"
 #include "bitflock/base/files.h"

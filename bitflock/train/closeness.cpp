@@ -1,9 +1,6 @@
 #include "bitflock/train/closeness.h"
 
-#include <algorithm>
-#include <cmath>
-
-#include "bitflock/graph/flow.h"
+#include "bitflock/exec/flow.h"
 #include "bitflock/passes/passes.h"
 #include "bitflock/train/sweep.h"
 
@@ -19,8 +16,8 @@ double power_of(const at::Tensor& values) {
 // Gives a network's outputs, and the tensors that its losses read.
 class Probe {
  public:
-  Probe(const Model& model, const Task& task, Lanes& lanes)
-      : Probe(Model{fold_batch_norm(model.graph), model.runtime}, lanes, task) {}
+  Probe(const Model& model, const Task& task, ThreadPool& threads)
+      : Probe(Model{fold_batch_norm(model.graph), model.runtime}, threads, task) {}
 
   std::pair<Tensors, Tensors> operator()(const Slice& slice) const {
     const Tensors all = model_(slice.inputs);
@@ -29,10 +26,10 @@ class Probe {
   }
 
  private:
-  Probe(const Model& folded, Lanes& lanes, const Task& task)
+  Probe(const Model& folded, ThreadPool& threads, const Task& task)
       : outputs_(network_outputs(folded.graph)),
         ends_(task.loss_tensors(folded.graph)),
-        model_(folded, lanes, wanted()) {}
+        model_(folded, threads, wanted()) {}
 
   [[nodiscard]] Names wanted() const {
     Names names = outputs_;
@@ -77,8 +74,8 @@ std::string Closeness::text() const {
 
 Closeness compare(const Model& model, const Model& original, const Task& task,
                   const PlainSlices& slices, Fleet& fleet) {
-  const Probe own(model, task, fleet.lanes());
-  const Probe exact(original, task, fleet.lanes());
+  const Probe own(model, task, fleet.threads());
+  const Probe exact(original, task, fleet.threads());
   Tally tally;
   Numbers sums;  // the loss, and each part's signal and noise
   for (const Numbers& part : measure(slices, task, tally, fleet, [&](const Slice& slice) {
@@ -107,7 +104,7 @@ Closeness compare(const Model& model, const Model& original, const Task& task,
 }
 
 Vitals vitals_of(const Model& model, const Task& task, const PlainSlices& slices, Fleet& fleet) {
-  const FixedModel fixed({fold_batch_norm(model.graph), model.runtime}, fleet.lanes());
+  const FixedModel fixed({fold_batch_norm(model.graph), model.runtime}, fleet.threads());
   enum Place : std::uint8_t { kPower, kValues, kSamples };
   Tally tally;
   double power = 0;

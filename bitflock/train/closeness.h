@@ -1,8 +1,6 @@
 #pragma once
 
-#include "bitflock/base/progress.h"
 #include "bitflock/fleet/fleet.h"
-#include "bitflock/train/model.h"
 #include "bitflock/train/task.h"
 
 // How near a model is to another, and whether it works at all. Neither needs labels.

@@ -2,8 +2,6 @@
 
 #include <ATen/TensorOperators.h>
 
-#include <cmath>
-
 #include "bitflock/passes/passes.h"
 #include "bitflock/train/sweep.h"
 
@@ -52,15 +50,15 @@ struct Account {
   }
 };
 
-Forward forward_of(const Model& model, Lanes& lanes) {
+Forward forward_of(const Model& model, ThreadPool& threads) {
   const auto fixed =
-      std::make_shared<FixedModel>(Model{fold_batch_norm(model.graph), model.runtime}, lanes);
+      std::make_shared<FixedModel>(Model{fold_batch_norm(model.graph), model.runtime}, threads);
   return [fixed](const Tensors& inputs) { return (*fixed)(inputs); };
 }
 
 Scores score(const std::vector<Forward>& models, const std::optional<Model>& reference,
              const Task& task, const PlainSlices& slices, Fleet& fleet, Progress& progress) {
-  const Forward original = reference ? forward_of(*reference, fleet.lanes()) : nullptr;
+  const Forward original = reference ? forward_of(*reference, fleet.threads()) : nullptr;
   const auto tally_slice = [&](const Slice& slice) {
     Tally tally;
     const Tensors exact = original ? original(slice.inputs) : Tensors{};
@@ -89,7 +87,7 @@ Scores score(const std::vector<Forward>& models, const std::optional<Model>& ref
 Scores evaluate(const std::vector<Model>& models, const std::optional<Model>& reference,
                 const Task& task, const PlainSlices& slices, Fleet& fleet, Progress& progress) {
   std::vector<Forward> forwards;
-  for (const Model& model : models) forwards.push_back(forward_of(model, fleet.lanes()));
+  for (const Model& model : models) forwards.push_back(forward_of(model, fleet.threads()));
   return score(forwards, reference, task, slices, fleet, progress);
 }
 

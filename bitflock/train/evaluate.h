@@ -1,9 +1,5 @@
 #pragma once
 
-#include <functional>
-#include <optional>
-#include <vector>
-
 #include "bitflock/fleet/fleet.h"
 #include "bitflock/train/task.h"
 

@@ -4,7 +4,7 @@
 #include <ATen/ops/mse_loss.h>
 #include <ATen/ops/scalar_tensor.h>
 
-#include "bitflock/graph/flow.h"
+#include "bitflock/exec/flow.h"
 
 namespace bitflock {
 
@@ -21,7 +21,7 @@ Features Features::shared_by(const Graph& student, const Graph& teacher) {
       continue;
     const Node* next = teachers.sole_reader(node.outputs[0]);
     const std::string& name =
-        (next != nullptr && next->is_any_of({"Relu", "Clip"}) ? *next : node).outputs[0];
+        (next != nullptr && has_trait(*next, kRectifier) ? *next : node).outputs[0];
     if (students.producer(name) == nullptr) continue;
     // Asking for what lies before a quantizer would keep its step from being fused.
     const Node* reader = students.sole_reader(name);

@@ -4,8 +4,6 @@
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/scalar_tensor.h>
 
-#include <cmath>
-
 #include <ATen/ops/stack.h>
 #include "bitflock/train/flat_layout.h"
 
@@ -49,7 +47,7 @@ Learner::Learner(const Training& training, const Losses& task, Fleet& fleet)
       optimizer_(training.optimizer, training.trainable, initializers(request_.trainable)) {
   if (training.teacher) {
     const Model& teacher = *training.teacher;
-    teacher_.emplace(teacher, fleet.lanes(),
+    teacher_.emplace(teacher, fleet.threads(),
                      joined(task.loss_tensors(teacher.graph), features_.of_teacher));
   }
   if (!training.head_weights.empty()) heads_.emplace(training.head_weights, training.adapts_heads);
@@ -64,7 +62,7 @@ double Learner::step(const Batch<Slice>& batch, std::int64_t number, double rate
     if (node.op == kLiveBatchNorm && node.has_input(5))
       executor_.fill(node.inputs[5], settled ? 1 : 0);
   }
-  const Parameters parameters = executor_.prepare(fleet_.lanes());
+  const Parameters parameters = executor_.prepare(fleet_.threads());
   const Tensors running = initializers(request_.changing);
   const auto images = static_cast<double>(training_.batches.slicing(number).images);
   const std::vector<double> known = heads_ ? count_known(batch) : std::vector<double>{};
@@ -81,10 +79,11 @@ double Learner::step(const Batch<Slice>& batch, std::int64_t number, double rate
   for (std::size_t i = 0; i < running.size() && !settled; ++i)
     running[i].lerp_(sums[parameters.leaves().size() + i], momentum);
   sums.resize(parameters.leaves().size());
-  const Tensors gradients = executor_.backward(parameters, sums, fleet_.lanes());
+  const Tensors gradients = executor_.backward(parameters, sums, fleet_.threads());
   if (training_.clip > 0) clip(gradients);
-  optimizer_.step(gradients, number, training_.schedule.rate(number) * rate_factor, fleet_.lanes());
-  fleet_.lanes().for_each(std::ssize(training_.trainable), [&](std::int64_t index) {
+  optimizer_.step(gradients, number, training_.schedule.rate(number) * rate_factor,
+                  fleet_.threads());
+  fleet_.threads().for_each(std::ssize(training_.trainable), [&](std::int64_t index) {
     if (const auto& constrain = training_.trainable[index].constrain) constrain(executor_);
   });
   // Early on it forgets quickly. That goes by the step, so a resumed run averages alike.
@@ -97,12 +96,12 @@ double Learner::step(const Batch<Slice>& batch, std::int64_t number, double rate
 
 void Learner::clip(const Tensors& gradients) {
   Tensors lengths(gradients.size());
-  fleet_.lanes().for_each(std::ssize(gradients),
-                          [&](std::int64_t i) { lengths[i] = gradients[i].norm(); });
+  fleet_.threads().for_each(std::ssize(gradients),
+                            [&](std::int64_t i) { lengths[i] = gradients[i].norm(); });
   const double factor = training_.clip / at::stack(lengths).norm().item<double>();
   if (factor >= 1) return;
-  fleet_.lanes().for_each(std::ssize(gradients),
-                          [&](std::int64_t i) { gradients[i].mul_(factor); });
+  fleet_.threads().for_each(std::ssize(gradients),
+                            [&](std::int64_t i) { gradients[i].mul_(factor); });
 }
 
 std::vector<double> Learner::count_known(const Batch<Slice>& batch) {

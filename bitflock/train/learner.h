@@ -1,9 +1,5 @@
 #pragma once
 
-#include <map>
-#include <optional>
-
-#include "bitflock/graph/onnx_file.h"
 #include "bitflock/train/features.h"
 #include "bitflock/train/head_weights.h"
 #include "bitflock/train/loop.h"

@@ -2,9 +2,6 @@
 
 #include <ATen/ops/scalar_tensor.h>
 
-#include <chrono>
-
-#include <cmath>
 #include "bitflock/base/activity.h"
 #include "bitflock/graph/builder.h"
 #include "bitflock/train/learner.h"

@@ -1,14 +1,10 @@
 #pragma once
 
-#include <functional>
-#include <optional>
-
 #include "bitflock/fleet/fleet.h"
 #include "bitflock/train/batches.h"
 #include "bitflock/train/checkpoint.h"
 #include "bitflock/train/optimizer.h"
 #include "bitflock/train/task.h"
-#include "bitflock/train/trainable.h"
 
 namespace bitflock {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "bitflock/exec/flow.h"
 #include "bitflock/graph/builder.h"
-#include "bitflock/graph/flow.h"
 
 namespace bitflock {
 namespace {
@@ -65,10 +65,10 @@ void require_fed_by_images(const Graph& graph) {
   }
 }
 
-FixedModel::FixedModel(const Model& model, Lanes& lanes, Names wanted)
+FixedModel::FixedModel(const Model& model, ThreadPool& threads, Names wanted)
     : ports_{.inputs = model.graph.inputs},
       executor_(model.graph, model.runtime,
                 {.wanted = wanted.empty() ? network_outputs(model.graph) : std::move(wanted)}),
-      parameters_(executor_.prepare(lanes)) {}
+      parameters_(executor_.prepare(threads)) {}
 
 }  // namespace bitflock

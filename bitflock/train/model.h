@@ -20,7 +20,7 @@ void require_fed_by_images(const Graph& graph);
 class FixedModel {
  public:
   /// It computes the `wanted` tensors, or the network's outputs if there are none.
-  FixedModel(const Model& model, Lanes& lanes, Names wanted = {});
+  FixedModel(const Model& model, ThreadPool& threads, Names wanted = {});
 
   Tensors operator()(const Tensors& inputs) const {
     return executor_.run(parameters_, feeds_for(ports_, inputs));

@@ -3,12 +3,9 @@
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros_like.h>
 
-#include <cmath>
 #include <numbers>
 
-#include "bitflock/device/gpu.h"
 #include "bitflock/device/gpu_kernels.h"
-#include "bitflock/exec/step.h"
 #include "bitflock/kernels/parameters.h"
 
 namespace bitflock {
@@ -69,8 +66,9 @@ Optimizer::Optimizer(OptimizerOptions options, std::vector<Trainable> trainable,
   }
 }
 
-void Optimizer::step(const Tensors& gradients, std::int64_t number, double rate, Lanes& lanes) {
-  lanes.for_each(std::ssize(weights_), [&](std::int64_t index) {
+void Optimizer::step(const Tensors& gradients, std::int64_t number, double rate,
+                     ThreadPool& threads) {
+  threads.for_each(std::ssize(weights_), [&](std::int64_t index) {
     if (number >= trainable_[index].steps) return;
     update(index, gradients[index], number, rate * trainable_[index].rate_factor);
   });

@@ -1,11 +1,6 @@
 #pragma once
 
-#include <cstdint>
-#include <vector>
-
 #include "bitflock/base/settings.h"
-#include "bitflock/exec/autograd.h"
-#include "bitflock/exec/lanes.h"
 #include "bitflock/graph/onnx_file.h"
 #include "bitflock/train/trainable.h"
 
@@ -37,7 +32,7 @@ class Optimizer {
   Optimizer(OptimizerOptions options, std::vector<Trainable> trainable, Tensors weights);
 
   /// `gradients` have the weights' layout. Steps count from 0.
-  void step(const Tensors& gradients, std::int64_t number, double rate, Lanes& lanes);
+  void step(const Tensors& gradients, std::int64_t number, double rate, ThreadPool& threads);
 
   /// All that it remembers between steps: its own tensors, in groups, by their weights' names.
   [[nodiscard]] std::map<std::string, NamedTensors> state() const;

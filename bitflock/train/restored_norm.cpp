@@ -6,14 +6,14 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/tensor.h>
 
+#include "bitflock/exec/flow.h"
 #include "bitflock/graph/builder.h"
-#include "bitflock/graph/flow.h"
 #include "bitflock/train/sweep.h"
 
 namespace bitflock {
 namespace {
 
-constexpr double kEpsilon = 1e-5;  // ONNX's default
+constexpr double kNormEpsilon = 1e-5;  // ONNX's default
 
 // Not those on pooled features, of which a slice has too few.
 std::vector<const Node*> layers_to_normalize(const Graph& graph, const FrozenLayers& frozen) {
@@ -26,7 +26,7 @@ std::vector<const Node*> layers_to_normalize(const Graph& graph, const FrozenLay
     const auto is_map = [&](const std::string& input) {
       return flow.is_activation(input) && !pooled.contains(input);
     };
-    if (node.is_any_of({"GlobalAveragePool", "ReduceMean"}) ||
+    if (has_trait(node, kPoolsGlobally) || node.op == "ReduceMean" ||
         std::ranges::none_of(node.inputs, is_map)) {
       pooled.insert(node.outputs[0]);
       continue;
@@ -65,7 +65,7 @@ void add_normalized(Node conv, const at::Tensor& moments, Graph& graph, Builder&
   graph.nodes.push_back(
       {"BatchNormalization",
        "",
-       {conv.outputs[0], constant("_gain", (variance + kEpsilon).sqrt() * lengths),
+       {conv.outputs[0], constant("_gain", (variance + kNormEpsilon).sqrt() * lengths),
         constant("_offset", moments[0]), constant("_mean", mean), constant("_variance", variance)},
        {output}});
 }
@@ -74,7 +74,7 @@ void add_normalized(Node conv, const at::Tensor& moments, Graph& graph, Builder&
 
 Tensors moments_of(const Model& model, const Names& tensors, const Ints& channels,
                    const PlainSlices& slices, Fleet& fleet, Progress& progress) {
-  const FixedModel observed(model, fleet.lanes(), tensors);
+  const FixedModel observed(model, fleet.threads(), tensors);
   const auto measure = [&](const Slice& slice) {
     Tensors parts;
     for (const at::Tensor& result : observed(slice.inputs)) {

@@ -1,9 +1,6 @@
 #pragma once
 
-#include <string_view>
-
 #include "bitflock/base/activity.h"
-#include "bitflock/base/progress.h"
 #include "bitflock/data/slices.h"
 #include "bitflock/fleet/fleet.h"
 

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <string>
-#include <utility>
-#include <vector>
-
 #include "bitflock/data/slices.h"
 #include "bitflock/train/model.h"
 
@@ -65,13 +61,6 @@ class Task : public Losses {
   }
   /// The true class and the model's answer in turn, for each labelled thing that it answers.
   [[nodiscard]] virtual Ints confusions(const Tensors& /*outputs*/, const Slice& /*slice*/) const {
-    return {};
-  }
-
-  /// For each image, a JSON object that says what the model saw in it. Empty if the task cannot
-  /// read the outputs.
-  [[nodiscard]] virtual std::vector<std::string> describe(const Graph& /*graph*/,
-                                                          const Tensors& /*outputs*/) const {
     return {};
   }
 };

@@ -3,9 +3,6 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/tensor.h>
 
-#include <algorithm>
-
-#include "bitflock/exec/step.h"
 #include "bitflock/graph/codebooks.h"
 
 namespace bitflock {

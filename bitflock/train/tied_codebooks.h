@@ -1,6 +1,5 @@
 #pragma once
 
-#include "bitflock/graph/onnx_file.h"
 #include "bitflock/passes/lookups.h"
 #include "bitflock/train/loop.h"
 

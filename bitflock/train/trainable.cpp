@@ -3,10 +3,8 @@
 #include <fnmatch.h>
 
 #include <algorithm>
-#include <set>
 
-#include "bitflock/graph/flow.h"
-#include "bitflock/graph/layers.h"
+#include "bitflock/exec/flow.h"
 
 namespace bitflock {
 namespace {
@@ -23,11 +21,8 @@ bool matches(const std::string& pattern, const std::string& name) {
 }
 
 std::vector<std::size_t> weight_inputs(const Node& node, const Links& links) {
-  if (node.is_any_of({"Conv", "ConvTranspose", "Gemm", kLiveBatchNorm}) ||
-      node.op.ends_with("Normalization")) {
-    return {1, 2};
-  }
-  if (node.is_any_of({"MatMul", "PRelu"})) return {1};
+  if (has_trait(node, kHasBias)) return {1, 2};
+  if (has_trait(node, kHasWeights)) return {1};
   if (node.op != "Add" || node.inputs.size() != 2) return {};
   const bool adds_bias = std::ranges::any_of(node.inputs, [&](const std::string& input) {
     const Node* source = links.producer(input);
@@ -73,7 +68,7 @@ std::vector<LayerWeight> layer_weights(const Graph& graph) {
   std::vector<LayerWeight> weights;
   const Flow flow(graph);
   for (const Node& node : graph.nodes) {
-    if (flow.in_tail(node) || takes_expectation(graph, node)) continue;
+    if (flow.in_postprocessing(node) || takes_expectation(graph, node)) continue;
     for (const std::size_t input : weight_inputs(node, links)) {
       if (!node.has_input(input)) continue;
       const Node* quantizer = links.producer(node.inputs[input]);

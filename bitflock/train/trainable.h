@@ -1,9 +1,5 @@
 #pragma once
 
-#include <functional>
-#include <string>
-#include <vector>
-
 #include "bitflock/exec/executor.h"
 
 namespace bitflock {

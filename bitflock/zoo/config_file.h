@@ -2,10 +2,8 @@
 
 // The JSON files that timm and Hugging Face save beside a model.
 
-#include <cstdint>
 #include <nlohmann/json.hpp>
 #include <optional>
-#include <string_view>
 
 #include "bitflock/base/files.h"
 

@@ -8,7 +8,6 @@
 #include <fmt/ranges.h>
 
 #include <cmath>
-#include <cstring>
 #include <functional>
 
 #include "bitflock/graph/builder.h"
@@ -66,7 +65,7 @@ class Weights {
   std::string_view unread_;
 };
 
-struct Feature {
+struct DarknetFeature {
   std::string name;
   std::int64_t channels;
   double stride;  // 0 for one value of each channel
@@ -80,13 +79,13 @@ struct Grid {
   bool squares_sizes;
 };
 
-class Network {
+class DarknetBuilder {
  public:
-  Network(Graph& graph, Weights weights, Key key)
+  DarknetBuilder(Graph& graph, Weights weights, Key key)
       : graph_(graph), builder_(graph), weights_(std::move(weights)), key_(key) {}
 
   void build(const std::vector<CfgSection>& cfg) {
-    Feature feature = {graph_.inputs[0].name, cfg[0].integer("channels", 3), 1};
+    DarknetFeature feature = {graph_.inputs[0].name, cfg[0].integer("channels", 3), 1};
     for (std::size_t i = 1; i < cfg.size(); ++i) {
       feature = layer(cfg[i], feature, i + 1 < cfg.size() && cfg[i + 1].kind == "yolo");
       require_within_limits(cfg[i], feature);
@@ -102,7 +101,7 @@ class Network {
  private:
   using Draw = std::function<at::Tensor()>;
 
-  void require_within_limits(const CfgSection& cfg, const Feature& made) const {
+  void require_within_limits(const CfgSection& cfg, const DarknetFeature& made) const {
     if (layers_.size() == kMostLayers || std::ssize(graph_.nodes) > kMostNodes)
       cfg.refuse("", fmt::format("the model grows past the limit of {} layers or {} nodes",
                                  kMostLayers, kMostNodes));
@@ -124,10 +123,10 @@ class Network {
     return fmt::format("layer{}.{}", layers_.size(), part);
   }
 
-  Feature layer(const CfgSection& cfg, const Feature& input, bool before_yolo) {
+  DarknetFeature layer(const CfgSection& cfg, const DarknetFeature& input, bool before_yolo) {
     if (cfg.kind == "convolutional" || cfg.kind == "conv") {
       // Decoding applies the sigmoid of new_coords itself.
-      const Feature sums = convolution(cfg, input);
+      const DarknetFeature sums = convolution(cfg, input);
       return before_yolo && cfg.text("activation", "") == "logistic"
                  ? sums
                  : activated(cfg, sums, "logistic");
@@ -147,7 +146,7 @@ class Network {
     return input;
   }
 
-  Feature convolution(const CfgSection& cfg, const Feature& input) {
+  DarknetFeature convolution(const CfgSection& cfg, const DarknetFeature& input) {
     const std::int64_t filters = cfg.integer("filters", 1);
     const std::int64_t size = cfg.integer("size", 1);
     const std::int64_t stride = cfg.integer("stride", 1);
@@ -199,7 +198,8 @@ class Network {
     return {sums, filters, input.stride * static_cast<double>(stride)};
   }
 
-  Feature activated(const CfgSection& cfg, Feature feature, const std::string& fallback) {
+  DarknetFeature activated(const CfgSection& cfg, DarknetFeature feature,
+                           const std::string& fallback) {
     static const std::map<std::string, const char*> plain = {
         {"relu", "Relu"}, {"logistic", "Sigmoid"}, {"tanh", "Tanh"}, {"mish", "Mish"}};
     const std::string kind = cfg.text("activation", fallback);
@@ -221,8 +221,9 @@ class Network {
     return feature;
   }
 
-  [[nodiscard]] std::vector<Feature> earlier(const CfgSection& cfg, const std::string& key) const {
-    std::vector<Feature> features;
+  [[nodiscard]] std::vector<DarknetFeature> earlier(const CfgSection& cfg,
+                                                    const std::string& key) const {
+    std::vector<DarknetFeature> features;
     for (const double number : cfg.numbers(key)) {
       const std::int64_t index = std::llround(number) + (number < 0 ? std::ssize(layers_) : 0);
       if (index < 0 || index >= std::ssize(layers_))
@@ -233,10 +234,10 @@ class Network {
     return features;
   }
 
-  Feature combined(const CfgSection& cfg, std::string_view op, Feature feature) {
+  DarknetFeature combined(const CfgSection& cfg, std::string_view op, DarknetFeature feature) {
     if (cfg.text("weights_type", "none") != "none")
       cfg.refuse("weights_type", "weights_type is not supported");
-    for (const Feature& other : earlier(cfg, "from")) {
+    for (const DarknetFeature& other : earlier(cfg, "from")) {
       if (other.channels != feature.channels ||
           (other.stride != feature.stride && feature.stride != 0))
         cfg.refuse("from", "the two layers differ in size or channels");
@@ -246,13 +247,13 @@ class Network {
     return feature;
   }
 
-  Feature route(const CfgSection& cfg) {
-    const std::vector<Feature> features = earlier(cfg, "layers");
+  DarknetFeature route(const CfgSection& cfg) {
+    const std::vector<DarknetFeature> features = earlier(cfg, "layers");
     const std::int64_t groups = cfg.integer("groups", 1);
     const std::int64_t group = cfg.integer("group_id", 0, 0);
     Names parts;
     std::int64_t channels = 0;
-    for (const Feature& feature : features) {
+    for (const DarknetFeature& feature : features) {
       if (feature.stride != features[0].stride) cfg.refuse("layers", "the layers differ in size");
       if (group >= groups || feature.channels % groups != 0)
         cfg.refuse("groups", "there is no such group of channels");
@@ -273,7 +274,7 @@ class Network {
             channels, features[0].stride};
   }
 
-  Feature max_pool(const CfgSection& cfg, const Feature& input) {
+  DarknetFeature max_pool(const CfgSection& cfg, const DarknetFeature& input) {
     if (cfg.text("maxpool_depth", "0") != "0")
       cfg.refuse("maxpool_depth", "maxpool_depth is not supported");
     const std::int64_t stride = cfg.integer("stride", 1);
@@ -288,7 +289,7 @@ class Network {
             input.channels, input.stride * static_cast<double>(stride)};
   }
 
-  Feature upsample(const CfgSection& cfg, const Feature& input) {
+  DarknetFeature upsample(const CfgSection& cfg, const DarknetFeature& input) {
     const auto factor = static_cast<float>(cfg.integer("stride", 2));
     const std::string scales =
         builder_.constant(name("scales"), at::tensor({1.0F, 1.0F, factor, factor}));
@@ -299,7 +300,7 @@ class Network {
             input.channels, input.stride / factor};
   }
 
-  void yolo(const CfgSection& cfg, const Feature& input) {
+  void yolo(const CfgSection& cfg, const DarknetFeature& input) {
     const std::vector<double> all = cfg.numbers("anchors");
     const std::vector<double> scale = cfg.numbers("scale_x_y");
     Grid grid{input.stride, cfg.numbers("mask").empty() ? all : std::vector<double>{},
@@ -342,7 +343,7 @@ class Network {
         {"bitflock.detect.anchors", fmt::format("[{}]", fmt::join(anchors, ","))},
         {"bitflock.detect.grid_scale", fmt::format("[{}]", fmt::join(scales, ","))},
         {kSizeStepKey,
-         fmt::format("{:.0f}", std::ranges::max(layers_, {}, &Feature::stride).stride)}};
+         fmt::format("{:.0f}", std::ranges::max(layers_, {}, &DarknetFeature::stride).stride)}};
     if (trained_ < convolutions_) graph_.metadata[kTrainedLayersKey] = std::to_string(trained_);
   }
 
@@ -350,7 +351,7 @@ class Network {
   Builder builder_;
   Weights weights_;
   Key key_;
-  std::vector<Feature> layers_;
+  std::vector<DarknetFeature> layers_;
   std::vector<Grid> grids_;
   std::map<std::string, Draw> untrained_;
   std::int64_t convolutions_ = 0;
@@ -366,7 +367,7 @@ Graph build_darknet(const std::vector<CfgSection>& cfg, std::string_view weights
   Graph graph{.name = "darknet"};
   graph.inputs = {{"images", at::kFloat,
                    std::vector<Dimension>{{-1, "N"}, {net.integer("channels", 3)}, {}, {}}}};
-  Network(graph, Weights(weights, weights_name), key).build(cfg);
+  DarknetBuilder(graph, Weights(weights, weights_name), key).build(cfg);
   graph.metadata["bitflock.data.size"] = fmt::format("[{},{}]", net.integer("height", std::nullopt),
                                                      net.integer("width", std::nullopt));
   prune(graph);

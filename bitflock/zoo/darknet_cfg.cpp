@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "bitflock/base/error.h"
-#include "bitflock/base/text.h"
 #include "bitflock/data/boxes/labels.h"
 
 namespace bitflock {

@@ -6,7 +6,6 @@
 #include <array>
 #include <cmath>
 
-#include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
 #include "bitflock/zoo/config_file.h"
 #include "bitflock/zoo/hub.h"

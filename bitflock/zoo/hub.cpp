@@ -7,7 +7,6 @@
 #include <cstdio>
 
 #include "bitflock/base/activity.h"
-#include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
 #include "bitflock/zoo/config_file.h"
 #include "bitflock/zoo/stated_network.h"

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <string>
-#include <string_view>
-
 #include "bitflock/base/files.h"
 
 namespace bitflock {

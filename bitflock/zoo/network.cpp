@@ -47,10 +47,9 @@ std::string Network::parameter(const std::string& name, at::Tensor fresh) {
   const bool reads_image = graph_.nodes.empty() && found->second.dim() == 4 &&
                            found->second.size(0) == fresh.size(0) && found->second.size(1) == 3;
   const at::Tensor value = reads_image ? for_channels(found->second, fresh.size(1)) : found->second;
-  if (value.sizes() != fresh.sizes()) {
+  if (value.sizes() != fresh.sizes())
     throw InputError("in weights '{}', '{}' is {}, but zoo:{} needs {}", pretrained_->source, name,
                      value.sizes().vec(), pretrained_->architecture, fresh.sizes().vec());
-  }
   return constant(name, fresh.copy_(value));
 }
 

@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::size_t kMostValues = 500000;
 
-void require(bool holds) {
+void require_in_pickle(bool holds) {
   if (!holds) throw InputError("it is damaged or truncated");
 }
 
@@ -33,12 +33,12 @@ Pickle::Pickle(std::string_view& bytes) : unread_(bytes) {
       throw InputError("it is damaged, or no file of torch.save (pickle opcode {:#x})", code);
     require_room(std::max({values_.size(), stack_.size(), marks_.size()}));
   }
-  require(!stack_.empty());
+  require_in_pickle(!stack_.empty());
   bytes = unread_;
 }
 
 std::string_view Pickle::take(std::uint64_t count) {
-  require(count <= unread_.size());
+  require_in_pickle(count <= unread_.size());
   const std::string_view taken = unread_.substr(0, count);
   unread_.remove_prefix(count);
   return taken;
@@ -63,7 +63,7 @@ void Pickle::push(Value value) {
 }
 
 std::vector<Pickle::Id> Pickle::pop_last(std::size_t count) {
-  require(count <= stack_.size());
+  require_in_pickle(count <= stack_.size());
   std::vector<Id> last(stack_.end() - static_cast<std::ptrdiff_t>(count), stack_.end());
   stack_.resize(stack_.size() - count);
   return last;
@@ -72,14 +72,14 @@ std::vector<Pickle::Id> Pickle::pop_last(std::size_t count) {
 Pickle::Id Pickle::pop() { return pop_last(1)[0]; }
 
 std::vector<Pickle::Id> Pickle::pop_to_mark() {
-  require(!marks_.empty());
+  require_in_pickle(!marks_.empty());
   const std::size_t mark = marks_.back();
   marks_.pop_back();
   return pop_last(stack_.size() - mark);
 }
 
 Pickle::Value& Pickle::top() {
-  require(!stack_.empty());
+  require_in_pickle(!stack_.empty());
   return values_[stack_.back()];
 }
 
@@ -166,13 +166,13 @@ bool Pickle::read_object(unsigned char code) {
 bool Pickle::read_reference(unsigned char code) {
   if (code == 'q' || code == 'r' || code == 0x94) {  // BINPUT, LONG_BINPUT, MEMOIZE
     const std::uint64_t place = code == 0x94 ? memo_.size() : take_number(code == 'q' ? 1 : 4);
-    require(!stack_.empty());
+    require_in_pickle(!stack_.empty());
     require_room(place);
     memo_.resize(std::max(memo_.size(), place + 1));
     memo_[place] = stack_.back();
   } else if (code == 'h' || code == 'j') {  // BINGET, LONG_BINGET
     const std::uint64_t place = take_number(code == 'h' ? 1 : 4);
-    require(place < memo_.size());
+    require_in_pickle(place < memo_.size());
     stack_.push_back(memo_[place]);
   } else {
     return false;

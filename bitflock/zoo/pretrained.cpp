@@ -1,8 +1,5 @@
 #include "bitflock/zoo/pretrained.h"
 
-#include <array>
-
-#include "bitflock/base/files.h"
 #include "bitflock/base/text.h"
 #include "bitflock/zoo/hub.h"
 #include "bitflock/zoo/stated_network.h"

@@ -3,9 +3,6 @@
 // Tensors do not show a network's strides, pools or activations. These refuse weights that are said
 // to belong to another network than the one that the zoo would build for them.
 
-#include <string>
-
-#include "bitflock/base/files.h"
 #include "bitflock/zoo/tensor_files.h"
 
 namespace bitflock {

@@ -4,7 +4,6 @@
 
 #include <set>
 
-#include "bitflock/base/files.h"
 #include "bitflock/base/nesting.h"
 #include "bitflock/base/whole_json.h"
 #include "bitflock/data/zip_member.h"

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <map>
-#include <string>
-#include <string_view>
-
 #include "bitflock/graph/onnx_file.h"
 
 namespace bitflock {

@@ -10,7 +10,7 @@ const Architecture& Architecture::named(std::string_view name) {
   static const std::map<std::string_view, Architecture> architectures = {
       {"bmshj2018-factorized", {nullptr, "codec"}},
       {"bmshj2018-hyperprior", {nullptr, "codec"}},
-      {"deeplabv3lite", {build_deeplabv3lite, "dense"}},
+      {"deeplabv3lite", {build_deeplabv3lite, "dense", false, true}},
       {"mbt2018", {nullptr, "codec"}},
       {"mbt2018-mean", {nullptr, "codec"}},
       {"mobilenetv2", {build_imagenet_classifier, "classify", true}},

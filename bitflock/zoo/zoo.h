@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <string_view>
 
 #include "bitflock/base/random.h"
 #include "bitflock/zoo/pretrained.h"
@@ -33,6 +32,7 @@ struct Architecture {
   Graph (*build)(const ZooRequest&);  // null for those of zoo/codecs.h
   std::string_view task;
   bool is_encoder = false;  // such a one is made for ImageNet's images
+  bool takes_encoder = false;
 
   /// `name` is what follows "zoo:". An unknown one is an error.
   static const Architecture& named(std::string_view name);

@@ -9,25 +9,8 @@ import yaml
 
 from bitflock._words import Value
 
-COMPRESSING = ("calibrate", "qat", "codebook")
-# Groups and settings that eval refuses, as they have no effect there, and the exceptions.
-UNUSED = (
-    "train.",
-    "quant.",
-    "codebook.",
-    "codec.",
-    "zoo.",
-    "dense.",
-    "detect.write",
-    "detect.fit_anchors",
-    "data.normalize",  # its numbers are there too
-    "data.augment",
-    "data.scale",
-    "data.rotation",
-    "data.shear",
-)
-USED = ("train.batch", "train.slice", "train.gradients", "quant.arithmetic", "dense.heads")
-OF_TASK = {"detect": ("detect.",), "dense": ("dense.", "data.ignore", "data.depth_scale")}
+# They chose how the model was made, and eval would act on them. It passes over the others.
+SPENT = ("train.head", "train.teacher", "train.distill", "zoo.", "data.normalize")
 
 
 @dataclass
@@ -50,17 +33,8 @@ def read_scoring(run: Path) -> Scoring:
     weights = settings.get("zoo.weights")
     source = weights if weights and inputs["model"].startswith("zoo:") else inputs["model"]
     original = None if names[-1] == "train" else teacher or last_float_model(run, names, source)
-    return Scoring(inputs["data"], for_eval(settings), original)
-
-
-def for_eval(settings: dict[str, Any]) -> dict[str, Value]:
-    tasks = [task for task in OF_TASK if settings["task"] not in (task, "distill")]
-    foreign = tuple(start for task in tasks for start in OF_TASK[task])
-    return {
-        key: value
-        for key, value in settings.items()
-        if (key in USED or not key.startswith(UNUSED)) and not key.startswith(foreign)
-    }
+    kept = {key: value for key, value in settings.items() if not key.startswith(SPENT)}
+    return Scoring(inputs["data"], kept, original)
 
 
 def dotted(nested: dict[str, Any]) -> dict[str, Any]:
@@ -75,6 +49,6 @@ def dotted(nested: dict[str, Any]) -> dict[str, Any]:
 
 def last_float_model(run: Path, stages: list[str], source: str) -> str | None:
     trained = max((i + 1 for i, name in enumerate(stages) if name == "train"), default=0)
-    if not any(name in COMPRESSING for name in stages[trained:]):
+    if all(name == "eval" for name in stages[trained:]):
         return None
     return str(run / f"stages/{trained}-train.onnx") if trained else source

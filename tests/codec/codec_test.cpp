@@ -82,13 +82,14 @@ Tensors synthesized(const Graph& graph, const Runtime& runtime, Names* steps = n
   const Graph part = part_between(graph, {"y_hat"}, {"reconstruction"});
   Names names = codec_parameters(graph);
   std::erase_if(names, [](const std::string& name) { return !name.starts_with("g_s."); });
-  Lanes lanes(1);
+  ThreadPool threads(1);
   const Executor executor(part, runtime, {.trainable = names});
   if (steps != nullptr) *steps = executor.image_steps();
-  const Parameters parameters = executor.prepare(lanes);
+  const Parameters parameters = executor.prepare(threads);
   const at::Tensor output = executor.run(parameters, {{"y_hat", noise({2, 6, 3, 5}, 4, 30)}})[0];
   Tensors results = executor.backward(
-      parameters, gradients_of(output, noise(output.sizes().vec(), 5), parameters.leaves()), lanes);
+      parameters, gradients_of(output, noise(output.sizes().vec(), 5), parameters.leaves()),
+      threads);
   results.push_back(output.detach());
   return results;
 }

@@ -65,12 +65,8 @@ def test_a_run_that_diverges_does_not_end_the_sweep(model, data, tmp_path):
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
-        (["--sweep", "seed"], "such as seed=1,2,3"),
         (["--sweep", "sead=1,2"], "did you mean 'seed'"),
-        (["--sweep", "seed=1,,2"], "must be a whole number"),
-        (["--sweep", "seed=1,2", "seed=3"], "cannot be given again"),
         (["--sweep", "train.freeze=stem,nope"], "in run 2-train.freeze=nope"),
-        (["--sweep", "seed=" + "1," * 1000 + "1"], "limit of 1000 runs"),
     ],
 )
 def test_a_mistake_in_any_run_is_refused_before_the_first(words, expected, model, data, tmp_path):

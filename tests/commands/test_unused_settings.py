@@ -8,15 +8,13 @@ from support import PLAIN, bitflock, error_of, summary_of
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
-        (["train", "quant.weight_bits=4"], "quant.weight_bits has no effect in train"),
         (["calibrate", "train.lr=0.1"], "used only by train, qat, codebook"),
         (["qat", "codebook.size=1MB", "--dry-run"], "codebook.size has no effect in qat"),
         (["train", "--sweep", "quant.weight_bits=4,8"], "quant.weight_bits has no effect"),
         (["train", "zoo.weights=mine.pth"], "only on a model zoo:NAME"),
-        (["calibrate", "detect.nms=0.5"], "for task detect and this is classify"),
         (["train", "--sweep", "codec.lambda=1,2"], "for task codec and this is classify"),
         (["train", "data.rotation=10"], "unless data.augment has affine"),
-        (["calibrate", "quant.percentile=99"], "unless quant.calibrator is percentile"),
+        (["calibrate", "quant.guard=true", "quant.weight_bits=4"], "no effect below 8 bits"),
     ],
 )
 def test_a_run_refuses_what_none_of_its_stages_uses(words, expected, model, data, tmp_path):

@@ -1,6 +1,6 @@
 // What the classes and boxes in a detection dataset's files mean.
 
-#include "bitflock/run/box_classes.h"
+#include "bitflock/tasks/detect/box_classes.h"
 #include "tests/data/box_data.h"
 
 namespace bitflock {

@@ -8,7 +8,7 @@
 namespace bitflock {
 namespace {
 
-struct Network : TestGraph {
+struct ConvNetwork : TestGraph {
   Names trainable;
 
   std::string conv(const std::string& input, const Ints& sizes, std::int64_t groups,
@@ -19,7 +19,7 @@ struct Network : TestGraph {
                 {{"pads", Ints(4, 1)}, {"group", groups}, {"strides", Ints(2, stride)}});
   }
 
-  explicit Network(std::string_view activation) {
+  explicit ConvNetwork(std::string_view activation) {
     const std::string stem = node(activation, {conv("x", {20, 3, 3, 3}, 1, 2)});
     const std::string depthwise = node(activation, {conv(stem, {20, 1, 3, 3}, 20, 1)});
     const std::string sum = node("Add", {conv(depthwise, {20, 10, 3, 3}, 2, 1), stem});
@@ -30,22 +30,22 @@ struct Network : TestGraph {
 at::Tensor images() { return noise({3, 3, 13, 11}, 1); }
 
 // The output, then the gradients. One gradient takes the early way out.
-Tensors trained(const Network& network, const Runtime& runtime) {
-  Lanes lanes(1);
+Tensors trained(const ConvNetwork& network, const Runtime& runtime) {
+  ThreadPool threads(1);
   const Executor executor(network.graph, runtime, {.trainable = network.trainable});
-  Parameters parameters = executor.prepare(lanes);
+  Parameters parameters = executor.prepare(threads);
   at::Tensor diverted;
   executor.divert(parameters, 1, [&](const at::Tensor& gradient) { diverted = gradient; });
   const at::Tensor output = executor.run(parameters, {{"x", images()}}).front();
   Tensors by_leaf = gradients_of(output, noise(output.sizes().vec(), 2), parameters.leaves());
   by_leaf[1] = diverted;
-  Tensors results = executor.backward(parameters, by_leaf, lanes);
+  Tensors results = executor.backward(parameters, by_leaf, threads);
   results.insert(results.begin(), output.detach());
   return results;
 }
 
 TEST(FloatConv, WithoutABackwardPassTakesItsActivationIn) {
-  const Network network("Relu");
+  const ConvNetwork network("Relu");
   const at::Tensor expected = trained(network, {}).front();
   const Runtime runtime{.cpu = kernels::this_cpu()};
   EXPECT_LT(relative_error(run_graph(network.graph, images(), runtime), expected), 1e-6);
@@ -80,13 +80,13 @@ TEST(FloatConv, TrainsInFloat32AsLibTorchDoes) {
                                            layer.kernel / 2, 1, layer.groups);
     const at::Tensor incoming = noise(expected.sizes().vec(), 2);
 
-    Lanes lanes(1);
+    ThreadPool threads(1);
     const Executor executor(graph, runtime, {.trainable = names});
-    const Parameters parameters = executor.prepare(lanes);
+    const Parameters parameters = executor.prepare(threads);
     const at::Tensor output = executor.run(parameters, {{"x", at::zeros(sizes)}}).front();
     EXPECT_LT(relative_error(output, expected), 1e-5) << layer.filters;
     const Tensors ours =
-        executor.backward(parameters, gradients_of(output, incoming, parameters.leaves()), lanes);
+        executor.backward(parameters, gradients_of(output, incoming, parameters.leaves()), threads);
     const Tensors theirs = gradients_of(expected, incoming, leaves);
     for (std::size_t i = 0; i < ours.size(); ++i)
       EXPECT_LT(relative_error(ours[i], theirs[i]), 1e-5) << layer.filters << " " << i;
@@ -98,7 +98,7 @@ TEST(FloatConv, TrainsInFloat32AsLibTorchDoes) {
 }
 
 TEST(FloatConv, TrainsInBfloat16) {
-  const Network network("Tanh");  // at a Relu's corner, the gradients would differ by more
+  const ConvNetwork network("Tanh");  // at a Relu's corner, the gradients would differ by more
   const Tensors expected = trained(network, {});
   for (const kernels::Cpu cpu : {kernels::Cpu{}, kernels::this_cpu()}) {
     const Tensors results = trained(network, {.cpu = cpu, .precision = at::kBFloat16});

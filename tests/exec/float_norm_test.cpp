@@ -24,14 +24,14 @@ Tensors results_of(const Ints& sizes, std::string_view activation, bool fused) {
                                      net.builder.constant("high", at::ones({}))});
   const std::string output = net.node(activation, operands);
 
-  Lanes lanes(1);
+  ThreadPool threads(1);
   const Executor executor(net.finish(output), {}, {{output, "mean", "spread"}, trainable});
   EXPECT_EQ(executor.image_steps().size(), fused && activation != "Tanh" ? 2 : 3);
-  const Parameters parameters = executor.prepare(lanes);
+  const Parameters parameters = executor.prepare(threads);
   Tensors results = executor.run(parameters, {{"x", noise(sizes, 1) + 30}});
   std::ranges::copy(
       executor.backward(parameters, gradients_of(results[0], noise(sizes, 2), parameters.leaves()),
-                        lanes),
+                        threads),
       std::back_inserter(results));
   return results;
 }

@@ -33,13 +33,13 @@ struct Result {
 };
 
 inline Result run_with_gradients(const QuantizedLayer& layer, const Runtime& runtime) {
-  Lanes lanes(2);
+  ThreadPool threads(2);
   const Executor executor(layer.graph, runtime, {.trainable = layer.trainable});
-  const Parameters parameters = executor.prepare(lanes);
+  const Parameters parameters = executor.prepare(threads);
   const at::Tensor output = executor.run(parameters, {{"x", at::zeros({1})}}).front();
   const at::Tensor incoming = noise(output.sizes().vec(), 7).to(output.device());
   Tensors gradients =
-      executor.backward(parameters, gradients_of(output, incoming, parameters.leaves()), lanes);
+      executor.backward(parameters, gradients_of(output, incoming, parameters.leaves()), threads);
   for (at::Tensor& gradient : gradients) gradient = gradient.cpu();
   return {output.detach().cpu(), gradients, executor.image_steps()};
 }

@@ -71,17 +71,17 @@ class ThreadTransport : public Transport {
   int rank_;
 };
 
-struct Ending {
+struct JobEnding {
   std::vector<int> statuses;
   Names messages;
   Ints bytes_sent;  // with an even share of those that were gathered, as in a ring
 };
 
-Ending run_on(int workers, int threads, const std::function<void(Fleet&, int rank)>& program,
-              bool apart = false) {
+JobEnding run_on(int workers, int threads, const std::function<void(Fleet&, int rank)>& program,
+                 bool apart = false) {
   ThreadTransport::Board board(workers);
   if (apart) board.hosts.front() = "there";  // only then do parts travel early on any machine
-  Ending ending{std::vector<int>(workers)};
+  JobEnding ending{std::vector<int>(workers)};
   std::vector<std::jthread> running;
   for (int rank = 0; rank < workers; ++rank) {
     running.emplace_back([&, rank] {
@@ -116,7 +116,7 @@ at::Tensor serial_tree(std::int64_t begin, std::int64_t count) {
 
 TEST(Fleet, SumsAsASerialTreeBitForBit) {
   for (int workers = 1; workers <= 16; ++workers) {
-    const Ending ending = run_on(workers, 1 + workers % 3, [&](Fleet& fleet, int) {
+    const JobEnding ending = run_on(workers, 1 + workers % 3, [&](Fleet& fleet, int) {
       for (std::int64_t slices = 1; slices <= 64; ++slices) {
         EXPECT_TRUE(
             fleet.sum(one_batch(fleet, slices).next(), slice_result).equal(serial_tree(0, slices)))
@@ -131,7 +131,7 @@ TEST(Fleet, SumsPartsAlikeAndLeavesTheSlicesResultsAsTheyAre) {
   std::vector<at::Tensor> results;
   for (int slice = 0; slice < 11; ++slice) results.push_back(slice_result(slice));
   for (int workers = 1; workers <= 13; workers += 2) {
-    const Ending ending = run_on(
+    const JobEnding ending = run_on(
         workers, 2,
         [&](Fleet& fleet, int) {
           const auto compute = [&](std::int64_t slice, const Fleet::Emit& emit) {
@@ -146,7 +146,7 @@ TEST(Fleet, SumsPartsAlikeAndLeavesTheSlicesResultsAsTheyAre) {
 }
 
 TEST(Fleet, AnEarlyPartTravelsBetweenHostsWhileTheLanesStillCompute) {
-  const Ending ending = run_on(
+  const JobEnding ending = run_on(
       2, 1,
       [](Fleet& fleet, int) {
         fleet.sum_parts(
@@ -166,7 +166,7 @@ TEST(Fleet, AWorkerSendsAGradientForEachOfItsSubtreesAndOneMore) {
   constexpr std::int64_t kFloats = 100000;
   constexpr std::int64_t kSlices = 29;
   for (const int workers : {2, 3, 7, 16}) {
-    const Ending ending = run_on(workers, 1, [&](Fleet& fleet, int) {
+    const JobEnding ending = run_on(workers, 1, [&](Fleet& fleet, int) {
       fleet.sum(one_batch(fleet, kSlices).next(), [&](std::int64_t) { return at::ones(kFloats); });
     });
     for (int rank = 0; rank < workers; ++rank) {
@@ -187,7 +187,7 @@ TEST(TreeSum, HoldsAsManyGradientsAsTheSliceCountHasBits) {
 }
 
 TEST(Fleet, MergesByMinimumAndMaximum) {
-  const Ending ending = run_on(4, 2, [](Fleet& fleet, int) {
+  const JobEnding ending = run_on(4, 2, [](Fleet& fleet, int) {
     const auto signed_pair = [](std::int64_t slice) { return int_tensor({slice, -slice}); };
     EXPECT_THAT(to_ints(fleet.sum(one_batch(fleet, 7).next(), signed_pair, Merge::max)),
                 ElementsAre(6, 0));
@@ -222,7 +222,7 @@ TEST(Fleet, OneWorkerActsForAll) {
   EXPECT_EQ(calls, 1);
 }
 
-void expect_ending(const Ending& ending, int status, const std::string& message) {
+void expect_ending(const JobEnding& ending, int status, const std::string& message) {
   EXPECT_THAT(ending.statuses, Each(status));
   EXPECT_THAT(ending.messages, ElementsAre(HasSubstr(message)));
 }

@@ -14,7 +14,7 @@ using enum Beat::State;
 constexpr Limits kLimits{.timeout = 10, .stall = 100};
 
 // Worker 0 of three, second by second.
-struct Scene {
+struct Watched {
   Judge judge{0, {"a", "b", "c"}};
   Activity own{.what = "training step 7"};
   std::map<int, Beat> beating = {{1, {}}, {2, {}}};
@@ -30,7 +30,7 @@ struct Scene {
 };
 
 TEST(Judge, NamesASilentWorkerWithWhatItLastDid) {
-  Scene scene;
+  Watched scene;
   scene.beating[2].doing = {"scoring"};
   EXPECT_EQ(scene.pass(1000), std::nullopt);
   scene.beating.erase(2);
@@ -39,7 +39,7 @@ TEST(Judge, NamesASilentWorkerWithWhatItLastDid) {
 }
 
 TEST(Judge, AWorkerThatHasLeftIsNotMissed) {
-  Scene scene;
+  Watched scene;
   scene.beating[1].state = leaving;
   scene.pass(1);
   scene.beating.erase(1);
@@ -47,7 +47,7 @@ TEST(Judge, AWorkerThatHasLeftIsNotMissed) {
 }
 
 TEST(Judge, WaitingForABusyWorkerIsOneWarningAndNoFault) {
-  Scene scene;
+  Watched scene;
   scene.own.turns = 1;
   scene.beating[1] = {.state = working, .seconds_in_state = 500};
   scene.beating[2] = {.state = waiting, .seconds_in_state = 500, .seconds_still = 500};
@@ -60,7 +60,7 @@ TEST(Judge, WaitingForABusyWorkerIsOneWarningAndNoFault) {
 }
 
 TEST(Judge, OneFileThatNeverAnswersIsAStallEvenIfOtherWorkMoves) {
-  Scene scene;
+  Watched scene;
   scene.own.file_use = "reading 'a.png'";
   scene.own.file_number = 1;
   EXPECT_EQ(scene.pass(90), std::nullopt);
@@ -70,7 +70,7 @@ TEST(Judge, OneFileThatNeverAnswersIsAStallEvenIfOtherWorkMoves) {
 }
 
 TEST(Judge, WorkWithoutProgressIsAStall) {
-  Scene scene;
+  Watched scene;
   EXPECT_EQ(scene.pass(90, false), std::nullopt);
   EXPECT_THAT(scene.pass(20, false), Optional(HasSubstr("worker 0 on a is stuck")));
 }

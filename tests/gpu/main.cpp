@@ -7,7 +7,7 @@
 #include <iostream>
 
 #include "bitflock/device/gpu.h"
-#include "bitflock/exec/lanes.h"
+#include "bitflock/exec/thread_pool.h"
 
 int main(int count, char** values) try {
   using namespace bitflock;

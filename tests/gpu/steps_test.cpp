@@ -101,8 +101,8 @@ TEST(GpuLosses, ACpuTensorInALossIsRefused) {
     QuantizedLayer layer;
     layer.finish(layer.node("Add", {"x", layer.trained(at::ones({3}))}));
     const Executor executor(layer.graph, gpu_runtime(), {.trainable = layer.trainable});
-    Lanes lanes(1);
-    const Tensors outputs = executor.run(executor.prepare(lanes), {{"x", at::ones({2, 3})}});
+    ThreadPool threads(1);
+    const Tensors outputs = executor.run(executor.prepare(threads), {{"x", at::ones({2, 3})}});
     return (outputs[0] * at::ones({3}, device)).sum().item<float>();
   };
   EXPECT_EQ(loss_with_weights_on(gpu_runtime().device), 12);

@@ -1,7 +1,5 @@
 #include "bitflock/data/boxes/box_listing.h"
 
-#include "bitflock/base/error.h"
-#include "bitflock/base/text.h"
 #include "bitflock/data/boxes/fitting.h"
 #include "bitflock/data/boxes/formats.h"
 #include "bitflock/data/boxes/splits.h"

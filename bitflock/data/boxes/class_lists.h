@@ -10,6 +10,8 @@
 
 namespace bitflock {
 
+inline constexpr std::int64_t kMostClasses = 100000;
+
 struct ClassList {
   fs::path file;
   BoxClasses classes;      // a data.yaml may have none

@@ -5,7 +5,6 @@
 
 #include "bitflock/base/activity.h"
 #include "bitflock/base/error.h"
-#include "bitflock/base/text.h"
 #include "bitflock/data/boxes/json_records.h"
 #include "bitflock/data/boxes/names.h"
 

@@ -1,15 +1,11 @@
-#include "bitflock/data/boxes/data_yaml.h"
+#include "bitflock/data/boxes/outline.h"
 
-#include "bitflock/base/error.h"
-#include "bitflock/base/text.h"
 #include "bitflock/data/bounded_yaml.h"
 #include "bitflock/data/boxes/names.h"
 #include "bitflock/data/listing.h"
 
 namespace bitflock {
 namespace {
-
-constexpr std::int64_t kMostClasses = 100000;
 
 class YamlReader {
  public:

@@ -1,7 +1,6 @@
 #include "bitflock/data/boxes/folder.h"
 
 #include "bitflock/base/digest.h"
-#include "bitflock/base/text.h"
 #include "bitflock/data/boxes/names.h"
 #include "bitflock/data/boxes/predictions.h"
 

@@ -2,9 +2,7 @@
 
 #include <istream>
 
-#include "bitflock/base/error.h"
 #include "bitflock/base/nesting.h"
-#include "bitflock/base/text.h"
 
 namespace bitflock {
 namespace {

@@ -2,11 +2,8 @@
 
 // What the readers of label files give, before that is matched with images.
 
-#include <optional>
-#include <string>
-#include <vector>
-
 #include "bitflock/base/files.h"
+#include "bitflock/base/text.h"
 #include "bitflock/data/objects.h"
 
 namespace bitflock {
@@ -40,11 +37,6 @@ using Paths = std::vector<fs::path>;
 
 /// An error in a label file, at a line counted from 1.
 [[noreturn]] void refuse_label(const fs::path& file, std::int64_t line, std::string_view problem);
-/// The finite number that is all of the text.
-std::optional<double> number_in(std::string_view text);
-/// The same if it is whole, however it is spelled.
-std::optional<std::int64_t> whole_number_in(std::string_view text);
-
 class ClassLists;
 
 // Each reader passes over files that are of another kind.

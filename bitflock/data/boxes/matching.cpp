@@ -1,7 +1,6 @@
 #include "bitflock/data/boxes/matching.h"
 
 #include "bitflock/base/error.h"
-#include "bitflock/base/text.h"
 #include "bitflock/data/boxes/names.h"
 
 namespace bitflock {

@@ -3,7 +3,6 @@
 #include <utf8proc.h>
 
 #include <cctype>
-#include <memory>
 
 #include "bitflock/base/text.h"
 #include "bitflock/data/listing.h"

@@ -1,8 +1,6 @@
 #include "bitflock/data/boxes/outline.h"
 
 #include "bitflock/base/error.h"
-#include "bitflock/base/text.h"
-#include "bitflock/data/boxes/data_yaml.h"
 #include "bitflock/data/boxes/names.h"
 #include "bitflock/data/listing.h"
 
@@ -11,7 +9,9 @@ namespace {
 
 using Images = std::vector<std::size_t>;
 
-std::string text_of(const fs::path& file) { return read_text(file, "description of the data"); }
+std::string outline_text(const fs::path& file) {
+  return read_text(file, "description of the data");
+}
 
 // The least deep first.
 Paths by_depth(Paths files) {
@@ -53,7 +53,8 @@ Yamls find_yamls(const BoxFolder& folder, const fs::path& given) {
       yamls.outer.push_back(file);
     } else if (above->parent_path() != file.parent_path()) {
       yamls.inner.push_back(file);
-    } else if (given.empty() && above->stem() != "data" && text_of(file) != text_of(*above)) {
+    } else if (given.empty() && above->stem() != "data" &&
+               outline_text(file) != outline_text(*above)) {
       throw InputError("both '{}' and '{}' describe the data; give one of them as --data",
                        above->string(), file.string());
     }

@@ -26,4 +26,14 @@ Outline read_outline(BoxFolder& folder, const fs::path& yaml);
 /// The images of a file whose lines are paths, or the bare names of Pascal VOC.
 std::vector<std::size_t> read_image_list(const fs::path& file, BoxFolder& folder, Outline& outline);
 
+// The data.yaml of Ultralytics and Roboflow.
+
+/// Whether a YAML file names classes, and is no model's.
+bool describes_data(const fs::path& yaml);
+
+ClassList classes_in_yaml(const fs::path& yaml);
+
+/// What is not found goes into the outline's `missing` or `error`.
+SplitImages splits_in_yaml(const fs::path& yaml, BoxFolder& folder, Outline& outline);
+
 }  // namespace bitflock

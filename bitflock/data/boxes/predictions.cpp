@@ -1,7 +1,6 @@
 #include "bitflock/data/boxes/predictions.h"
 
 #include "bitflock/base/error.h"
-#include "bitflock/base/text.h"
 #include "bitflock/data/boxes/json_records.h"
 
 namespace bitflock {

@@ -1,12 +1,9 @@
 // Pascal VOC: an XML file for each image.
 
-#include <map>
 #include <pugixml.hpp>
 
 #include "bitflock/base/activity.h"
-#include "bitflock/base/error.h"
 #include "bitflock/base/nesting.h"
-#include "bitflock/base/text.h"
 #include "bitflock/data/boxes/class_lists.h"
 #include "bitflock/data/boxes/names.h"
 

@@ -5,7 +5,6 @@
 #include <map>
 
 #include "bitflock/base/activity.h"
-#include "bitflock/base/text.h"
 #include "bitflock/data/boxes/json_records.h"
 
 namespace bitflock {

@@ -2,15 +2,12 @@
 
 #include "bitflock/base/activity.h"
 #include "bitflock/base/error.h"
-#include "bitflock/base/text.h"
 #include "bitflock/data/boxes/class_lists.h"
 #include "bitflock/data/boxes/names.h"
 #include "bitflock/data/boxes/yolo_rows.h"
 
 namespace bitflock {
 namespace {
-
-constexpr std::int64_t kMostClasses = 100000;
 
 std::vector<std::string> lines_of(const fs::path& file) {
   const std::string text = decode_text(read_file(file, "label file"));
@@ -100,14 +97,13 @@ class YoloReader {
     const std::int64_t first = list_ == nullptr ? 0 : list_->first;
     const std::int64_t count = list_ == nullptr ? kMostClasses : std::ssize(list_->classes.names);
     const std::int64_t number = whole_number_in(field).value_or(-1);
-    if (number < first || number >= first + count) {
+    if (number < first || number >= first + count)
       throw InputError(
           "class '{}' is no number from {} to {}{}{}", field, first, first + count - 1,
           list_ == nullptr ? "" : fmt::format(", as in '{}'", list_->file.filename().string()),
           number == count && first == 0 ? "; if the labels count from 1, say so in a data.yaml, as "
                                           "in 'names: {1: cat, 2: dog}'"
                                         : "");
-    }
     if (list_ != nullptr) return labels_[list_][number - first];
     std::vector<std::string>& names = set_.classes.names;
     if (number >= std::ssize(names))

@@ -4,7 +4,6 @@
 #include <charconv>
 #include <set>
 
-#include "bitflock/base/text.h"
 #include "bitflock/data/boxes/labels.h"
 #include "bitflock/data/csv.h"
 #include "bitflock/data/listing.h"

@@ -1,6 +1,5 @@
 #include "bitflock/data/maps/list_lines.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "bitflock/base/text.h"

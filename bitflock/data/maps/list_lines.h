@@ -2,7 +2,6 @@
 
 // The text of a list of images and their targets.
 
-#include <string>
 #include <vector>
 
 #include "bitflock/base/files.h"

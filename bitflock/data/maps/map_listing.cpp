@@ -1,12 +1,8 @@
 #include "bitflock/data/maps/map_listing.h"
 
-#include <functional>
 #include <ranges>
-#include <set>
-#include <unordered_map>
 
 #include "bitflock/base/error.h"
-#include "bitflock/base/text.h"
 #include "bitflock/data/boxes/folder.h"
 #include "bitflock/data/class_folders.h"
 #include "bitflock/data/maps/kind.h"

@@ -2,8 +2,6 @@
 
 #include <ATen/ops/full.h>
 
-#include <cmath>
-
 #include "bitflock/data/collage.h"
 #include "bitflock/data/maps/map_source.h"
 

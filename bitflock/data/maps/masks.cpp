@@ -2,18 +2,15 @@
 
 #include <fmt/ranges.h>
 
-#include <map>
 #include <ranges>
 #include <set>
 
 #include "bitflock/base/activity.h"
 #include "bitflock/base/error.h"
 #include "bitflock/base/text.h"
-#include "bitflock/data/bmp.h"
 #include "bitflock/data/class_names.h"
 #include "bitflock/data/image_source.h"
 #include "bitflock/data/tiff.h"
-#include "bitflock/data/webp.h"
 
 namespace bitflock {
 namespace {
@@ -317,12 +314,11 @@ std::vector<float> MaskCoding::classes_in(const Raster& mask, const std::string&
   std::vector<std::int64_t> unknown;
   for (const std::uint32_t value : values) {
     const std::optional<std::int64_t> number = numbering.of(value);
-    if (!number) {
+    if (!number)
       throw InputError(
           "mask '{}' has the colour {},{},{}, which is no class's; list each class's name and "
           "colour in classes.txt",
           path, value >> 16U, value >> 8U & 255U, value & 255U);
-    }
     const std::int64_t label = label_of(*number, *this, label_ids);
     if (label == kIgnored || std::ranges::count(ignored, is_soft ? *number : label) > 0) {
       classes[value] = kIgnored;

@@ -7,7 +7,6 @@
 
 #include "bitflock/base/text.h"
 #include "bitflock/data/listing.h"
-#include "bitflock/data/maps/kind.h"
 
 namespace bitflock {
 namespace {

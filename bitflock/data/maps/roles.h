@@ -2,7 +2,6 @@
 
 // What the names of a file and its folders say that it is.
 
-#include <string>
 #include <vector>
 
 #include "bitflock/base/files.h"

@@ -8,7 +8,6 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdlib>
-#include <memory>
 
 #include "bitflock/base/error.h"
 #include "bitflock/device/gpu.h"

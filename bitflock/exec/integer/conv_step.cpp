@@ -4,7 +4,6 @@
 
 #include "bitflock/exec/conv_backward.h"
 #include "bitflock/exec/integer/gpu_steps.h"
-#include "bitflock/exec/integer/steps.h"
 #include "bitflock/exec/window.h"
 #include "bitflock/kernels/depthwise.h"
 #include "bitflock/kernels/integer_conv.h"
@@ -13,8 +12,6 @@ namespace bitflock {
 namespace {
 
 using kernels::ConvShape;
-
-using enum ConvInput::Place;
 
 struct PackedConv : Packed {
   at::Tensor bias;        // in steps of the sums
@@ -151,6 +148,15 @@ std::unique_ptr<const Step> conv_step(Node node, const std::optional<Encoding>& 
                                       const Runtime& runtime) {
   if (!runtime.device.is_cpu()) return gpu::conv_step(std::move(node), encoding, runtime);
   return std::make_unique<ConvStep>(std::move(node), encoding, runtime);
+}
+
+std::unique_ptr<const Step> fuse_integer_conv(const Node& node, Matcher& matcher) {
+  const std::optional<Node> fused = integer_layer(node, 4, matcher);
+  if (!fused) return nullptr;
+  const std::optional<Epilogue> epilogue = Epilogue::of(node, matcher);
+  return epilogue
+             ? conv_step(epilogue->absorb(*fused, matcher), epilogue->encoding, matcher.runtime)
+             : conv_step(*fused, std::nullopt, matcher.runtime);
 }
 
 }  // namespace bitflock

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <functional>
-
 #include "bitflock/exec/quantizer.h"
 #include "bitflock/exec/step.h"
 #include "bitflock/kernels/quantize.h"

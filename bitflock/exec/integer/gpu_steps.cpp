@@ -4,7 +4,6 @@
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
 
-#include "bitflock/device/gpu.h"
 #include "bitflock/device/gpu_kernels.h"
 #include "bitflock/exec/operators.h"
 #include "bitflock/exec/window.h"
@@ -12,7 +11,6 @@
 namespace bitflock::gpu {
 namespace {
 
-using enum ConvInput::Place;
 using StepBackward = std::function<Tensors(const Passed&, Wanted)>;
 
 // `encode` runs the kernel, and `backward` gives the gradients of `inputs`.

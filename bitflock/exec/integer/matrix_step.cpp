@@ -47,9 +47,17 @@ class MatrixStep : public Step {
 
 }  // namespace
 
-std::unique_ptr<const Step> matrix_step(const Node& node, std::int64_t filter_axis,
-                                        const Runtime& runtime) {
-  return std::make_unique<MatrixStep>(node, filter_axis, runtime);
+// A Gemm or MatMul. Its result is real.
+std::unique_ptr<const Step> fuse_integer_product(const Node& node, Matcher& matcher) {
+  constexpr std::int64_t kLongestRow = 1 << 16;  // longer ones could overflow the 32-bit sums
+  const std::optional<Node> fused = integer_layer(node, 2, matcher);
+  if (!fused || node.integer("transA", 0) != 0 || node.attribute<float>("alpha", 1) != 1 ||
+      node.attribute<float>("beta", 1) != 1)
+    return nullptr;
+  const at::Tensor weights = matcher.shaped_like(matcher.links.producer(node.inputs[1])->inputs[0]);
+  const std::int64_t axis = output_axis(node, weights);
+  if (weights.size(1 - axis) > kLongestRow) return nullptr;
+  return std::make_unique<MatrixStep>(*fused, axis, matcher.runtime);
 }
 
 }  // namespace bitflock

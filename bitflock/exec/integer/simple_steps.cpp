@@ -3,8 +3,8 @@
 
 #include <array>
 
+#include <c10/util/accumulate.h>
 #include "bitflock/exec/integer/gpu_steps.h"
-#include "bitflock/exec/integer/steps.h"
 #include "bitflock/exec/operators.h"
 #include "bitflock/exec/window.h"
 #include "bitflock/kernels/max_pool.h"
@@ -148,29 +148,50 @@ Value quantize_weights(const Node& node, Inputs inputs) {
 
 }  // namespace
 
-std::unique_ptr<const Step> quantize_step(Node node, const Encoding& encoding) {
-  return simple_step(std::move(node), [encoding](const Node&, Inputs inputs) {
-    return quantize(inputs[0].widened(), inputs[1].tensor, encoding);
-  });
+std::unique_ptr<const Step> fuse_quantize(const Node& node, Matcher& matcher) {
+  if (!quantizes_activation(&node, matcher)) return nullptr;
+  return simple_step(as_integer(node),
+                     [encoding = encoding_of(node, matcher.runtime)](const Node&, Inputs inputs) {
+                       return quantize(inputs[0].widened(), inputs[1].tensor, encoding);
+                     });
 }
 
-std::unique_ptr<const Step> quantize_weights_step(Node node) {
-  return simple_step(std::move(node), quantize_weights);
+std::unique_ptr<const Step> fuse_quantize_weights(const Node& node, Matcher& matcher) {
+  return quantizes_weights(&node, matcher) ? simple_step(as_integer(node), quantize_weights)
+                                           : nullptr;
 }
 
-std::unique_ptr<const Step> add_step(Node node, const Encoding& encoding) {
-  return simple_step(std::move(node),
-                     [encoding](const Node&, Inputs inputs) { return add(inputs, encoding); });
+std::unique_ptr<const Step> fuse_integer_add(const Node& node, Matcher& matcher) {
+  const std::optional<Epilogue> epilogue = Epilogue::of(node, matcher);
+  if (!epilogue || node.inputs.size() != 2 || codes_in(node, 1, matcher) == nullptr) return nullptr;
+  return simple_step(epilogue->absorb(as_integer(node), matcher),
+                     [encoding = epilogue->encoding](const Node&, Inputs inputs) {
+                       return add(inputs, encoding);
+                     });
 }
 
-std::unique_ptr<const Step> max_pool_step(Node node) {
-  return simple_step(std::move(node), max_pool);
+// Only where the output has the input's codes.
+std::unique_ptr<const Step> fuse_integer_max_pool(const Node& node, Matcher& matcher) {
+  const std::optional<Epilogue> epilogue = Epilogue::of(node, matcher);
+  if (!epilogue || epilogue->activation != nullptr) return nullptr;
+  const Node& source = *codes_in(node, 0, matcher);
+  const auto kernel = node.attribute<Ints>("kernel_shape");
+  if (epilogue->quantizer->inputs[1] != source.inputs[1] ||
+      encoding_of(source, matcher.runtime).spec != epilogue->encoding.spec || kernel.size() != 2 ||
+      c10::multiply_integers(kernel) > kernels::kMostPoolTaps)
+    return nullptr;
+  Node fused = epilogue->absorb(as_integer(node), matcher);
+  fused.inputs.pop_back();  // so its scale gets no gradient from here
+  return simple_step(std::move(fused), max_pool);
 }
 
-std::unique_ptr<const Step> global_average_step(Node node, const Encoding& encoding) {
-  return simple_step(std::move(node), [encoding](const Node&, Inputs inputs) {
-    return global_average(inputs, encoding);
-  });
+std::unique_ptr<const Step> fuse_integer_global_average(const Node& node, Matcher& matcher) {
+  const std::optional<Epilogue> epilogue = Epilogue::of(node, matcher);
+  if (!epilogue) return nullptr;
+  return simple_step(epilogue->absorb(as_integer(node), matcher),
+                     [encoding = epilogue->encoding](const Node&, Inputs inputs) {
+                       return global_average(inputs, encoding);
+                     });
 }
 
 }  // namespace bitflock

@@ -2,35 +2,36 @@
 
 // The steps of the integer path. Their arithmetic is that of ONNX Runtime's integer operators.
 
-#include <memory>
-
+#include "bitflock/exec/fusion.h"
 #include "bitflock/exec/integer/encoder.h"
-#include "bitflock/exec/runtime.h"
-#include "bitflock/exec/step.h"
 
 namespace bitflock {
 
-/// Inputs: real values, scale.
-std::unique_ptr<const Step> quantize_step(Node node, const Encoding& encoding);
-/// Inputs: weights, scale. Scales run along the first axis, or along either of a matrix.
-std::unique_ptr<const Step> quantize_weights_step(Node node);
-/// Inputs: codes, codes, output scale.
-std::unique_ptr<const Step> add_step(Node node, const Encoding& encoding);
-/// Inputs: codes. The output has the input's scale.
-std::unique_ptr<const Step> max_pool_step(Node node);
-/// Inputs: codes, output scale.
-std::unique_ptr<const Step> global_average_step(Node node, const Encoding& encoding);
-struct ConvInput {
-  enum Place : std::uint8_t { kImages, kWeights, kBias, kInputScale, kWeightScale, kOutputScale };
+/// The activation and the quantizer after a node, which its step takes in.
+struct Epilogue {
+  const Node* activation;  // may be null
+  const Node* quantizer;
+  Encoding encoding;
+
+  /// Nothing unless the node reads codes, and its result becomes codes.
+  static std::optional<Epilogue> of(const Node& node, const Matcher& matcher);
+  /// The node as a step has it: it gives the quantizer's output, whose scale is its last input.
+  Node absorb(Node fused, Matcher& matcher) const;
 };
+
+/// The quantizer that makes this input of the node, if that is an activation of up to 8 bits.
+const Node* codes_in(const Node& node, std::size_t input, const Matcher& matcher);
+bool quantizes_activation(const Node* node, const Matcher& matcher);
+bool quantizes_weights(const Node* node, const Matcher& matcher);
+Encoding encoding_of(const Node& quantizer, const Runtime& runtime);
+/// The node under the name of its integer step.
+Node as_integer(Node node);
+/// The same for a layer, with the inputs of `LayerInput` but the last. Nothing unless it reads
+/// codes, and its weights have this rank and a scale for each filter or for all.
+std::optional<Node> integer_layer(const Node& layer, std::int64_t rank, const Matcher& matcher);
 
 /// The images and weights are quantized, and the bias may be left out. Without an encoding there is
 /// no output scale, and the result is real.
 std::unique_ptr<const Step> conv_step(Node node, const std::optional<Encoding>& encoding,
                                       const Runtime& runtime);
-/// A Gemm or MatMul with a real result, and the inputs of such a convolution. `filter_axis` is the
-/// axis of its weights that runs over its outputs.
-std::unique_ptr<const Step> matrix_step(const Node& node, std::int64_t filter_axis,
-                                        const Runtime& runtime);
-
 }  // namespace bitflock

@@ -1,7 +1,5 @@
 #include <ATen/TensorOperators.h>
 
-#include "bitflock/base/random.h"
-#include "bitflock/device/gpu.h"
 #include "bitflock/exec/coding_ops.h"
 #include "bitflock/exec/operators.h"
 #include "bitflock/exec/step.h"
@@ -9,8 +7,6 @@
 
 namespace bitflock {
 namespace {
-
-using Call = const OpCall&;
 
 Tensors add_noise(Call call) {
   const at::Tensor noise = empty_channels_last(call[0].sizes(), at::kFloat);

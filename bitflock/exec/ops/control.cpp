@@ -2,18 +2,14 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/from_blob.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/stack.h>
 
-#include "bitflock/exec/operands.h"
 #include "bitflock/exec/operators.h"
 #include "bitflock/graph/builder.h"
 
 namespace bitflock {
 namespace {
-
-using Call = const OpCall&;
 
 // A loop that never ends would hang its worker.
 constexpr std::int64_t kMostIterations = 1000000;
@@ -123,14 +119,14 @@ Tensors sequence_construct(Call call) {
 
 std::vector<Operator> control_operators() {
   return {
-      {"ConcatFromSequence", 1, concat_from_sequence},
-      {"If", 1, branch, kAnyNumber},
-      {"Loop", 0, loop, kAnyNumber},
-      {"SequenceAt", 2, sequence_at},
-      {"SequenceConstruct", 1, sequence_construct},
-      {"SequenceEmpty", 0, sequence_construct},
-      {"SequenceInsert", 2, sequence_insert},
-      {"SplitToSequence", 1, split_to_sequence},
+      {"ConcatFromSequence", 1, concat_from_sequence, kOnHost},
+      {"If", 1, branch, kOnHost, kAnyNumber},
+      {"Loop", 0, loop, kOnHost, kAnyNumber},
+      {"SequenceAt", 2, sequence_at, kOnHost},
+      {"SequenceConstruct", 1, sequence_construct, kOnHost},
+      {"SequenceEmpty", 0, sequence_construct, kOnHost},
+      {"SequenceInsert", 2, sequence_insert, kOnHost},
+      {"SplitToSequence", 1, split_to_sequence, kTakesNumbers},
   };
 }
 

@@ -34,7 +34,7 @@ at::Tensor brought_inside(at::Tensor place, double size, Sampling how) {
   return place.clamp(0, size - 1);
 }
 
-at::Tensor cubic_weight(const at::Tensor& distance, bool is_near) {
+at::Tensor cubic_tap(const at::Tensor& distance, bool is_near) {
   constexpr double kSharpness = -0.75;
   if (is_near) return ((kSharpness + 2) * distance - (kSharpness + 3)) * distance.square() + 1;
   return kSharpness * (((distance - 5) * distance + 8) * distance - 4);
@@ -54,7 +54,7 @@ std::vector<Tap> taps_along(const at::Tensor& coordinate, std::int64_t length, S
   for (int offset = -1; how.mode == kCubic && offset <= 2; ++offset) {
     taps.push_back(
         {brought_inside(before + offset, size, how),
-         cubic_weight(offset <= 0 ? past - offset : offset - past, offset == 0 || offset == 1)});
+         cubic_tap(offset <= 0 ? past - offset : offset - past, offset == 0 || offset == 1)});
   }
   for (Tap& tap : taps) {
     const at::Tensor inside = (tap.place >= 0).logical_and(tap.place < size);

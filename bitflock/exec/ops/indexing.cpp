@@ -10,13 +10,12 @@
 namespace bitflock {
 namespace {
 
-using Call = const OpCall&;
-
 std::int64_t axis_of(Call call) {
   return at::maybe_wrap_dim(call.node.integer("axis", 0), call[0].dim(), /*wrap_scalar=*/false);
 }
 
-at::Tensor from_front(const at::Tensor& indices, const at::Tensor& values, std::int64_t axis) {
+at::Tensor indices_from_front(const at::Tensor& indices, const at::Tensor& values,
+                              std::int64_t axis) {
   const at::Tensor given = indices.to(at::kLong);
   return at::where(given < 0, given + values.size(axis), given);
 }
@@ -25,12 +24,13 @@ Tensors gather(Call call) {
   const std::int64_t axis = axis_of(call);
   Ints sizes = call[0].sizes().vec();
   sizes.insert(sizes.erase(sizes.begin() + axis), call[1].sizes().begin(), call[1].sizes().end());
-  return {
-      call[0].index_select(axis, from_front(call[1].reshape(-1), call[0], axis)).reshape(sizes)};
+  return {call[0]
+              .index_select(axis, indices_from_front(call[1].reshape(-1), call[0], axis))
+              .reshape(sizes)};
 }
 
 Tensors gather_elements(Call call) {
-  return {call[0].gather(axis_of(call), from_front(call[1], call[0], axis_of(call)))};
+  return {call[0].gather(axis_of(call), indices_from_front(call[1], call[0], axis_of(call)))};
 }
 
 // The rows that GatherND or ScatterND names, once the axes that it indexes are flattened into one.
@@ -45,7 +45,7 @@ at::Tensor rows_named(Call call, std::int64_t batch_axes) {
   }
   for (std::int64_t i = 0; i < call[1].size(-1); ++i)
     rows = rows * values.size(batch_axes + i) +
-           from_front(call[1].select(-1, i), values, batch_axes + i);
+           indices_from_front(call[1].select(-1, i), values, batch_axes + i);
   return rows;
 }
 
@@ -75,8 +75,8 @@ at::Tensor scattered(Call call, const at::Tensor& values, std::int64_t axis,
 }
 
 Tensors scatter_elements(Call call) {
-  return {scattered(call, call[0], axis_of(call), from_front(call[1], call[0], axis_of(call)),
-                    call[2])};
+  return {scattered(call, call[0], axis_of(call),
+                    indices_from_front(call[1], call[0], axis_of(call)), call[2])};
 }
 
 Tensors scatter_nd(Call call) {
@@ -90,8 +90,10 @@ Tensors scatter_nd(Call call) {
 
 std::vector<Operator> indexing_operators() {
   return {
-      {"Gather", 2, gather},        {"GatherElements", 2, gather_elements},
-      {"GatherND", 2, gather_nd},   {"ScatterElements", 3, scatter_elements},
+      {"Gather", 2, gather, kMovesValues | kInOpset11},
+      {"GatherElements", 2, gather_elements},
+      {"GatherND", 2, gather_nd},
+      {"ScatterElements", 3, scatter_elements},
       {"ScatterND", 3, scatter_nd},
   };
 }

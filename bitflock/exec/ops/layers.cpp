@@ -16,8 +16,6 @@
 namespace bitflock {
 namespace {
 
-using Call = const OpCall&;
-
 Tensors conv(Call call) {
   const kernels::ConvShape shape = conv_shape(call.node, call[0].sizes(), call[1].sizes());
   const TorchWindow window(shape);
@@ -167,15 +165,18 @@ Tensors over_rows_too(Call call) {
 std::vector<Operator> layer_operators() {
   return {
       {"Attention", 3, attention},
-      {"AveragePool", 1, over_rows_too<average_pool>},
-      {"Conv", 2, over_rows_too<conv>},
-      {"ConvTranspose", 2, conv_transpose},
+      {"AveragePool", 1, over_rows_too<average_pool>, kPools | kInOpset11},
+      {"Conv", 2, over_rows_too<conv>,
+       kMultiplies | kConvolves | kHasWeights | kHasBias | kInOpset11},
+      {"ConvTranspose", 2, conv_transpose,
+       kMultiplies | kConvolves | kFiltersOnSecondAxis | kHasWeights | kHasBias | kInOpset11},
       {"Einsum", 1, einsum},
-      {"Gemm", 2, gemm},
-      {"GlobalAveragePool", 1, global_pool},
-      {"GlobalMaxPool", 1, global_pool},
-      {"MatMul", 2, [](Call call) { return Tensors{call[0].matmul(call[1])}; }},
-      {"MaxPool", 1, over_rows_too<max_pool>},
+      {"Gemm", 2, gemm, kMultiplies | kHasWeights | kHasBias | kInOpset11},
+      {"GlobalAveragePool", 1, global_pool, kPoolsGlobally | kInOpset11},
+      {"GlobalMaxPool", 1, global_pool, kPoolsGlobally | kInOpset11},
+      {"MatMul", 2, [](Call call) { return Tensors{call[0].matmul(call[1])}; },
+       kMultiplies | kHasWeights | kInOpset11},
+      {"MaxPool", 1, over_rows_too<max_pool>, kMovesValues | kPools | kTakesBfloat16 | kInOpset11},
   };
 }
 

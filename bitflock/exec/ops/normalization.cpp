@@ -12,10 +12,8 @@
 namespace bitflock {
 namespace {
 
-using Call = const OpCall&;
-
 float epsilon_of(Call call) { return call.node.attribute<float>("epsilon", 1e-5F); }
-std::int64_t axis_of(Call call) {
+std::int64_t first_axis(Call call) {
   return at::maybe_wrap_dim(call.node.integer("axis", -1), call[0].dim());
 }
 
@@ -41,7 +39,7 @@ Tensors live_batch_norm(Call call) {
 }
 
 Tensors layer_norm(Call call) {
-  const at::IntArrayRef sizes = call[0].sizes().slice(axis_of(call));
+  const at::IntArrayRef sizes = call[0].sizes().slice(first_axis(call));
   if (call[1].sizes() == sizes && (!call[2].defined() || call[2].sizes() == sizes))
     return {at::layer_norm(call[0], sizes, call[1], call[2], epsilon_of(call))};
   const at::Tensor scaled = at::layer_norm(call[0], sizes, {}, {}, epsilon_of(call)) * call[1];
@@ -49,7 +47,7 @@ Tensors layer_norm(Call call) {
 }
 
 Tensors rms_norm(Call call) {
-  const at::Tensor rows = call[0].flatten(axis_of(call));
+  const at::Tensor rows = call[0].flatten(first_axis(call));
   return {(rows / (rows.square().mean(-1, true) + epsilon_of(call)).sqrt()).reshape_as(call[0]) *
           call[1]};
 }
@@ -65,7 +63,7 @@ Tensors group_norm(Call call) {
 }
 
 Tensors lp_norm(Call call) {
-  const at::Tensor length = call[0].norm(call.node.integer("p", 2), {axis_of(call)}, true);
+  const at::Tensor length = call[0].norm(call.node.integer("p", 2), {first_axis(call)}, true);
   return {call[0] / length.masked_fill(length == 0, 1)};
 }
 
@@ -83,16 +81,19 @@ Tensors local_response_norm(Call call) {
 
 std::vector<Operator> normalization_operators() {
   return {
-      {"BatchNormalization", 5, batch_norm},
-      {"GroupNormalization", 3, group_norm},
-      {"InstanceNormalization", 3, group_norm},
+      {"BatchNormalization", 5, batch_norm,
+       kNormalizesChannels | kHasWeights | kHasBias | kTakesBfloat16 | kInOpset11},
+      {"GroupNormalization", 3, group_norm, kHasWeights | kHasBias},
+      {"InstanceNormalization", 3, group_norm, kNormalizesChannels | kHasWeights | kHasBias},
       {"LRN", 1, local_response_norm},
-      {"LayerNormalization", 2, layer_norm},
-      {"LogSoftmax", 1, [](Call call) { return Tensors{call[0].log_softmax(axis_of(call))}; }},
+      {"LayerNormalization", 2, layer_norm, kNormalizesRows | kHasWeights | kHasBias},
+      {"LogSoftmax", 1, [](Call call) { return Tensors{call[0].log_softmax(first_axis(call))}; }},
       {"LpNormalization", 1, lp_norm},
-      {"RMSNormalization", 2, rms_norm},
-      {"Softmax", 1, [](Call call) { return Tensors{call[0].softmax(axis_of(call))}; }},
-      {kLiveBatchNorm, 5, live_batch_norm, 3},
+      {"RMSNormalization", 2, rms_norm, kNormalizesRows | kHasWeights},
+      {"Softmax", 1, [](Call call) { return Tensors{call[0].softmax(first_axis(call))}; },
+       kGivesProbabilities | kInOpset11},
+      {kLiveBatchNorm, 5, live_batch_norm, kHasWeights | kHasBias | kTakesSwitch | kTakesBfloat16,
+       3},
   };
 }
 

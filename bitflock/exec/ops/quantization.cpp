@@ -13,8 +13,6 @@
 namespace bitflock {
 namespace {
 
-using Call = const OpCall&;
-
 at::Tensor rounded_steps(const at::Tensor& steps, const QuantizerSpec& spec) {
   return steps.round().clamp(spec.low - spec.zero_point, spec.high - spec.zero_point);
 }
@@ -120,10 +118,10 @@ at::Tensor bias_in_steps(const at::Tensor& bias, const at::Tensor& step) {
 
 std::vector<Operator> quantization_operators() {
   return {
-      {"DequantizeLinear", 2, dequantize_linear},
-      {"QuantizeLinear", 2, quantize_linear},
-      {kBiasQuantizer, 3, bias_quantizer},
-      {kQuantizer, 2, quantizer},
+      {"DequantizeLinear", 2, dequantize_linear, kTypeOfSecondInput | kConvertsCodes},
+      {"QuantizeLinear", 2, quantize_linear, kGivesIntegers | kConvertsCodes},
+      {kBiasQuantizer, 3, bias_quantizer, kFakeQuantizes},
+      {kQuantizer, 2, quantizer, kRelays | kFakeQuantizes},
   };
 }
 

@@ -3,16 +3,12 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/constant_pad_nd.h>
 
-#include <algorithm>
-#include <numeric>
-
 #include "bitflock/exec/operators.h"
 #include "bitflock/graph/builder.h"
 
 namespace bitflock {
 namespace {
 
-using Call = const OpCall&;
 using Rows = const at::Tensor&;
 
 at::Tensor sum(Rows values, const Ints& axes) { return values.sum(axes, true); }
@@ -41,8 +37,7 @@ Tensors reduce(Call call) {
     axes = {0};
     keep = false;
   } else if (axes.empty()) {
-    axes.resize(values.dim());
-    std::iota(axes.begin(), axes.end(), 0);
+    axes = counting(values.dim());
   }
   const at::Tensor merged = Merge(values, axes).to(values.scalar_type());
   return {keep ? merged : merged.squeeze(axes)};
@@ -71,11 +66,16 @@ Tensors cumulative_sum(Call call) {
 
 std::vector<Operator> reduction_operators() {
   return {
-      {"CumSum", 2, cumulative_sum},      {"ReduceL1", 1, reduce<magnitudes>},
-      {"ReduceL2", 1, reduce<length>},    {"ReduceLogSumExp", 1, reduce<log_sum_exp>},
-      {"ReduceMax", 1, reduce<largest>},  {"ReduceMean", 1, reduce<mean>},
-      {"ReduceMin", 1, reduce<smallest>}, {"ReduceProd", 1, reduce<product>},
-      {"ReduceSum", 1, reduce<sum>},      {"ReduceSumSquare", 1, reduce<squares>},
+      {"CumSum", 2, cumulative_sum, kTakesNumbers},
+      {"ReduceL1", 1, reduce<magnitudes>, kTakesNumbers},
+      {"ReduceL2", 1, reduce<length>, kTakesNumbers},
+      {"ReduceLogSumExp", 1, reduce<log_sum_exp>, kTakesNumbers},
+      {"ReduceMax", 1, reduce<largest>, kTakesNumbers | kInOpset11},
+      {"ReduceMean", 1, reduce<mean>, kTakesNumbers | kInOpset11},
+      {"ReduceMin", 1, reduce<smallest>, kTakesNumbers},
+      {"ReduceProd", 1, reduce<product>, kTakesNumbers},
+      {"ReduceSum", 1, reduce<sum>, kTakesNumbers | kInOpset11},
+      {"ReduceSumSquare", 1, reduce<squares>, kTakesNumbers},
   };
 }
 

@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "bitflock/device/gpu.h"
 #include "bitflock/exec/operators.h"
@@ -15,8 +14,6 @@
 
 namespace bitflock {
 namespace {
-
-using Call = const OpCall&;
 
 struct Stretch {
   std::int64_t from;
@@ -35,9 +32,7 @@ std::string transformation_of(const Node& node) {
 std::vector<Stretch> stretches_of(Call call) {
   std::vector<Stretch> all;
   for (const std::int64_t size : call[0].sizes()) all.push_back({size, size, 1});
-  Ints axes(all.size());
-  std::iota(axes.begin(), axes.end(), 0);
-  axes = call.node.attribute<Ints>("axes", axes);
+  Ints axes = call.node.attribute<Ints>("axes", counting(all.size()));
   const at::Tensor given = call[is_given(call[3]) ? 3 : 2];
   TORCH_CHECK(is_given(given) && given.numel() == std::ssize(axes),
               "it needs a scale or a size for each axis");
@@ -175,6 +170,8 @@ Tensors resize(Call call) {
 
 }  // namespace
 
-std::vector<Operator> resampling_operators() { return {{"Resize", 1, resize}}; }
+std::vector<Operator> resampling_operators() {
+  return {{"Resize", 1, resize, kRelays | kTakesNumbers | kInOpset11}};
+}
 
 }  // namespace bitflock

@@ -12,8 +12,6 @@
 namespace bitflock {
 namespace {
 
-using Call = const OpCall&;
-
 Tensors place_of_extreme(Call call) {
   const std::int64_t axis = call.node.integer("axis", 0);
   const bool keep = call.node.integer("keepdims", 1) != 0;
@@ -92,11 +90,14 @@ Tensors non_max_suppression(Call call) {
 
 std::vector<Operator> selection_operators() {
   return {
-      {"ArgMax", 1, place_of_extreme},
-      {"ArgMin", 1, place_of_extreme},
-      {"NonMaxSuppression", 2, non_max_suppression},
-      {"NonZero", 1, [](Call call) { return Tensors{call[0].nonzero().t()}; }},
-      {"TopK", 2, top_k, 2},
+      {"ArgMax", 1, place_of_extreme, kGivesIntegers | kPicks | kInOpset11},
+      {"ArgMin", 1, place_of_extreme, kGivesIntegers | kPicks},
+      {"Compress", 2, nullptr, kPicks},
+      {"NonMaxSuppression", 2, non_max_suppression, kGivesIntegers | kPicks | kRanks | kOnHost},
+      {"NonZero", 1, [](Call call) { return Tensors{call[0].nonzero().t()}; },
+       kGivesIntegers | kPicks},
+      {"TopK", 2, top_k, kPicks | kRanks | kTakesNumbers, 2},
+      {"Unique", 1, nullptr, kPicks},
   };
 }
 

@@ -11,7 +11,6 @@
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include "bitflock/device/gpu.h"
 #include "bitflock/exec/autograd.h"
@@ -22,16 +21,8 @@
 namespace bitflock {
 namespace {
 
-using Call = const OpCall&;
-
 std::int64_t from_front(std::int64_t index, std::int64_t size) {
   return index < 0 ? index + size : index;
-}
-
-Ints counting(std::size_t count) {
-  Ints values(count);
-  std::iota(values.begin(), values.end(), 0);
-  return values;
 }
 
 Tensors constant(Call call) {
@@ -233,27 +224,30 @@ Tensors identity(Call call) { return {call[0]}; }
 
 std::vector<Operator> shape_operators() {
   return {
-      {"Concat", 1, concat},
+      {"Concat", 1, concat, kJoinsBfloat16 | kInOpset11},
       {"Constant", 0, constant},
-      {"ConstantOfShape", 1, constant_of_shape},
-      {"DepthToSpace", 1, depth_to_space},
-      {"Dropout", 1, identity},
-      {"Expand", 2, expand},
-      {"Flatten", 1, flatten},
-      {"Identity", 1, identity},
-      {"Pad", 2, pad},
-      {"Range", 3, range},
-      {"Reshape", 2, reshape},
-      {"Shape", 1, shape},
-      {"Size", 1, [](Call call) { return Tensors{at::tensor(call[0].numel()).squeeze()}; }},
-      {"Slice", 3, slice},
-      {"SpaceToDepth", 1, space_to_depth},
-      {"Split", 1, split, kAnyNumber},
-      {"Squeeze", 1, squeeze},
-      {"Tile", 2, [](Call call) { return Tensors{call[0].repeat(to_ints(call[1]))}; }},
-      {"Transpose", 1, transpose},
-      {"Trilu", 1, triangle},
-      {"Unsqueeze", 2, unsqueeze},
+      {"ConstantOfShape", 1, constant_of_shape, kOnHost | kInOpset11},
+      {"DepthToSpace", 1, depth_to_space, kMovesValues | kInOpset11},
+      {"Dropout", 1, identity, kTakesNumbers},
+      {"Expand", 2, expand, kMovesValues | kTakesNumbers},
+      {"Flatten", 1, flatten, kMovesValues | kReshapes | kRelays | kInOpset11},
+      {"Identity", 1, identity,
+       kUnary | kHomogeneous | kMovesValues | kReshapes | kRelays | kInOpset11},
+      {"Pad", 2, pad, kTakesNumbers | kInOpset11},
+      {"Range", 3, range, kOnHost},
+      {"Reshape", 2, reshape, kMovesValues | kReshapes | kRelays | kTakesNumbers | kInOpset11},
+      {"Shape", 1, shape, kGivesIntegers | kReadsOnlyShape | kOnHost | kInOpset11},
+      {"Size", 1, [](Call call) { return Tensors{at::tensor(call[0].numel()).squeeze()}; },
+       kGivesIntegers | kReadsOnlyShape | kOnHost},
+      {"Slice", 3, slice, kMovesValues | kTakesNumbers | kTakesBfloat16 | kInOpset11},
+      {"SpaceToDepth", 1, space_to_depth, kMovesValues},
+      {"Split", 1, split, kMovesValues | kTakesNumbers | kInOpset11, kAnyNumber},
+      {"Squeeze", 1, squeeze, kMovesValues | kReshapes | kRelays | kTakesNumbers | kInOpset11},
+      {"Tile", 2, [](Call call) { return Tensors{call[0].repeat(to_ints(call[1]))}; },
+       kMovesValues | kTakesNumbers},
+      {"Transpose", 1, transpose, kMovesValues | kRelays | kInOpset11},
+      {"Trilu", 1, triangle, kTakesNumbers},
+      {"Unsqueeze", 2, unsqueeze, kMovesValues | kReshapes | kRelays | kTakesNumbers | kInOpset11},
   };
 }
 

@@ -1,6 +1,5 @@
 // The forward pass and the input's gradient: a tile's rows are pixels, and its lanes channels.
 
-#include <cmath>
 #include <functional>
 #include <type_traits>
 

@@ -10,9 +10,7 @@
 
 #include <immintrin.h>
 
-#include <algorithm>
 #include <array>
-#include <cstdint>
 
 #include "bitflock/base/random.h"
 #include "bitflock/kernels/element.h"

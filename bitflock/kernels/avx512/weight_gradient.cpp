@@ -2,7 +2,6 @@
 // pixels. A word holds the same value of two or four images, so that neither a tap's offset nor a
 // stride ever splits one.
 
-#include <cmath>
 #include <cstring>
 #include <type_traits>
 

@@ -4,7 +4,6 @@
 #include <ATen/ops/upsample_bilinear2d.h>
 
 #include <cctype>
-#include <cmath>
 
 #include "bitflock/base/text.h"
 
@@ -15,15 +14,6 @@ bool has_proportions(Size own, Size input) {
   constexpr std::int64_t kCoarsest = 32;
   return std::min(own.height, own.width) > 1 && own.height * kCoarsest >= input.height &&
          std::abs(own.height * input.width - own.width * input.height) <= input.longest();
-}
-
-bool ends_in_probabilities(const Graph& graph, const std::string& output) {
-  const Links links(graph);
-  const Node* node = links.producer(output);
-  while (node != nullptr && node->is_any_of({"Identity", "Reshape", "Transpose", "Squeeze",
-                                             "Unsqueeze", "Resize", "Cast", kQuantizer}))
-    node = links.producer(node->inputs[0]);
-  return node != nullptr && node->is_any_of({"Softmax", "Sigmoid"});
 }
 
 }  // namespace
@@ -38,7 +28,7 @@ std::optional<DenseHead> DenseHead::of(const Graph& graph, const std::string& ou
     const at::Tensor maps = head.maps(values);
     head.channels = maps.size(1);
     head.size = {maps.size(2), maps.size(3)};
-    head.probabilities = ends_in_probabilities(graph, output);
+    head.probabilities = final_activation(graph, output) != nullptr;
     if (has_proportions(head.size, input) && !best) best = head;
   }
   return best;
@@ -51,12 +41,11 @@ DenseHead DenseHead::parse(const std::string& entry) {
     return std::isalnum(letter) != 0 || letter == '_' || letter == '-';
   };
   if (parts.size() > 2 || !kind || parts[0].empty() || !std::ranges::all_of(parts[0], is_letter) ||
-      parts[0] == "input" || parts[0] == kPreviousFrames) {
+      parts[0] == "input" || parts[0] == kPreviousFrames)
     throw InputError(
         "dense.heads: '{}' must be segmentation, depth, motion or image, or NAME=one of those, "
         "with a NAME of letters and digits",
         entry);
-  }
   return {parts[0], *kind};
 }
 

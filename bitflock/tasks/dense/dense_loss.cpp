@@ -1,4 +1,4 @@
-#include "bitflock/tasks/dense/dense_loss.h"
+#include "bitflock/tasks/dense/dense.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
@@ -7,8 +7,6 @@
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/upsample_linear1d.h>
 #include <ATen/ops/zeros_like.h>
-
-#include "bitflock/device/gpu.h"
 
 namespace bitflock {
 namespace {

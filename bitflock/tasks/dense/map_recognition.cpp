@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "bitflock/base/text.h"
-#include "bitflock/graph/flow.h"
+#include "bitflock/exec/flow.h"
 
 namespace bitflock {
 namespace {

@@ -2,8 +2,6 @@
 
 // How a YOLO model's outputs stand for boxes.
 
-#include <optional>
-
 #include "bitflock/data/image.h"
 #include "bitflock/exec/autograd.h"
 #include "bitflock/graph/graph.h"

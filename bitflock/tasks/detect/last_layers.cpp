@@ -1,16 +1,12 @@
-#include "bitflock/tasks/detect/last_layers.h"
+#include "bitflock/tasks/detect/detect.h"
 
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 
-#include <cmath>
-
 #include "bitflock/base/text.h"
+#include "bitflock/exec/flow.h"
 #include "bitflock/graph/builder.h"
-#include "bitflock/graph/flow.h"
-#include "bitflock/graph/layers.h"
-#include "bitflock/train/trainable.h"
 
 namespace bitflock {
 namespace {
@@ -35,12 +31,11 @@ std::vector<Node*> class_layers(Graph& graph, const Head& head) {
       return names.find("cls") == std::string::npos && names.find("cv3") == std::string::npos;
     });
   }
-  if (layers.size() != head.levels.size()) {
+  if (layers.size() != head.levels.size())
     throw InputError(
         "a new head needs a last Conv with {} filters for each of the model's {} grids, but there "
         "are {}; export the model with the data's classes",
         filters, head.levels.size(), layers.size());
-  }
   return layers;
 }
 

@@ -10,7 +10,6 @@
 #include <ATen/ops/zeros.h>
 
 #include <cmath>
-#include <map>
 #include <numbers>
 
 #include "bitflock/device/gpu.h"

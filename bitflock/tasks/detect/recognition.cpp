@@ -3,9 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <ATen/ops/arange.h>
-#include <cmath>
-#include "bitflock/graph/flow.h"
-#include "bitflock/graph/layers.h"
+#include "bitflock/exec/flow.h"
 #include "bitflock/train/trainable.h"
 
 namespace bitflock {
@@ -115,10 +113,6 @@ bool fits_last_layers(const Head& head, const Graph& graph) {
   return filters.contains(head.classes) && (may_be_boxes || !filters.contains(fewer));
 }
 
-bool may_ask(const Settings& settings) {
-  return settings.find("task") != Settings::Value("distill");
-}
-
 std::optional<Head> head_of_one_output(const Evidence& evidence, Settings& settings) {
   const bool named = settings.has("detect.head");
   Names possible;
@@ -137,7 +131,7 @@ std::optional<Head> head_of_one_output(const Evidence& evidence, Settings& setti
                                      head->has_objectness() ? " and an objectness" : ""));
     }
   }
-  if (possible.empty() || !may_ask(settings)) return without_grids;
+  if (possible.empty() || !evidence.may_ask) return without_grids;
   throw InputError(
       "the model's output {} is a YOLO head's, but nothing shows of which kind; add {}, or "
       "task=distill to leave it undecoded",
@@ -179,11 +173,10 @@ void place_anchors(Head& head, Settings& settings) {
   settings.fill("detect.grid_scale", head.family == Family::yolov3 ? "1" : "2");
   const auto sides = settings.list<double>("detect.anchors");
   const auto scales = settings.list<double>("detect.grid_scale");
-  if (sides.size() != 2 * each * head.levels.size()) {
+  if (sides.size() != 2 * each * head.levels.size())
     throw InputError(
         "the model has {} grid(s) of {} anchor(s), so detect.anchors needs {} numbers, not {}",
         head.levels.size(), each, 2 * each * head.levels.size(), sides.size());
-  }
   if (scales.size() != 1 && scales.size() != head.levels.size())
     throw InputError("detect.grid_scale needs one number, or one for each of the model's {} grids",
                      head.levels.size());
@@ -226,7 +219,7 @@ std::optional<Head> head_of_levels(const Evidence& evidence, Settings& settings)
     if (named) head->family = family_named(settings.text("detect.head"));
     if (!head->has_anchors()) return std::nullopt;
     if (!named || !settings.has("detect.anchors")) {
-      if (!may_ask(settings)) return std::nullopt;
+      if (!evidence.may_ask) return std::nullopt;
       ask_for_decoding(*head, evidence.graph, settings);
     }
     place_anchors(*head, settings);
@@ -248,7 +241,7 @@ std::optional<Head> recognise_head(const Evidence& evidence, Settings& settings)
   std::optional<Head> head =
       named || is_plain ? head_of_one_output(evidence, settings) : std::nullopt;
   if (!head) head = head_of_levels(evidence, settings);
-  if (head || !named || !may_ask(settings)) return head;
+  if (head || !named || !evidence.may_ask) return head;
   std::vector<Ints> sizes;
   for (const at::Tensor& output : evidence.outputs) sizes.push_back(output.sizes().vec());
   throw InputError(

@@ -11,6 +11,7 @@ struct Evidence {
   const Tensors& outputs;  // of its network, on one blank image
   Size input;
   std::int64_t classes;  // as its metadata has them, else 0
+  bool may_ask = true;   // else a head that cannot be decoded is no error
 };
 
 /// The head that `detect.head` names, else the one that the evidence shows. It fills that setting,

@@ -3,7 +3,6 @@
 #include <ATen/TensorOperators.h>
 
 #include <cmath>
-#include <map>
 
 namespace bitflock {
 namespace {

@@ -2,7 +2,6 @@
 
 // From a model's candidates to one box for each object.
 
-#include "bitflock/base/settings.h"
 #include "bitflock/data/slices.h"
 #include "bitflock/tasks/detect/head.h"
 

@@ -1,9 +1,7 @@
-#include <cmath>
-#include "bitflock/device/gpu.h"
-#include "bitflock/graph/flow.h"
+#include "bitflock/exec/flow.h"
 #include "bitflock/tasks/detect/average_precision.h"
+#include "bitflock/tasks/detect/detect.h"
 #include "bitflock/tasks/detect/loss.h"
-#include "bitflock/tasks/tasks.h"
 
 namespace bitflock {
 namespace {

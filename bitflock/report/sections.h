@@ -1,0 +1,24 @@
+#pragma once
+
+// The sections of a report, as HTML. Each is empty if the runs have nothing for it.
+
+#include "bitflock/report/run_record.h"
+
+namespace bitflock {
+
+using Runs = std::span<const RunRecord>;
+
+// From findings.json.
+std::string layer_section(Runs runs);
+std::string range_section(Runs runs);
+std::string rate_section(const RunRecord& run);
+std::string sample_section(Runs runs);
+
+// From provenance.json and the recipe.
+std::string time_section(Runs runs);
+std::string origin_section(Runs runs);
+
+/// `part(run)` of each, under its name if there are several.
+std::string for_each_run(Runs runs, const std::function<std::string(const RunRecord&)>& part);
+
+}  // namespace bitflock

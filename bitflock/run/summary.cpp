@@ -1,0 +1,91 @@
+#include "bitflock/run/summary.h"
+
+#include "bitflock/codebook/counting.h"
+#include "bitflock/stages/stage.h"
+#include "bitflock/train/metrics.h"
+
+namespace bitflock {
+namespace {
+
+std::string before_and_after_table(const Outcome& outcome) {
+  const auto row = [](const auto& label, const auto& before, const auto& after) {
+    return fmt::format("{:<20}{:>12}{:>12}\n", label, before, after);
+  };
+  std::string table = row("", "before", "after");
+  for (const auto& [name, value] : outcome.metrics) {
+    if (name.find(kOfClass) == std::string::npos)
+      table += row(label_of(name), figure_text(name, outcome.baseline), figure_text(name, value));
+  }
+  table += row("size (bytes)", outcome.baseline_size_bytes, outcome.size_bytes);
+  if (outcome.counted_bytes == 0) return table;
+  return table + row("as papers count (MB)", "",
+                     fmt::format("{:.3f}", papers_megabytes(outcome.counted_bytes)));
+}
+
+Json figures_of(const Outcome& outcome) {
+  const double speed =
+      outcome.seconds > 0 ? static_cast<double>(outcome.images) / outcome.seconds : 0;
+  Json figures = {{"steps", outcome.steps},
+                  {"images_per_second", speed},
+                  {"metrics", to_json(outcome.metrics)},
+                  {"baseline", to_json(outcome.baseline)},
+                  {"size_bytes", outcome.size_bytes},
+                  {"baseline_size_bytes", outcome.baseline_size_bytes}};
+  if (outcome.counted_bytes > 0) figures["counted_bytes"] = outcome.counted_bytes;
+  return figures;
+}
+
+}  // namespace
+
+std::string outcome_tables(const std::vector<Outcome>& stages) {
+  std::string tables;
+  for (const Outcome& outcome : stages) {
+    if (stages.size() > 1)
+      tables += fmt::format("stage {}: {}\n", &outcome - stages.data() + 1, outcome.stage);
+    tables += stage_named(outcome.stage).makes_model() ? before_and_after_table(outcome)
+                                                       : metrics_table(outcome.metrics);
+  }
+  return tables;
+}
+
+Json stored(const Outcome& outcome) {
+  Json json = figures_of(outcome);
+  json.update({{"stage", outcome.stage}, {"images", outcome.images}, {"seconds", outcome.seconds}});
+  return json;
+}
+
+Outcome outcome_in(const Json& json) {
+  return {json.at("stage"),
+          metrics_in(json.at("metrics")),
+          metrics_in(json.at("baseline")),
+          json.at("size_bytes"),
+          json.at("baseline_size_bytes"),
+          json.at("steps"),
+          json.at("images"),
+          json.at("seconds"),
+          json.value("counted_bytes", std::int64_t{0})};
+}
+
+Json summary_of(std::string_view status, const std::vector<Outcome>& stages,
+                std::size_t stage_count) {
+  Outcome whole{.metrics = stages.back().metrics,
+                .baseline = stages.front().baseline,
+                .size_bytes = stages.back().size_bytes,
+                .baseline_size_bytes = stages.front().baseline_size_bytes,
+                .counted_bytes = stages.back().counted_bytes};
+  Json listed = Json::array();
+  for (const Outcome& stage : stages) {
+    whole.steps += stage.steps;
+    whole.images += stage.images;
+    whole.seconds += stage.seconds;
+    listed.emplace_back(Json{{"stage", stage.stage}}).update(figures_of(stage));
+  }
+  Json summary = {{"format", 1},
+                  {"status", status},
+                  {"command", stage_count > 1 ? "run" : stages.front().stage}};
+  summary.update(figures_of(whole));
+  if (stage_count > 1) summary["stages"] = listed;
+  return summary;
+}
+
+}  // namespace bitflock

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "bitflock/train/loop.h"
+#include "bitflock/workspace/workspace.h"
+
+namespace bitflock {
+
+/// What a stage did, or has done so far.
+struct Outcome {
+  std::string stage;
+  Metrics metrics;   // of the output model
+  Metrics baseline;  // of the input model
+  std::int64_t size_bytes = 0;
+  std::int64_t baseline_size_bytes = 0;
+  std::int64_t steps = 0;
+  std::int64_t images = 0;  // that those steps trained on, and
+  double seconds = 0;       // the time that they took
+
+  std::int64_t counted_bytes = 0;  // of a float model with codebooks, as the papers count
+};
+
+/// What one stage leaves to the next.
+struct Handover {
+  Graph graph;
+  std::int64_t size_bytes = 0;    // of its file
+  std::optional<Graph> original;  // in float, if the graph is compressed
+  bool quantized = false;
+  std::optional<int> bits;  // of a stand-in, which has no quantizers to show them
+};
+
+/// Where a stage leaves its results. All workers make the same calls.
+class StageJournal : public Journal {
+ public:
+  /// The stage's, to be filled in.
+  virtual Outcome& outcome() = 0;
+  /// The graph that `make` gives, or gave before the run was resumed.
+  virtual Graph remember(const std::string& name, const std::function<Graph()>& make) = 0;
+  /// Gives the files that go beside a model with this stem, by their endings.
+  using Companions = std::function<std::map<std::string, std::string>(const std::string& stem)>;
+  virtual void write_model(const std::string& bytes, const Companions& companions) = 0;
+  /// What the report shows of the `result`. `exact` is as `Stage::float_twin` gives it.
+  virtual void write_findings(const Workspace& work, const Graph& result,
+                              const std::optional<Graph>& exact) = 0;
+};
+
+}  // namespace bitflock

@@ -1,0 +1,135 @@
+#include "bitflock/stages/planned_stage.h"
+
+#include "bitflock/codebook/counting.h"
+#include "bitflock/targets/target.h"
+#include "bitflock/tasks/metadata.h"
+#include "bitflock/train/evaluate.h"
+#include "bitflock/train/sweep.h"
+#include "bitflock/workspace/label_trial.h"
+
+namespace bitflock {
+namespace {
+
+StageContext resolved(StageContext context, const StageRow& row) {
+  row.resolve(context);
+  return context;
+}
+
+}  // namespace
+
+PlannedStage::PlannedStage(const Job& job, const std::optional<Handover>& earlier, Inputs& inputs,
+                           Progress& progress)
+    : row_(stage_named(job.command)),
+      context_(resolved(StageContext::open(job, earlier, inputs, progress), row_)),
+      quantizes_(row_.quantizes || (earlier && earlier->quantized)),
+      stage_(row_.makes_model() ? row_.plan(context_) : nullptr) {}
+
+Handover PlannedStage::stand_in() const {
+  Handover handover{context_.input().graph, work_.size_bytes};
+  if (stage_) write_metadata(handover.graph, settings(), work_.source.classes);
+  if (context_.original) handover.original = context_.original->graph;
+  if (!quantizes_) return handover;
+  handover.quantized = true;
+  handover.bits = context_.bits;
+  write_target(handover.graph, settings());
+  return handover;
+}
+
+void PlannedStage::check_images(Progress& progress) const {
+  const auto check = [&](const Samples& samples, std::string_view activity) {
+    sweep_samples(work_.slices(samples), context_.fleet, progress, activity,
+                  [&](const Batch<Slice>& batch) {
+                    context_.fleet.gather(batch, [](const Slice&) { return std::string(); });
+                  });
+  };
+  // A large training set would delay the start too much, and shows its faults within one epoch.
+  constexpr std::int64_t kQuicklyChecked = 1000;
+  if (!context_.follows_another && work_.data.training.size() <= kQuicklyChecked &&
+      work_.slices(work_.data.training).samples.size() <= kQuicklyChecked)
+    check(work_.data.training, "checking training images");
+  check(work_.data.scoring, "checking images to score");
+}
+
+void PlannedStage::check_preprocessing(Progress& progress) const {
+  if (context_.starts_untrained() || !work_.source.new_weights.empty()) return;
+  // A short run that scores nothing is not to be slowed by this.
+  constexpr std::int64_t kLongRun = 100;
+  const auto& [training, scoring] = work_.data;
+  const bool needs_more = !scoring.labelled() || scoring.size() < training.size() / 100;
+  doubt_preprocessing(work_, needs_more && extent().steps >= kLongRun ? training : scoring,
+                      !row_.role.teaches, context_.fleet, progress);
+}
+
+PlannedStage::Extent PlannedStage::extent() const {
+  const bool is_resized =
+      work_.data.training.arrays() == nullptr && work_.source.how.resize != "none";
+  const Size kept = is_resized ? work_.source.how.resized() : Size{1024, 1024};  // a guess
+  Extent extent{.training_images = work_.slices(work_.data.training).samples.size(),
+                .scored_images = work_.data.scoring.size(),
+                .image_bytes = 3 * kept.height * kept.width};
+  const Training* training = stage_ ? stage_->training() : nullptr;
+  if (training == nullptr) return extent;
+  extent.steps = training->schedule.steps;
+  extent.step_images = training->batches.images_before(extent.steps);
+  return extent;
+}
+
+Model PlannedStage::shipped_input() const {
+  const Model& input = context_.input();
+  return context_.follows_another && context_.input_is_quantized ? context_.as_shipped(input.graph)
+                                                                 : input;
+}
+
+void PlannedStage::score(const Model& result, Outcome& outcome) const {
+  if (const auto form = work_.handler().training_form(context_.input().graph, settings())) {
+    const auto alone = [&](const Model& model) {
+      return work_.handler().score(work_.scoring(model, {}, context_.fleet, context_.progress));
+    };
+    outcome.metrics = alone(result);
+    if (form->is_trained) outcome.baseline = alone(context_.input());
+    return;
+  }
+  const bool input_is_reference = context_.original && !work_.teacher &&
+                                  !context_.input_is_quantized && !context_.inherits_original;
+  std::vector<Model> models = {result};
+  if (!input_is_reference) models.push_back(shipped_input());
+  const Scores scores =
+      evaluate(models, context_.reference(), *work_.task, work_.slices(work_.data.scoring),
+               context_.fleet, context_.progress);
+  outcome.metrics = scores.models.front();
+  outcome.baseline = input_is_reference ? scores.reference : scores.models.back();
+}
+
+Handover PlannedStage::run(StageJournal& journal) {
+  Handover result = stand_in();
+  Outcome& outcome = journal.outcome();
+  outcome.baseline_size_bytes = work_.size_bytes;
+  if (!stage_) {
+    outcome.size_bytes = work_.size_bytes;
+    outcome.metrics = outcome.baseline = work_.handler().score(
+        work_.scoring(shipped_input(), context_.reference(), context_.fleet, context_.progress));
+    return result;
+  }
+  Graph made = stage_->make(journal);
+  write_metadata(made, settings(), work_.source.classes);
+  std::string bytes = context_.file_of(made);
+  context_.fleet.unify("model file", bytes);
+  journal.write_model(bytes, [&](const std::string& stem) {
+    State files;
+    if (!quantizes_) return files;
+    for (const Writer& writer : Target::named(settings().text("quant.target")).writers)
+      files[writer.ending] = writer.write(made, stem, settings());
+    return files;
+  });
+  const Model shipped = context_.model_in(bytes);
+  // A float model goes on as its file would, and a quantized one keeps its unrounded weights.
+  result.graph = quantizes_ ? made : shipped.graph;
+  if (!quantizes_ && !result.graph.codebooks.empty())
+    outcome.counted_bytes = counted_bytes(result.graph);
+  if (work_.data.scoring.size() > 0) score(shipped, outcome);
+  journal.write_findings(work_, made, stage_->float_twin());
+  outcome.size_bytes = result.size_bytes = std::ssize(bytes);
+  return result;
+}
+
+}  // namespace bitflock

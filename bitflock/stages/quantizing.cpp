@@ -1,0 +1,118 @@
+#include "bitflock/stages/quantizing.h"
+
+#include "bitflock/passes/passes.h"
+#include "bitflock/quant/violations.h"
+#include "bitflock/stages/judge.h"
+#include "bitflock/tasks/metadata.h"
+
+namespace bitflock {
+namespace {
+
+Model folded_model(const Workspace& work) {
+  return {fold_batch_norm(work.source.model.graph), work.source.model.runtime};
+}
+
+PartsOf parts_of(const Workspace& work) { return std::bind_front(&Task::parts, work.task.get()); }
+
+// Without the corrections that move weights singly, which would undo a codebook.
+QuantOptions options_for(const Graph& graph, const Settings& settings, Progress& progress) {
+  QuantOptions options = QuantOptions::of(settings);
+  if (graph.codebooks.empty()) return options;
+  if (options.equalize == true || options.constrain_weights == true ||
+      options.rounding.value_or("nearest") != "nearest") {
+    progress.note(
+        "warning: the model keeps its codebooks, so quant.equalize, quant.constrain_weights and "
+        "quant.rounding have no effect");
+  }
+  options.equalize = options.constrain_weights = false;
+  options.rounding = "nearest";
+  return options;
+}
+
+// Refuses bit widths and `quant.layers` that do not fit the target or the float model.
+void check_precisions(const Workspace& work) {
+  const Settings& settings = work.job.settings;
+  Precisions::of(
+      settings.list<std::string>("quant.layers").empty() ? Graph{} : folded_model(work).graph,
+      settings);
+}
+
+// Refuses the settings that a model which is quantized already cannot follow, or names them if they
+// are a recipe's.
+void check_what_stays(const Workspace& work, Progress& progress) {
+  const Settings& settings = work.job.settings;
+  const Settings defaults;
+  for (const char* key : {"quant.weight_bits", "quant.activation_bits", "quant.layers",
+                          "quant.per_channel", "quant.rounding"}) {
+    if (settings.find(key) == defaults.find(key)) continue;
+    const std::string idle =
+        fmt::format("the model is quantized already, so {} has no effect", key);
+    if (work.job.given.contains(key))
+      throw InputError("{}; leave it out, or give the float model", idle);
+    progress.note("warning: " + idle);
+  }
+  const std::size_t violations =
+      find_violations(work.source.model.graph, QuantOptions::of(settings)).size();
+  if (violations == 0) return;
+  progress.note(
+      fmt::format("note: the model keeps its quantizers, which break the rules of quant.target={} "
+                  "in {} place(s); 'bitflock inspect' lists them",
+                  settings.text("quant.target"), violations));
+}
+
+}  // namespace
+
+void resolve_quantizing(StageContext& context) {
+  if (!context.input_is_quantized) {
+    if (!context.original) context.original = context.input();
+    check_precisions(context.work);
+  } else if (!context.follows_another) {
+    check_what_stays(context.work, context.progress);
+  }
+  resolve_judging(context);
+}
+
+std::vector<Effort> calibration_efforts() {
+  return {{"quant.images", 0, {"finding ranges", "counting values", "correcting layers"}},
+          {"quant.rounding_steps", 2, {"learning the rounding"}}};
+}
+
+Judged calibrate(const Workspace& work, const std::function<Verdict(const Graph&)>& judge,
+                 Fleet& fleet, Progress& progress) {
+  const Settings& settings = work.job.settings;
+  const Model model = folded_model(work);
+  const Precisions precisions = Precisions::of(model.graph, settings);
+  Calibration calibration(
+      model, precisions,
+      {work.drawn_slices(settings.integer("quant.images")), work.task->loss_tensors(model.graph),
+       options_for(model.graph, settings, progress), fleet, progress});
+  if (!judge) return {calibration.finished(precisions)};
+  // The guard looks for gross damage, which a few large images show.
+  const bool guards = !settings.has("quant.max_drop");
+  const std::int64_t images = settings.integer("quant.ranking_images");
+  const std::int64_t enough = std::max<std::int64_t>(4, (1 << 21) / work.source.pixels());
+  return quantize_within({guards ? "quant.guard" : "quant.max_drop",
+                          guards ? std::min(images, enough) : images, parts_of(work), judge},
+                         calibration, precisions);
+}
+
+std::vector<Damage> rank_layers(const Workspace& work, Fleet& fleet, Progress& progress) {
+  const Settings& settings = work.job.settings;
+  const PlainSlices slices = work.drawn_slices(settings.integer("quant.ranking_images"));
+  Model model = is_quantized(work.source.model.graph) ? work.source.model : folded_model(work);
+  const Graph plain = remove_quantizers(model.graph);
+  if (slices.samples.size() == 0 || quantizable_layers(plain).empty()) return {};
+  const Names ends = work.task->loss_tensors(plain);
+  if (!is_quantized(model.graph)) {
+    QuantOptions options = QuantOptions::of(settings);
+    options.equalize = options.equalize.value_or(false);
+    options.correct_bias = false;
+    options.rounding = "nearest";
+    const Precisions precisions = Precisions::of(model.graph, settings);
+    model.graph =
+        Calibration(model, precisions, {slices, ends, options, fleet, progress}).plain(precisions);
+  }
+  return rank_layers(model, ends, parts_of(work), slices, fleet, progress);
+}
+
+}  // namespace bitflock

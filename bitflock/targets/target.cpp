@@ -1,0 +1,58 @@
+#include "bitflock/targets/target.h"
+
+#include <algorithm>
+
+namespace bitflock {
+
+Writer::Write tidl_compile_options, tidl_clip_model, tidl_import_settings;
+
+std::span<const Target> Target::all() {
+  static const std::vector<Target> targets = {
+      {.name = "onnxruntime",
+       .results = Results::of_convolutions,
+       .integer_operators = {"Add", "AveragePool", "Concat", "GlobalAveragePool", "MaxPool", "Mul"},
+       .pairs = Pairs::along_filter,
+       .takes_fewer_bits = true,
+       .takes_16_bits = true},
+      {.name = "openvino",
+       .integer_readers = {"AveragePool", "GlobalAveragePool"},
+       .sharing_operators = {"Concat", "MaxPool"},
+       .quantizes_shortcuts = true,
+       .pairs = Pairs::within_tap,
+       .float_bias = true,
+       .takes_fewer_bits = true,
+       .takes_16_bits = true},
+      {.name = "tensorrt",
+       .activations = Codes::always_signed,
+       .integer_readers = {"AveragePool", "GlobalAveragePool"},
+       .sharing_operators = {"Concat", "MaxPool"},
+       .quantizes_shortcuts = true,
+       .float_bias = true,
+       .refuses_integer_bias = true,
+       .fuses_across_floats = true},
+      {.name = "tidl",
+       .activations = Codes::signed_if_need_be,
+       .results = Results::all,
+       .viewing_operators = {"Flatten", "Identity", "Pad", "Reshape", "Slice", "Split", "Squeeze",
+                             "Transpose", "Unsqueeze"},
+       .pairs = Pairs::along_filter,
+       .most_bias_steps = 32767,
+       .power_of_two = true,
+       .transposed_per_tensor = true,
+       .takes_16_bits = true,
+       .takes_float_layers = false,
+       .writers = {{".tidl.json", tidl_compile_options},
+                   {".clip.onnx", tidl_clip_model},
+                   {".clip.txt", tidl_import_settings}}},
+  };
+  return targets;
+}
+
+const Target& Target::named(std::string_view name) {
+  const std::span<const Target> targets = all();
+  const auto found = std::ranges::find(targets, name, &Target::name);
+  if (found == targets.end()) throw std::logic_error(fmt::format("no target {}", name));
+  return *found;
+}
+
+}  // namespace bitflock

@@ -1,0 +1,61 @@
+#pragma once
+
+#include "bitflock/base/settings.h"
+#include "bitflock/graph/graph.h"
+
+namespace bitflock {
+
+/// A file that a target needs beside model.onnx.
+struct Writer {
+  /// From the working graph.
+  using Write = std::string(const Graph& graph, const std::string& stem, const Settings& settings);
+
+  const char* ending;  // after the model's stem
+  Write* write;
+};
+
+/// What a runtime asks of a quantized file. Placing quantizers and checking files both read this.
+struct Target {
+  enum class Codes : std::uint8_t {
+    shifted,        // unsigned, around any zero point
+    always_signed,  // around zero
+    signed_if_need_be
+  };
+  /// Whose results must be quantized, apart from what the next layer reads.
+  enum class Results : std::uint8_t { none, of_convolutions, all };
+  /// Which neighbouring weights a CPU without VNNI adds in 16 bits.
+  enum class Pairs : std::uint8_t { none, along_filter, within_tap };
+
+  std::string_view name;
+  Codes activations = Codes::shifted;
+  Results results = Results::none;
+  /// They run in integers between quantized inputs and a quantized output.
+  Names integer_operators;
+  /// Their inputs are quantized, so that the layer in front of them gives integers.
+  Names integer_readers;
+  /// Their inputs and output have one scale.
+  Names sharing_operators;
+  /// Where all results are quantized, these only give another view of their input.
+  Names viewing_operators;
+  /// Whether a residual Add has its shortcut quantized and its main branch not.
+  bool quantizes_shortcuts = false;
+  Pairs pairs = Pairs::none;
+  bool float_bias = false;
+  bool refuses_integer_bias = false;
+  /// Whether a quantizer between a layer and its Add or Relu keeps the two from being fused.
+  bool fuses_across_floats = false;
+  /// A bias of so many steps still converts to float and back exactly.
+  double most_bias_steps = 0x1p22;
+  bool power_of_two = false;
+  bool transposed_per_tensor = false;
+  bool takes_fewer_bits = false;
+  bool takes_16_bits = false;
+  bool takes_float_layers = true;
+  std::vector<Writer> writers;
+
+  /// The first is the default.
+  static std::span<const Target> all();
+  static const Target& named(std::string_view name);
+};
+
+}  // namespace bitflock

@@ -1,0 +1,21 @@
+#pragma once
+
+// Metrics as JSON and as text.
+
+#include "bitflock/base/json.h"
+#include "bitflock/train/task.h"
+
+namespace bitflock {
+
+Json to_json(const Metrics& metrics);
+Metrics metrics_in(const Json& json);
+
+/// A metric's name with its unit, and its value with the digits that count.
+std::string label_of(const std::string& name);
+std::string figure_text(const std::string& name, double value);
+/// The same for one of the metrics, or a dash.
+std::string figure_text(const std::string& name, const Metrics& metrics);
+
+std::string metrics_table(const Metrics& metrics);
+
+}  // namespace bitflock
