@@ -1,5 +1,7 @@
 #include "bitflock/base/random.h"
 
+#include <xxhash.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -25,6 +27,10 @@ Key Key::with(std::int64_t counter) const {
 }
 
 Key Key::with(Purpose purpose) const { return with(-1 - static_cast<std::int64_t>(purpose)); }
+
+Key Key::with(std::string_view name) const {
+  return Key(XXH3_64bits_withSeed(name.data(), name.size(), bits_));
+}
 
 std::int64_t Random::below(std::int64_t bound) {
   return static_cast<std::int64_t>(next() % static_cast<std::uint64_t>(bound));

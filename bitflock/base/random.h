@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 namespace bitflock {
 
@@ -23,6 +24,7 @@ class Key {
   explicit Key(std::uint64_t seed);
   [[nodiscard]] Key with(std::int64_t counter) const;
   [[nodiscard]] Key with(Purpose purpose) const;
+  [[nodiscard]] Key with(std::string_view name) const;
   [[nodiscard]] std::uint64_t bits() const { return bits_; }
 
  private:

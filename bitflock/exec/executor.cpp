@@ -218,10 +218,9 @@ Tensors Executor::run_whole(const Parameters& parameters, const Feeds& feeds, Ke
     const bool holds_sizes = !given.is_floating_point() && given.dim() < 2;
     values[slots_.at(name)] = {holds_sizes ? given : to_device(given, runtime_.device)};
   }
-  for (std::size_t i = 0; i < image_side_.size(); ++i) {
-    execute(image_side_[i], parameters.packed_[i].get(), key.with(static_cast<std::int64_t>(i)),
-            values);
-  }
+  // By name, so that adding or fusing one step leaves the random numbers of the others alone.
+  for (std::size_t i = 0; const Placed& placed : image_side_)
+    execute(placed, parameters.packed_[i++].get(), key.with(placed.step->node().label()), values);
   Tensors wanted;
   for (const std::string& name : request_.wanted) {
     wanted.push_back(values[slots_.at(name)].widened());

@@ -14,6 +14,19 @@ TEST(IntegerPath, NarrowGradientsMatchTheSimulationOnEveryKindOfCpu) {
   }
 }
 
+TEST(IntegerPath, AnEarlierStepLeavesTheRandomNumbersAlone) {
+  const Runtime runtime{.cpu = kernels::this_cpu(), .gradients = Gradients::int8};
+  if (!runtime.has_int8_gradients()) GTEST_SKIP() << "this CPU rounds no gradient at random";
+  QuantizedLayer layer = conv_layer(conv_cases().front());
+  const Result before = run_with_gradients(layer, runtime);
+  rename_tensor(layer.graph, "x", "negated");
+  layer.graph.nodes.insert(layer.graph.nodes.begin(), {"Neg", "", {"x"}, {"negated"}});
+  const Result after = run_with_gradients(layer, runtime);
+  EXPECT_EQ(after.steps.size(), before.steps.size() + 1);
+  for (std::size_t i = 0; i < before.gradients.size(); ++i)
+    EXPECT_TRUE(after.gradients[i].equal(before.gradients[i])) << i;
+}
+
 TEST(IntegerPath, EveryKindOfCpuGivesTheSameCodes) {
   for (const ConvCase& given : conv_cases()) {
     const QuantizedLayer layer = conv_layer(given);
