@@ -79,10 +79,10 @@ void declare(CLI::App& app, const Command& command, Job& job, Resources& resourc
   if (command.role.teaches) words_help += " or zoo:NAME";
   if (command.inputs != nullptr)
     words_help += fmt::format("{}{}", words_help.empty() ? "The " : ", then ", command.inputs);
-  words_help += words_help.empty() ? "Any" : ", then any";
+  words_help += words_help.empty() ? "Any" : "; any";
   parser
       .add_option(name == "report" ? "RUN" : operand_name(command), words,
-                  words_help + " key=value settings")
+                  words_help + " key=value")
       ->required(command.operand != Operand::none)
       ->type_name("");
   if (command.operand == Operand::recipe || resumes) {

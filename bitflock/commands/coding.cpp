@@ -3,6 +3,7 @@
 #include "bitflock/base/replacing.h"
 #include "bitflock/base/text.h"
 #include "bitflock/codec/image_coder.h"
+#include "bitflock/commands/commands.h"
 #include "bitflock/data/image_formats.h"
 #include "bitflock/data/white_level.h"
 #include "bitflock/tasks/codec/codec.h"

@@ -1,5 +1,6 @@
 #include <ATen/ops/full.h>
 
+#include "bitflock/commands/commands.h"
 #include "bitflock/fleet/machine.h"
 #include "bitflock/fleet/mpirun.h"
 #include "bitflock/passes/passes.h"

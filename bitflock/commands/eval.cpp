@@ -1,5 +1,6 @@
 #include <array>
 
+#include "bitflock/commands/commands.h"
 #include "bitflock/commands/unused_settings.h"
 #include "bitflock/quant/insert.h"
 #include "bitflock/targets/outside_runtime.h"

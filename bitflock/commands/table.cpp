@@ -37,7 +37,7 @@ std::vector<Command> other_commands() {
     {.name = "report", .run = run_report,
      .help = "Compare runs on one page; codecs also with JPEG, WebP and published curves",
      .example = "run1 run2 --out report.html", .operand = Operand::none, .data = Need::optional,
-     .topics = "scoring distortion", .inputs = "folders of runs or sweeps, codecs or .json curves", .out = "FILE"},
+     .topics = "scoring distortion", .inputs = "runs, sweeps, codecs or .json curves", .out = "FILE"},
     {.name = "inspect", .run = run_inspect,
      .help = "Describe a model, check it against a target, and with data rank its layers by error",
      .example = "model.onnx --data images quant.target=tensorrt", .data = Need::optional,

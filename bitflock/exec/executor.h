@@ -48,8 +48,7 @@ class Executor {
   /// `take` as soon as that is whole, and zeros as its result.
   void divert(Parameters& parameters, std::size_t leaf,
               std::function<void(const at::Tensor&)> take) const;
-  /// The wanted tensors. Threads may call this concurrently. `key` names the slice's random
-  /// numbers.
+  /// The wanted tensors. Threads may call this at once. `key` names the slice's random numbers.
   [[nodiscard]] Tensors run(const Parameters& parameters, const Feeds& feeds,
                             Key key = Key(0)) const;
   /// From the gradients of the leaves to those of the trainable initializers, in their order.

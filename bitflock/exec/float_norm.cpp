@@ -70,8 +70,7 @@ class LiveNormStep : public Step {
 
 }  // namespace
 
-// Batch normalization in float training, with the activation after it. Its backward pass keeps only
-// the input.
+// Live batch normalization and its activation. The backward pass keeps only the input.
 std::unique_ptr<const Step> fuse_live_norm(const Node& node, Matcher& matcher) {
   if (node.has_input(5) || !matcher.runtime.device.is_cpu()) return nullptr;
   const Node* next = matcher.links.sole_reader(node.outputs[0]);

@@ -9,9 +9,11 @@
 
 namespace bitflock {
 
+// NOLINTBEGIN(readability-redundant-declaration): only in a unity build
 Fusion fuse_quantize, fuse_quantize_weights, fuse_integer_conv, fuse_integer_product,
     fuse_integer_add, fuse_integer_max_pool, fuse_integer_global_average, fuse_float_conv,
     fuse_transposed_conv, fuse_live_norm, fuse_gdn;
+// NOLINTEND(readability-redundant-declaration)
 
 namespace {
 

@@ -16,8 +16,7 @@ namespace bitflock {
 namespace {
 
 constexpr std::int64_t kEqualizingImages = 128;
-// Channels that are weaker than this, beside the strongest, may only have been unlucky in the
-// images.
+// Channels this much weaker than the strongest may only have been unlucky in the images.
 constexpr double kFaintest = 1.0 / 64;
 
 struct Link {

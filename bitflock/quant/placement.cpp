@@ -249,7 +249,7 @@ bool keeps_values(const Graph& graph, const Node& node) {
   return has_trait(node, kMovesValues);
 }
 
-const std::string& after_activation(const Links& links, const std::string& tensor) {
+std::string after_activation(const Links& links, const std::string& tensor) {
   const Node* next = links.sole_reader(tensor);
   return next != nullptr && has_trait(*next, kRectifier) ? next->outputs[0] : tensor;
 }

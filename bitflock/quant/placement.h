@@ -26,7 +26,7 @@ Placement place_quantizers(const Graph& graph, const Target& target, const Preci
 bool keeps_values(const Graph& graph, const Node& node);
 
 /// The tensor, or the result of the Relu or Clip that alone reads it.
-const std::string& after_activation(const Links& links, const std::string& tensor);
+std::string after_activation(const Links& links, const std::string& tensor);
 
 /// The largest scale for this tensor at which ONNX Runtime can drop the Clip that made it. A Clip
 /// that stays keeps the layer before it in float.

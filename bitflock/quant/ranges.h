@@ -31,8 +31,7 @@ Extent mse_range(const Histogram& histogram, int levels);
 double mse_step(const Histogram& histogram, std::int64_t low, std::int64_t high,
                 const std::vector<double>& steps);
 
-/// The range whose rounded distribution is closest, by Kullback-Leibler divergence, to the clipped
-/// one.
+/// The range whose rounded distribution has the least KL divergence from the clipped one.
 Extent entropy_range(const Histogram& histogram, int levels);
 
 }  // namespace bitflock

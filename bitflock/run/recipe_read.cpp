@@ -221,8 +221,7 @@ class Reader : public Content {
   int line_ = 0;  // of what is being read
 };
 
-// Where tabs and spaces are mixed, the editor's width of a tab is one with which the text makes
-// sense.
+// Where tabs and spaces are mixed, a tab has the width at which the text makes sense.
 Reader read_tabbed(const std::string& text, const fs::path& path) {
   std::exception_ptr first_error;
   for (const std::size_t tab_width : {4, 8, 2}) {

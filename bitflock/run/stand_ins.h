@@ -21,8 +21,7 @@ class StandIns {
   /// that are gone, and if it `skips` those of all that cannot be read. False if not in use.
   bool fill(Listing& listing, const fs::path& root, bool skips, Fleet& fleet);
   [[nodiscard]] bool in_use() const { return in_use_; }
-  /// Whether the message of a failure names a training image, which may then be replaced or
-  /// removed.
+  /// Whether a failure's message names a training image, which may then be replaced or removed.
   bool take_note_of(std::string_view message);
   /// Whether two fingerprints of the data differ in nothing but the damaged images.
   [[nodiscard]] bool explain(const Facts& before, const Facts& now) const;

@@ -11,8 +11,7 @@ namespace bitflock {
 void resolve_quantizing(StageContext& context);
 std::vector<Effort> calibration_efforts();
 
-/// The workspace's float model, calibrated. With a `judge`, layers are raised until that is
-/// content.
+/// The workspace's float model, calibrated. Layers are raised until any `judge` is content.
 Judged calibrate(const Workspace& work, const std::function<Verdict(const Graph&)>& judge,
                  Fleet& fleet, Progress& progress);
 

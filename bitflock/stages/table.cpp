@@ -7,10 +7,8 @@
 
 namespace bitflock {
 
-StageRow calibrate_row();
-StageRow codebook_row();
-StageRow qat_row();
-StageRow train_row();
+// NOLINTNEXTLINE(readability-redundant-declaration): only in a unity build
+StageRow calibrate_row(), codebook_row(), qat_row(), train_row();
 
 std::span<const StageRow> all_stages() {
   static const std::array rows = {train_row(), calibrate_row(), qat_row(), codebook_row(),

@@ -176,7 +176,9 @@ FloatTrainer::FloatTrainer(const StageContext& context)
              context.work.source.new_weights),
       runtime(for_training(context.input().runtime, context.settings())),
       context_(context),
-      restores_batch_norm_(context.settings().is("train.batch_norm", "restore")) {}
+      restores_batch_norm_(context.settings().is("train.batch_norm", "restore")) {
+  trainable_weights(context.input().graph, frozen);  // some must be left
+}
 
 Graph FloatTrainer::train(const Model& model, Training training, Journal& journal,
                           void (*adjust)(Training&)) const {

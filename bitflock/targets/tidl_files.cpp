@@ -19,8 +19,7 @@
 namespace bitflock {
 namespace {
 
-// Weights and biases are floats that lie on their steps. Each range is a Clip, in place of any
-// Relu.
+// Weights and biases are floats on their steps. Each range is a Clip, in place of any Relu.
 Graph clip_form(Graph graph) {
   const Graph quantized = graph;
   const Links links(quantized);

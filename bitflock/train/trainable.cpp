@@ -9,8 +9,7 @@
 namespace bitflock {
 namespace {
 
-// PyTorch calls one layer "layer1.0.conv1" in its weights, and "/layer1/layer1.0/conv1" in its
-// nodes.
+// PyTorch names a layer "layer1.0.conv1" in weights, and "/layer1/layer1.0/conv1" in nodes.
 bool matches(const std::string& pattern, const std::string& name) {
   std::string dotted = name.substr(name.starts_with('/') ? 1 : 0);
   std::ranges::replace(dotted, '/', '.');

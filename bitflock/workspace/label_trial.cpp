@@ -11,8 +11,7 @@ namespace {
 
 using Numbers = std::vector<double>;
 
-// What is compared here differs by far more than bfloat16 rounds, which halves a large model's
-// time.
+// bfloat16 halves a large model's time, and rounds far less than what is compared here differs.
 Runtime quick_runtime(const SourceModel& source) {
   constexpr std::int64_t kLarge = 160L * 160;
   Runtime runtime = source.model.runtime;

@@ -1,4 +1,4 @@
-"""Runs a model in ONNX Runtime for `bitflock eval`. run/outside_runtime.h has the other side."""
+"""Runs a model in ONNX Runtime for `bitflock eval`. outside_runtime.h has the other side."""
 
 import io
 import json

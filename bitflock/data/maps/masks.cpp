@@ -47,8 +47,7 @@ std::optional<std::int64_t> voc_number(std::uint32_t colour) {
   return std::nullopt;
 }
 
-// How one file's values stand for numbers. Colours do by the table, else as grays, else as in
-// Pascal VOC.
+// How a file's values stand for numbers. Colours go by the table, else as grays, else as in VOC.
 class Numbering {
  public:
   Numbering(const Raster& mask, const Values& values, const ClassTable& table)

@@ -19,8 +19,7 @@ Metrics mean_over_images(const Samples& samples, const std::function<Metrics(con
 std::string predict_codec(const PredictRequest& request);
 Illustrations illustrate_codec(const IllustrateRequest& request);
 
-/// The image in gray, tinted by what each place costs: from blue for nothing to yellow for the
-/// most.
+/// The image in gray, tinted by what each place costs: blue for nothing, yellow for the most.
 Image picture_of_bits(const Image& image, const at::Tensor& bits);
 
 /// Does the work, and puts the file's name into any complaint.

@@ -18,8 +18,7 @@ std::vector<Assignment> assign(const Head& head, const Objects& objects);
 /// Complete IoU of boxes given as centres and sizes, and their plain IoU without a gradient.
 std::pair<at::Tensor, at::Tensor> complete_iou(const at::Tensor& boxes, const at::Tensor& truths);
 
-/// YOLOv3's loss with an IoU term for the boxes, summed over the scenes. `priors` lie on the rows'
-/// device.
+/// YOLOv3's loss with an IoU term, summed over the scenes. `priors` lie on the rows' device.
 at::Tensor detection_loss(const Head& head, const at::Tensor& rows, const at::Tensor& priors,
                           const std::vector<Scene>& scenes);
 

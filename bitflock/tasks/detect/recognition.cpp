@@ -232,8 +232,7 @@ std::optional<Head> head_of_levels(const Evidence& evidence, Settings& settings)
 
 std::optional<Head> recognise_head(const Evidence& evidence, Settings& settings) {
   const bool named = settings.has("detect.head");
-  // Ultralytics' other models have outputs like a detector's. Older YOLOv5 files give their grids
-  // too.
+  // Ultralytics' other models have outputs like a detector's. Old YOLOv5 files add their grids.
   const auto task = evidence.graph.metadata.find("task");
   const bool is_plain = (task == evidence.graph.metadata.end() || task->second == "detect") &&
                         std::all_of(evidence.outputs.begin() + 1, evidence.outputs.end(),
