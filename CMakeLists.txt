@@ -78,6 +78,11 @@ target_precompile_headers(
   <fmt/ranges.h> <nlohmann/json.hpp> <filesystem> <future> <map> <set> <span> <variant>)
 
 protobuf_generate_cpp(event_source event_header bitflock/report/tensorboard.proto)
+set(script_file bitflock/targets/outside_runtime.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${script_file})
+file(READ ${script_file} script)
+file(CONFIGURE OUTPUT outside_runtime_script.h @ONLY
+     CONTENT "inline constexpr const char* kOutsideRuntimeScript = R\"py(@script@)py\";\n")
 add_library(bitflock_library STATIC $<TARGET_OBJECTS:bitflock_computing> ${wiring_sources}
                                     ${event_source})
 unite_by_folder(bitflock_library ${wiring_sources})

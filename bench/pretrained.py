@@ -15,13 +15,13 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-import openvino
 import timm
 import torch
 import transformers
 from numpy.typing import NDArray
 from onnxruntime import quantization
 from PIL import Image
+from runtimes import compile_in_openvino
 from torchvision import transforms
 
 from ours import check
@@ -96,7 +96,7 @@ def milliseconds(models: dict[str, Path], image: Array) -> dict[str, float]:
 
 
 def integer_share_in_openvino(model: Path) -> float:
-    compiled = openvino.Core().compile_model(model, "CPU")
+    compiled = compile_in_openvino(model)
     steps = [step.get_rt_info() for step in compiled.get_runtime_model().get_ordered_ops()]
     kinds = [s["runtimePrecision"].astype(str) for s in steps if s["layerType"] == "Convolution"]
     return sum(kind in ("u8", "i8") for kind in kinds) / len(kinds)

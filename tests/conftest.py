@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -21,6 +22,7 @@ ENVIRONMENT = dict(os.environ)
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Else Ultralytics would look for the internet, report its use and install packages.
 os.environ |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
+sys.modules["openvino_telemetry"] = None  # and so would OpenVINO
 
 
 def real_gpus():

@@ -292,3 +292,65 @@ def save_lopsided(path, ratio=1000, classifies=True):
     return net.save(
         path, net.node("Flatten", net.node("GlobalAveragePool", x)) if classifies else x
     )
+
+
+def save_inverted_residuals(path, batch="N", outlier=1.0):
+    """As in EfficientNet, and large enough for costs to count. One channel behind the second
+    block's SiLU is an `outlier` times as large as the others, and of no use."""
+    net = Net(shape=(batch, 3, 64, 64))
+
+    def silu(x):
+        return net.node("Mul", x, net.node("Sigmoid", x))
+
+    x = net.conv(silu(net.conv("x", 3, 32, "stem", stride=2)), 32, 64, "wide", stride=2)
+    for block in ("first", "second"):
+        inner = silu(net.conv(x, 64, 192, f"{block}.expand", 1))
+        inner = silu(net.conv(inner, 192, 192, f"{block}.depthwise", group=192))
+        pooled = net.node("ReduceMean", inner, axes=[2, 3])
+        gate = net.node("Sigmoid", net.conv(pooled, 192, 192, f"{block}.gate", 1))
+        inner = net.conv(net.node("Mul", inner, gate), 192, 64, f"{block}.project", 1)
+        x = net.node("Add", x, inner)
+    weights = {tensor.name: tensor for tensor in net.constants}
+    for name, place, factor in [
+        ("depthwise", np.s_[0], outlier),
+        ("gate", np.s_[:, 0], 0),
+        ("project", np.s_[:, 0], 0),
+    ]:
+        tensor = weights[f"second.{name}.weight"]
+        values = numpy_helper.to_array(tensor).copy()
+        values[place] *= factor
+        tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    return net.save(path, net.conv(silu(net.conv(x, 64, 64, "neck")), 64, 16, "head", 1))
+
+
+def assert_layers_match(model, image, folder):
+    """Cuts the file at each activation's quantizer, so that all layers get the same inputs in ONNX
+    Runtime and in bitflock. Their results may then differ by one step, and seldom do."""
+    whole = onnx.load(model)
+    graph, constants = whole.graph, weights_of(model)
+    cuts = [node for node in graph.node if node.op_type == "QuantizeLinear"]
+    ends = len(graph.output)
+    graph.output.extend(onnx.ValueInfoProto(name=node.input[0]) for node in cuts)
+    feeds = {graph.input[0].name: image}
+    values = outputs_in_onnxruntime(whole.SerializeToString(), feeds)[ends:]
+    del graph.output[ends:]
+    graph.input[0].CopyFrom(port(graph.input[0].name, image.shape))
+    for index, (node, given) in enumerate(zip(cuts, values, strict=True)):
+        source, *rest = node.input
+        codes, result, node.input[0] = (f"cut{index}_{end}" for end in ("codes", "out", "in"))
+        graph.node.append(helper.make_node("QuantizeLinear", [source, *rest], [codes]))
+        graph.node.append(helper.make_node("DequantizeLinear", [codes, *rest], [result]))
+        graph.input.append(port(node.input[0], given.shape))
+        graph.output.append(port(result, given.shape))
+        feeds[node.input[0]] = given
+    del whole.metadata_props[:]
+    onnx.save(whole, folder / "cut.onnx")
+    theirs = outputs_in_onnxruntime(folder / "cut.onnx", feeds)
+    ours = predict_arrays(folder / "cut.onnx", feeds, folder)
+    for own, expected in zip(ours[:ends], theirs, strict=False):
+        np.testing.assert_allclose(own, expected, atol=1e-4 * np.abs(expected).max())
+    for node, own, expected in zip(cuts, ours[ends:], theirs[ends:], strict=True):
+        apart = np.round(np.abs(own - expected) / constants[node.input[1]])
+        assert apart.max() <= 1, node.output
+        assert apart.sum() <= 2 + 0.02 * apart.size, node.output
+    return len(cuts)

@@ -54,7 +54,7 @@ using UsualSettings = std::vector<std::pair<const char*, const char*>>;
 /// Where a setting has an effect.
 struct SettingUse {
   std::string_view keys;   // one, or with a dot at its end a group
-  std::string_view topic;  // that a command or stage must read; empty for all
+  std::string_view topic;  // a command or stage must read one of these; empty for all
   std::string_view needs;  // a setting that must have, or list, one of these
   std::string_view values;
 

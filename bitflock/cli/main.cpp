@@ -43,10 +43,12 @@ CLI::Option* add_path(CLI::App& parser, const char* flag, std::string& path, con
 }
 
 void declare_resources(CLI::App& parser, const Command& command, Resources& resources) {
-  parser.add_option("--workers", resources.workers, "Worker processes (1, or those of mpirun)")
-      ->check(CLI::Range(1, kMostParallel).description(""));
-  add_path(parser, "--hosts", resources.hosts, "LIST",
-           "Hosts to reach by ssh, with their workers: a:4,b:4");
+  if (command.has_workers) {
+    parser.add_option("--workers", resources.workers, "Worker processes (1, or those of mpirun)")
+        ->check(CLI::Range(1, kMostParallel).description(""));
+    add_path(parser, "--hosts", resources.hosts, "LIST",
+             "Hosts to reach by ssh, with their workers: a:4,b:4");
+  }
   parser
       .add_option("--threads", resources.threads, "Threads in each worker (its share of the cores)")
       ->check(CLI::Range(1, kMostParallel).description(""));
@@ -73,7 +75,8 @@ void declare_start(CLI::App& parser, Job& job) {
 void declare(CLI::App& app, const Command& command, Job& job, Resources& resources,
              std::vector<std::string>& words) {
   const std::string name(command.name);
-  const bool resumes = command.operand == Operand::run;
+  const bool takes_run = command.operand == Operand::run;
+  const bool resumes = takes_run && command.writes_run();
   CLI::App& parser = *app.add_subcommand(name, command.help);
   std::string words_help = kOperandHelp.at(static_cast<std::size_t>(command.operand));
   if (command.role.teaches) words_help += " or zoo:NAME";
@@ -90,9 +93,9 @@ void declare(CLI::App& app, const Command& command, Job& job, Resources& resourc
              resumes ? "The run's model, if it has moved" : "In place of the recipe's");
   }
   if (command.data != Need::none) {
-    add_path(
-        parser, "--data", job.data, "DIR",
-        resumes ? "The run's data, if it has moved" : "A folder of images, with or without labels")
+    add_path(parser, "--data", job.data, "DIR",
+             takes_run ? "The run's data, if it has moved"
+                       : "A folder of images, with or without labels")
         ->required(command.data == Need::required);
   }
   const bool starts_run = command.writes_run() && !resumes;

@@ -12,7 +12,7 @@ using RunCommand = std::string(const Job& job, Fleet& fleet, Progress& progress)
 
 /// The first is for `run`, and for each stage that is a command: a recipe of that one stage.
 RunCommand run_stages, run_resume, run_eval, run_predict, run_encode, run_decode, run_report,
-    run_inspect, run_doctor;
+    run_inspect, run_verify, run_doctor;
 
 struct Command {
   /// What the first word after it is.
@@ -31,6 +31,7 @@ struct Command {
   const char* inputs = nullptr;  // what follows the operand
   const char* out = nullptr;     // what it writes, if that is no run
   bool prints_json = false;
+  bool has_workers = true;
 
   [[nodiscard]] bool writes_run() const { return run == run_stages || run == run_resume; }
 };

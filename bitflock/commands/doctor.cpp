@@ -74,13 +74,13 @@ std::string test_quantization(Fleet& fleet) {
   Progress silence;
   const Model folded{fold_batch_norm(source.model.graph), source.model.runtime};
   const Precisions precisions = Precisions::of(folded.graph, settings);
+  const std::unique_ptr<Task> task = source.handler->task(source, settings);
   Calibration calibration(
       folded, precisions,
-      {slices, folded.graph.output_names(), QuantOptions::of(settings), fleet, silence});
+      {slices, folded.graph.output_names(), QuantOptions::of(settings), fleet, silence, *task});
   const std::string file = serialize_onnx(freeze(calibration.finished(precisions)));
   const Model quantized{import_graph(parse_onnx(file, "test"), "test"), source.model.runtime};
-  const double sqnr = evaluate({quantized}, source.model, *source.handler->task(source, settings),
-                               slices, fleet, silence)
+  const double sqnr = evaluate({quantized}, source.model, *task, slices, fleet, silence)
                           .models.front()
                           .front()
                           .second;

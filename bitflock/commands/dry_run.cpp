@@ -24,8 +24,7 @@ class Rehearsal : public StageJournal, public Progress {
     return graphs_[name];
   }
   void write_model(const std::string& /*bytes*/, const Companions& /*companions*/) override {}
-  void write_findings(const Workspace& /*work*/, const Graph& /*result*/,
-                      const std::optional<Graph>& /*exact*/) override {}
+  void write_findings(const Workspace& /*work*/, const Exhibit& /*exhibit*/) override {}
   void log(const StepRecord& record) override { steps.push_back(record); }
   [[nodiscard]] bool checkpoint_due(std::int64_t /*step*/) const override { return false; }
   void save_training(State /*state*/) override {}

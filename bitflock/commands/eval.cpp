@@ -2,9 +2,6 @@
 
 #include "bitflock/commands/commands.h"
 #include "bitflock/commands/unused_settings.h"
-#include "bitflock/quant/insert.h"
-#include "bitflock/targets/outside_runtime.h"
-#include "bitflock/tasks/metadata.h"
 #include "bitflock/train/metrics.h"
 #include "bitflock/workspace/label_trial.h"
 
@@ -14,18 +11,10 @@ std::string run_eval(const Job& job, Fleet& fleet, Progress& progress) {
   Inputs inputs(fleet);
   const Workspace work = Workspace::open(job, inputs, progress);
   work.require_images_to_score();
+  require_effective(job.given, std::array{Recipe::Stage{job.command, work.job.settings}});
+  doubt_preprocessing(work, work.data.scoring, true, fleet, progress);
   ScoreRequest request = work.scoring(work.source.model, work.teacher, fleet, progress);
-  std::optional<OutsideRuntime> outside;
-  if (OutsideRuntime::is_offered()) {
-    request.outside = &outside.emplace();
-    // As in the run: qat compares a file that was quantized already with itself in float.
-    if (request.original && is_quantized(request.original->graph))
-      request.original->graph = remove_quantizers(request.original->graph);
-  } else {
-    require_effective(job.given, std::array{Recipe::Stage{job.command, work.job.settings}});
-    doubt_preprocessing(work, work.data.scoring, true, fleet, progress);
-    request.is_timed = true;
-  }
+  request.is_timed = true;
   const Metrics metrics = work.handler().score(request);
   return job.json ? json_line(to_json(metrics)) : metrics_table(metrics);
 }

@@ -12,7 +12,6 @@
 #include "bitflock/report/progress_display.h"
 #include "bitflock/run/run_journal.h"
 #include "bitflock/run/sweep_plan.h"
-#include "bitflock/targets/outside_runtime.h"
 #include "bitflock/zoo/zoo.h"
 
 namespace bitflock {
@@ -79,8 +78,7 @@ Facts command_facts(const Job& job, const Resources& resources) {
     fleet.take_device(resources.device);
     fleet.compare_machines(machine_kind());
     const Command& command = command_named(job.command);
-    // bitflock.verify passes on all settings of a run.
-    if (!command.writes_run() && !OutsideRuntime::is_offered())
+    if (!command.writes_run())
       require_read(job.given, std::array{Recipe::Stage{job.command, job.settings}}, job.model);
     const std::string result = command.run(job, fleet, progress);
     fleet.once([&] { show_result(result); });
@@ -114,7 +112,10 @@ int execute(Job job, const Resources& resources, const std::vector<std::string>&
                  .arguments = arguments,
                  .advice = job.command == "resume" ? job.resume_command : "",
                  .lone_worker = [&] { work(job, resources, limits); },
-                 .after_loss = [&](int status) { mark_lost_run(job.out, status); }});
+                 .after_loss =
+                     [&](int status) {
+                       if (command_named(job.command).writes_run()) mark_lost_run(job.out, status);
+                     }});
 }
 
 int report_early_failure(const std::exception& cause) {

@@ -14,7 +14,9 @@ bool is_among(std::string_view word, std::string_view words) {
 }
 
 bool reads(std::string_view command, const SettingUse& use) {
-  return use.topic.empty() || is_among(use.topic, command_named(command).topics);
+  return use.topic.empty() || std::ranges::any_of(split(use.topic, " "), [&](const auto& topic) {
+           return is_among(topic, command_named(command).topics);
+         });
 }
 
 bool has_what_it_needs(const Settings& settings, const SettingUse& use) {

@@ -12,14 +12,6 @@ namespace {
 
 using kernels::ConvShape;
 
-bool is_pointwise(const Node& node, at::IntArrayRef weights) {
-  const auto all_are = [&](const char* key, std::int64_t value) {
-    return std::ranges::all_of(node.attribute<Ints>(key, Ints{}),
-                               [&](std::int64_t size) { return size == value; });
-  };
-  return weights[2] * weights[3] == 1 && all_are("strides", 1) && all_are("pads", 0);
-}
-
 struct PackedConv : Packed {
   at::Tensor bias;
   at::Tensor taps;  // or else

@@ -61,9 +61,11 @@ bool Flow::gives_float(const Node& node, std::size_t output) const {
   const auto like = [&](std::size_t input) {
     return node.has_input(input) && floats_.contains(node.inputs[input]);
   };
-  if (has_trait(node, kGivesIntegers) || (node.op == "TopK" && output == 1)) return false;
+  if (has_trait(node, kGivesIntegers) || (output == 1 && has_trait(node, kGivesPlacesToo)))
+    return false;
   if (node.op == "Cast") return node.integer("to", 0) == onnx_type_of(at::kFloat);
   if (has_trait(node, kTypeOfSecondInput)) return like(1);
+  if (node.op == "OneHot") return like(2);
   if (node.op == "ConstantOfShape")
     return !node.attributes.contains("value") ||
            node.attribute<at::Tensor>("value").scalar_type() == at::kFloat;

@@ -45,6 +45,8 @@ at::Tensor Matcher::shaped_like(const std::string& weights, int depth) const {
   constexpr int kLongestChain = 100;  // a file's own may be long enough to fill the stack
   if (graph.initializers.contains(weights)) return graph.initializers.at(weights);
   const Node* node = links.producer(weights);
+  if (node != nullptr && node->op == kQuantizer && node->integer(kAsFloat, 0) != 0)
+    return graph.constant(*node, 0);
   if (node == nullptr || depth == kLongestChain || flow.varies(weights) ||
       !node->is_any_of({"Gather", "Max", "Mul", "Reshape", "Sub", "Transpose", kLowerBound}))
     return {};

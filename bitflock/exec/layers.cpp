@@ -28,6 +28,20 @@ bool has_own_filters(const Node& layer) {
   return !has_trait(layer, kFiltersOnSecondAxis) || layer.integer("group", 1) == 1;
 }
 
+bool is_depthwise(const Node& layer, const at::Tensor& weights) {
+  const std::int64_t groups = layer.integer("group", 1);
+  return layer.op == "Conv" && groups > 1 && weights.size(0) == groups && weights.size(1) == 1;
+}
+
+bool is_pointwise(const Node& layer, at::IntArrayRef weights) {
+  const auto all_are = [&](const char* key, std::int64_t value) {
+    return std::ranges::all_of(layer.attribute<Ints>(key, Ints{}),
+                               [&](std::int64_t size) { return size == value; });
+  };
+  return layer.op == "Conv" && weights.size() == 4 && weights[2] * weights[3] == 1 &&
+         layer.integer("group", 1) == 1 && all_are("strides", 1) && all_are("pads", 0);
+}
+
 std::int64_t channel_axis(const at::Tensor& weights) { return 1 - weights.dim(); }
 
 std::string own_bias(const Node& layer, const Graph& graph, const Links& links) {

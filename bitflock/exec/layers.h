@@ -19,6 +19,10 @@ bool is_weighted_layer(const Graph& graph, const Node& node);
 std::int64_t output_axis(const Node& layer, const at::Tensor& weights);
 /// Whether each of its outputs has its own place along that axis. A ConvTranspose's groups share.
 bool has_own_filters(const Node& layer);
+/// A Conv with a group for each of its several channels.
+bool is_depthwise(const Node& layer, const at::Tensor& weights);
+/// A Conv over images that is one matrix product of their pixels.
+bool is_pointwise(const Node& layer, at::IntArrayRef weights);
 /// Counted from the end: the axis of the channels in the layer's input and output.
 std::int64_t channel_axis(const at::Tensor& weights);
 

@@ -14,9 +14,9 @@ const std::map<std::string_view, Operator>& table() {
     std::map<std::string_view, Operator> all;
     for (const auto& part :
          {arithmetic_operators(), coding_operators(), control_operators(), grid_operators(),
-          indexing_operators(), layer_operators(), normalization_operators(),
-          quantization_operators(), reduction_operators(), resampling_operators(),
-          selection_operators(), shape_operators()}) {
+          indexing_operators(), layer_operators(), normalization_operators(), pooling_operators(),
+          quantization_operators(), recurrent_operators(), reduction_operators(),
+          resampling_operators(), selection_operators(), shape_operators()}) {
       for (const Operator& entry : part) all.emplace(entry.name, entry);
     }
     return all;

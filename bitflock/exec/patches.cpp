@@ -8,8 +8,8 @@
 
 namespace bitflock {
 
-at::Tensor patches_of(const Node& layer, const at::Tensor& input, at::IntArrayRef weights) {
-  constexpr std::int64_t kPatchesPerImage = 128;
+at::Tensor patches_of(const Node& layer, const at::Tensor& input, at::IntArrayRef weights,
+                      std::int64_t per_image) {
   if (layer.op != "Conv") return input.reshape({1, -1, input.size(-1)});
   const kernels::ConvShape shape = conv_shape(layer, input.sizes(), weights);
   const TorchWindow window(shape, true);
@@ -20,8 +20,7 @@ at::Tensor patches_of(const Node& layer, const at::Tensor& input, at::IntArrayRe
         windows.unfold(2 + axis, (window.kernel[axis] - 1) * dilation + 1, window.stride[axis])
             .slice(-1, 0, INT64_MAX, dilation);
   }
-  const std::int64_t stride =
-      shape.output_pixels() / kPatchesPerImage | 1;  // odd, to miss no column
+  const std::int64_t stride = shape.output_pixels() / per_image | 1;  // odd, to miss no column
   const at::Tensor pixels =
       at::arange(stride / 2, shape.output_pixels(), stride, input.options().dtype(at::kLong));
   const at::Tensor row = pixels.div(shape.columns.output, "floor");

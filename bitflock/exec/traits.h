@@ -43,6 +43,8 @@ enum Trait : std::uint32_t {
   kTakesBfloat16 = 1U << 27U,  // as its first input; others compute in float32
   kJoinsBfloat16 = 1U << 28U,  // as any input
   kInOpset11 = 1U << 29U,      // `lower_opset` can spell it for older tools
+
+  kGivesPlacesToo = 1U << 30U,  // its second output holds indices
 };
 
 /// Whether the node's operator has any of these. One that has no row has none.

@@ -9,14 +9,15 @@ using kernels::Sweep;
 
 std::int64_t span_of(const Sweep& sweep) { return (sweep.kernel - 1) * sweep.dilation + 1; }
 
-Sweep sweep_along(const Node& node, std::size_t axis, std::int64_t input, std::int64_t kernel) {
-  const auto pads = node.attribute<Ints>("pads", Ints(4, 0));
+Sweep sweep_along(const Node& node, std::size_t axis, std::int64_t input, std::int64_t kernel,
+                  std::size_t axes = 2) {
+  const auto pads = node.attribute<Ints>("pads", Ints(2 * axes, 0));
   Sweep sweep{.input = input,
               .kernel = kernel,
-              .stride = node.attribute<Ints>("strides", Ints(2, 1)).at(axis),
-              .dilation = node.attribute<Ints>("dilations", Ints(2, 1)).at(axis),
+              .stride = node.attribute<Ints>("strides", Ints(axes, 1)).at(axis),
+              .dilation = node.attribute<Ints>("dilations", Ints(axes, 1)).at(axis),
               .pad = pads.at(axis),
-              .pad_after = pads.at(axis + 2)};
+              .pad_after = pads.at(axis + axes)};
   TORCH_CHECK(kernel > 0 && sweep.stride > 0 && sweep.dilation > 0 && sweep.pad >= 0 &&
                   sweep.pad_after >= 0,
               "its kernel, strides, dilations or pads are out of range");
@@ -47,8 +48,33 @@ std::int64_t overhang(const Sweep& sweep) {
 
 }  // namespace
 
+Sweeps sweeps_of(const Node& node, at::IntArrayRef sizes, at::IntArrayRef kernel) {
+  TORCH_CHECK(!kernel.empty() && sizes.size() == kernel.size(), "its kernel ", kernel,
+              " does not fit a map of ", sizes);
+  Sweeps sweeps;
+  for (std::size_t axis = 0; axis < kernel.size(); ++axis)
+    sweeps.push_back(sweep_along(node, axis, sizes[axis], kernel[axis], kernel.size()));
+  return sweeps;
+}
+
+at::Tensor padded_for(const Sweeps& sweeps, const at::Tensor& input, const at::Scalar& fill) {
+  Ints last_axis_first;
+  for (auto sweep = sweeps.rbegin(); sweep != sweeps.rend(); ++sweep)
+    last_axis_first.insert(last_axis_first.end(),
+                           {sweep->pad, sweep->reach() - sweep->pad - sweep->input});
+  return at::constant_pad_nd(input, last_axis_first, fill);
+}
+
+at::Tensor windows_of(const Sweeps& sweeps, at::Tensor padded) {
+  for (std::int64_t axis = 2; const Sweep& sweep : sweeps)
+    padded =
+        padded.unfold(axis++, span_of(sweep), sweep.stride).slice(-1, 0, INT64_MAX, sweep.dilation);
+  return padded.flatten(2 + std::ssize(sweeps));
+}
+
 kernels::ConvShape conv_shape(const Node& node, at::IntArrayRef input, at::IntArrayRef weights) {
-  TORCH_CHECK(input.size() == 4 && weights.size() == 4, "only 2-D convolutions are supported");
+  TORCH_CHECK(input.size() == 4 && weights.size() == 4, "its weights ", weights,
+              " do not fit its input ", input);
   const std::int64_t groups = node.integer("group", 1);
   TORCH_CHECK(groups > 0 && input[1] == weights[1] * groups && weights[0] % groups == 0,
               "its weights ", weights, " in ", groups, " groups do not fit its input ", input);
@@ -67,7 +93,7 @@ kernels::ConvShape filter_shape(const Node& node, at::IntArrayRef weights) {
 
 kernels::ConvShape pool_shape(const Node& node, at::IntArrayRef input) {
   const auto kernel = node.attribute<Ints>("kernel_shape");
-  TORCH_CHECK(input.size() == 4 && kernel.size() == 2, "only 2-D pooling is supported");
+  TORCH_CHECK(input.size() == 4 && kernel.size() == 2, "its kernel does not fit its input ", input);
   const kernels::ConvShape shape{input[0],
                                  input[1],
                                  input[1],

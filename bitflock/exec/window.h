@@ -5,6 +5,14 @@
 
 namespace bitflock {
 
+/// A window along each spatial axis, of which there may be any number.
+using Sweeps = std::vector<kernels::Sweep>;
+Sweeps sweeps_of(const Node& node, at::IntArrayRef sizes, at::IntArrayRef kernel);
+/// The input, padded or cut to just what the windows cover.
+at::Tensor padded_for(const Sweeps& sweeps, const at::Tensor& input, const at::Scalar& fill);
+/// From that: [samples, channels, the output's axes..., taps].
+at::Tensor windows_of(const Sweeps& sweeps, at::Tensor padded);
+
 /// The geometry of a Conv node for an input and weights of these sizes.
 kernels::ConvShape conv_shape(const Node& node, at::IntArrayRef input, at::IntArrayRef weights);
 /// The part of that which the weights decide, to pack them by.

@@ -35,6 +35,12 @@ inline constexpr std::int64_t kMoreCodesIrVersion = 10;
 /// (x, scale) -> x rounded to codes `low`..`high` around `zero_point`, as real values. A scale with
 /// several elements runs along `axis`.
 inline constexpr std::string_view kQuantizer = "bitflock.Quantizer";
+/// Flags of a Quantizer of weights, for how its layer is written: as one that computes in float, or
+/// as a matrix product.
+inline constexpr const char* kAsFloat = "as_float";
+inline constexpr const char* kAsProduct = "as_product";
+/// Likewise of a Softmax that is written as the sums that it stands for.
+inline constexpr const char* kAsSums = "as_sums";
 /// (bias, input scale, weight scale) -> the bias rounded to the step of its layer's integer sums.
 /// A file stores those steps, or with `as_float` their real values.
 inline constexpr std::string_view kBiasQuantizer = "bitflock.BiasQuantizer";

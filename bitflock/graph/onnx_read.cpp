@@ -7,6 +7,7 @@
 
 #include "bitflock/base/nesting.h"
 #include "bitflock/graph/external_data.h"
+#include "bitflock/graph/functions.h"
 #include "bitflock/graph/limits.h"
 #include "bitflock/graph/nibbles.h"
 #include "bitflock/graph/onnx_file.h"
@@ -294,8 +295,11 @@ NamedTensors parse_tensors(const std::string& bytes) {
 }
 
 Graph parse_onnx(const std::string& bytes, const std::string& source) {
-  const onnx::ModelProto model = parse_message(bytes, source);
-  return naming_model(source, [&] { return read_graph(model); });
+  onnx::ModelProto model = parse_message(bytes, source);
+  return naming_model(source, [&] {
+    inline_functions(model);
+    return read_graph(model);
+  });
 }
 
 }  // namespace bitflock

@@ -16,6 +16,13 @@ std::optional<std::int64_t> ir_version_of(std::int64_t opset) {
   return found == up_to.end() ? std::nullopt : std::optional(found->second);
 }
 
+std::int64_t noted_opset(const Graph& graph) {
+  const std::string& noted = graph.metadata.at(kFileOpsetKey);
+  std::int64_t opset = kWorkingOpset;
+  std::from_chars(noted.data(), noted.data() + noted.size(), opset);
+  return opset;
+}
+
 // Undoes the upgrade to the working opset. Of later operators, only Mish is ever added here.
 Graph lowered(Graph graph, std::int64_t opset) {
   Builder builder(graph);
@@ -55,11 +62,15 @@ void note_file_opset(Graph& graph, std::int64_t opset) {
   graph.metadata.emplace(kFileOpsetKey, std::to_string(opset));
 }
 
+void raise_file_opset(Graph& graph, std::int64_t least) {
+  if (graph.metadata.contains(kFileOpsetKey) && noted_opset(graph) < least)
+    graph.metadata[kFileOpsetKey] = std::to_string(least);
+}
+
 Graph at_file_opset(Graph graph) {
-  const auto noted = graph.metadata.extract(kFileOpsetKey);
-  if (!noted) return graph;
-  std::int64_t opset = kWorkingOpset;
-  std::from_chars(noted.mapped().data(), noted.mapped().data() + noted.mapped().size(), opset);
+  if (!graph.metadata.contains(kFileOpsetKey)) return graph;
+  const std::int64_t opset = noted_opset(graph);
+  graph.metadata.erase(kFileOpsetKey);
   if (graph.opset == kWorkingOpset && opset < kWorkingOpset)
     graph = lowered(std::move(graph), std::max(opset, kLeastFileOpset));
   graph.ir_version = ir_version_of(graph.opset).value_or(graph.ir_version);

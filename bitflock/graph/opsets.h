@@ -17,6 +17,8 @@ inline constexpr const char* kMishSuffix = "_mish";
 
 /// Says which opset the graph's file is to have, unless that has been said.
 void note_file_opset(Graph& graph, std::int64_t opset = kLeastFileOpset);
+/// For an operator that the noted opset lacks.
+void raise_file_opset(Graph& graph, std::int64_t least);
 /// The graph as its file spells it, which cannot be run. One without that note stays as it is.
 Graph at_file_opset(Graph graph);
 

@@ -16,4 +16,7 @@ struct ChannelGroup {
 /// in none.
 std::vector<ChannelGroup> channel_groups(const Graph& graph, const TensorSet& fixed);
 
+/// Adds unused channels where a few more give a depthwise layer a `multiple` of that many.
+Graph pad_depthwise_channels(Graph graph, std::int64_t multiple);
+
 }  // namespace bitflock

@@ -8,6 +8,7 @@
 #include "bitflock/graph/nibbles.h"
 #include "bitflock/graph/onnx_file.h"
 #include "bitflock/graph/opsets.h"
+#include "bitflock/passes/flagged_layers.h"
 #include "bitflock/passes/lookups.h"
 #include "bitflock/passes/passes.h"
 
@@ -22,7 +23,7 @@ class Freezer {
   /// Returns whether it has used codes that need a later opset.
   bool run() {
     for (Node& node : builder_.take_nodes()) {
-      if (node.op == kBiasQuantizer && node.integer("as_float", 0) != 0) {
+      if (node.op == kBiasQuantizer && node.integer(kAsFloat, 0) != 0) {
         const at::Tensor step = bias_step(node);
         graph_.initializers[node.outputs[0]] = bias_in_steps(graph_.constant(node, 0), step) * step;
         continue;
@@ -43,7 +44,9 @@ class Freezer {
                               std::int64_t axis) {
     node.op = "DequantizeLinear";
     node.inputs = std::move(inputs);
-    node.attributes.clear();
+    std::erase_if(node.attributes, [](const auto& entry) {
+      return entry.first != kAsFloat && entry.first != kAsProduct;
+    });
     if (scale.dim() > 0) node.attributes["axis"] = axis;
   }
 
@@ -129,7 +132,7 @@ std::string codes_suffix(int bits) { return bits % 4 == 0 ? "_q" : fmt::format("
 
 Graph freeze(Graph graph) {
   const bool more_codes = Freezer(graph).run();
-  prune(graph);
+  graph = spell_flagged_layers(std::move(graph));
   graph = store_lookups(std::move(graph));
   note_file_opset(graph);  // a built-in model came from no file
   return more_codes ? upgrade_opset(std::move(graph), kMoreCodesOpset) : graph;

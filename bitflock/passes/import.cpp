@@ -1,5 +1,6 @@
 #include "bitflock/exec/operators.h"
 #include "bitflock/graph/opsets.h"
+#include "bitflock/passes/flagged_layers.h"
 #include "bitflock/passes/passes.h"
 
 namespace bitflock {
@@ -15,11 +16,11 @@ Graph import_graph(Graph graph, const std::string& source) {
   note_file_opset(graph,
                   is_built_here && graph.opset == kWorkingOpset ? kLeastFileOpset : graph.opset);
   prune(graph);
-  graph = widen_halves(upgrade_opset(std::move(graph)));
+  graph = widen_halves(unfuse(upgrade_opset(std::move(graph))));
   require_supported(graph, source);
   // A codec trains on weights that its graph computes others from.
   if (is_codec) return graph;
-  return thaw(fold_constants(std::move(graph)));
+  return thaw(fold_constants(flag_spelled_layers(std::move(graph))));
 }
 
 }  // namespace bitflock

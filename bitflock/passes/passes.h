@@ -22,6 +22,9 @@ inline constexpr std::int64_t kOldOpset = 11;
 /// A frozen float graph at that opset, if it has only common operators that existed then.
 std::optional<Graph> lower_opset(Graph graph);
 
+/// Spells the fused operators of a file that ONNX Runtime has saved as standard ones.
+Graph unfuse(Graph graph);
+
 /// Makes 16-bit floats float32. Inputs and outputs keep their types, behind casts.
 Graph widen_halves(Graph graph);
 

@@ -32,7 +32,11 @@ class Thawer {
       Node thawed = node;
       if (node.op == "DequantizeLinear") thawed = quantizer_for(node).value_or(node);
       if (node.op == "Transpose") thawed = transposed_weights(node).value_or(node);
-      if (multiplies(node) && has_trait(node, kHasBias)) thaw_bias(thawed);
+      if (multiplies(node) && thawed.has_input(2)) thaw_bias(node, thawed.inputs[2]);
+      for (std::size_t i = 0; node.op == "Add" && node.inputs.size() == 2 && i < 2; ++i) {
+        const Node* layer = links_.producer(node.inputs[i]);
+        if (layer != nullptr && layer->op == "MatMul") thaw_bias(*layer, thawed.inputs[1 - i]);
+      }
       if (thawed.op == kQuantizer) quantizers_[thawed.outputs[0]] = thawed;
       graph_.nodes.push_back(std::move(thawed));
     }
@@ -120,11 +124,15 @@ class Thawer {
     if (spec->axis < 0 && graph_.initializers.contains(source))
       spec->axis += graph_.initializers.at(source).dim();
     if (scale.numel() == 1) graph_.initializers[dequantize.inputs[1]] = scale.reshape({});
+    Attributes attributes = spec->attributes();
+    for (const char* flag : {kAsFloat, kAsProduct}) {
+      if (dequantize.integer(flag, 0) != 0) attributes[flag] = std::int64_t{1};
+    }
     return Node{std::string(kQuantizer),
                 dequantize.name,
                 {source, dequantize.inputs[1]},
                 dequantize.outputs,
-                spec->attributes()};
+                attributes};
   }
 
   // PyTorch quantizes a Linear's weights, and then turns them for its MatMul.
@@ -143,11 +151,11 @@ class Thawer {
     return quantizer;
   }
 
-  void thaw_bias(Node& layer) {
-    if (!layer.has_input(2) || !quantizers_.contains(layer.inputs[0]) ||
+  void thaw_bias(const Node& layer, std::string& operand) {
+    if (!layer.has_input(1) || !quantizers_.contains(layer.inputs[0]) ||
         !quantizers_.contains(layer.inputs[1]))
       return;
-    const Node* dequantize = links_.producer(layer.inputs[2]);
+    const Node* dequantize = links_.producer(operand);
     if (dequantize == nullptr || dequantize->op != "DequantizeLinear" ||
         zero_point_of(*dequantize) != 0)
       return;
@@ -162,7 +170,7 @@ class Thawer {
     if (step.numel() != given.numel() || !step.reshape(-1).allclose(given.reshape(-1), 1e-5, 0))
       return;
     const std::string bias = real_values(*dequantize, dequantize->inputs[0]);
-    layer.inputs[2] = builder_.node(kBiasQuantizer, bias + "_d", {bias, input_scale, weight_scale});
+    operand = builder_.node(kBiasQuantizer, bias + "_d", {bias, input_scale, weight_scale});
   }
 
   const Graph frozen_;

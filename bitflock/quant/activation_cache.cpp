@@ -64,7 +64,7 @@ ActivationCache::ActivationCache(const Model& exact, const Names& ends, const Pl
       batches_(batches_for(exact, slices)),
       fronts_(fleet, slice_counts(batches_), [&](std::int64_t batch, std::int64_t slice) {
         const Feeds feeds = piece_of(exact, batches_.load(batch, slice).to(fleet.device()));
-        return Front{feeds, feeds};
+        return Front{feeds, feeds, {}, Key(0).with(Purpose::probe).with(batch).with(slice)};
       }) {}
 
 Names ActivationCache::crossing(std::size_t place) const {
@@ -134,7 +134,8 @@ double power_between(const Tensors& tensors, const Tensors& others) {
 Names quantized_names(const Graph& graph, Names tensors) {
   const Links links(graph);
   for (std::string& tensor : tensors) {
-    if (const Node* quantizer = quantizer_of(links, tensor)) tensor = quantizer->outputs[0];
+    const Node* quantizer = quantizer_of(links, tensor);
+    if (quantizer != nullptr && links.readers(tensor).size() == 1) tensor = quantizer->outputs[0];
   }
   return tensors;
 }

@@ -16,6 +16,7 @@ class ActivationCache {
     Feeds exact;
     Feeds rounded;
     Tensors ends;  // for whoever wants to keep the float model's
+    Key key{0};    // for random numbers of its own
   };
 
   /// A part of either model, ready to run on fronts.
@@ -65,7 +66,7 @@ class ActivationCache {
 /// The sum of the squared differences, or of the squares if there are no `others`.
 double power_between(const Tensors& tensors, const Tensors& others);
 
-/// The names of these tensors after their quantizers, for those that have one in the graph.
+/// The names of these tensors after their quantizers, for those that nothing else reads.
 Names quantized_names(const Graph& graph, Names tensors);
 
 }  // namespace bitflock

@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <ATen/ops/linspace.h>
+#include "bitflock/quant/curves.h"
 #include "bitflock/quant/observer.h"
 #include "bitflock/train/sweep.h"
 
@@ -13,25 +15,54 @@ constexpr std::int64_t kJudgedImages = 32;
 constexpr double kGoodDecibels = 30;
 constexpr double kLeastGain = 0.1;
 
-// The signal-to-noise ratio of a twin of this model, on a few samples.
-double decibels(const Model& exact, const Graph& twin, const CalibrationContext& context) {
+// Signal-to-noise ratios of a twin of this model, on a few samples.
+struct Decibels {
+  double of_ends;
+  double of_stakes;  // over what they allow
+};
+
+Decibels decibels(const Model& exact, const Graph& twin, const CalibrationContext& context) {
   const FixedModel original(exact, context.fleet.threads(), context.ends);
   const FixedModel rounded({twin, exact.runtime}, context.fleet.threads(),
                            quantized_names(twin, context.ends));
+  const auto powers = [&](const Slice& slice) {
+    const Tensors signals = original(slice.inputs);
+    const Tensors results = rounded(slice.inputs);
+    std::vector own = {power_between(signals, {}), power_between(signals, results)};
+    const std::vector<Stake> stakes = context.task.stakes(results, signals);
+    for (std::size_t i = 0; const Stake& stake : context.task.stakes(signals, signals))
+      own.insert(own.end(), {stake.allowance, power_between({stake.values}, {stakes[i++].values})});
+    return own;
+  };
   constexpr double kFloor = 1e-30;
-  std::vector<double> total = {kFloor, kFloor};
+  std::vector<double> total;
   Progress silence;
   sweep_samples(context.few(kJudgedImages, 1), context.fleet, silence, "judging the calibration",
                 [&](const Batch<Slice>& batch) {
-                  const auto powers = [&](const Slice& slice) {
-                    const Tensors signals = original(slice.inputs);
-                    return std::vector{power_between(signals, {}),
-                                       power_between(signals, rounded(slice.inputs))};
-                  };
-                  for (const std::vector<double>& part : context.fleet.gather(batch, powers))
+                  for (const std::vector<double>& part : context.fleet.gather(batch, powers)) {
+                    total.resize(part.size(), kFloor);
                     std::ranges::transform(total, part, total.begin(), std::plus());
+                  }
                 });
-  return 10 * std::log10(total[0] / total[1]);
+  double excess = 0;
+  for (std::size_t i = 2; i < total.size(); i += 2) excess += total[i + 1] / total[i];
+  return {10 * std::log10(total[0] / total[1]), -10 * std::log10(excess)};
+}
+
+// With what the activation that reads the group's one tensor makes of its values.
+Histogram with_response(Histogram histogram, const ScaleGroup& group, const Graph& graph,
+                        const Links& links) {
+  const std::optional<Curve> curve =
+      group.tensors.size() == 1 ? Curve::after(graph, links, group.tensors[0]) : std::nullopt;
+  if (!curve || histogram.counts.empty() || histogram.extent.max <= histogram.extent.min)
+    return histogram;
+  const at::Tensor edges =
+      at::linspace(histogram.extent.min, histogram.extent.max, std::ssize(histogram.counts) + 1);
+  const at::Tensor response = curve->of(graph, edges).to(at::kDouble);
+  if (response.isfinite().all().item<bool>())
+    histogram.response.assign(response.const_data_ptr<double>(),
+                              response.const_data_ptr<double>() + response.numel());
+  return histogram;
 }
 
 }  // namespace
@@ -44,24 +75,25 @@ Calibration::Calibration(Model model, const Precisions& precisions, CalibrationC
   if (options.correct_bias == true || options.rounding == "learned")
     model_.graph = with_own_biases(model_.graph);
   if (options.equalize == true) model_.graph = equalize(model_, context_).value_or(model_.graph);
-  if (!options.equalize || !options.correct_bias || !options.rounding)
-    choose_corrections(precisions);
+  choose_corrections(precisions);
+  context_.options.equalize = context_.options.equalize.value_or(false);
 }
 
 void Calibration::choose_corrections(const Precisions& precisions) {
-  const Model original = model_;
-  const double before = decibels(original, corrected(precisions), context_);
-
   QuantOptions& options = context_.options;
-  double best = before;
+  if (options.equalize && options.correct_bias && options.rounding) return;
+  const Model original = model_;
+  const Decibels before = decibels(original, corrected(precisions), context_);
+  Decibels best = before;
+  const auto is_good = [&] { return best.of_ends >= kGoodDecibels && best.of_stakes > 0; };
   Names kept;
   // `change` says whether it has changed anything.
   const auto attempt = [&](const char* name, const std::function<bool()>& change) {
     const auto saved = std::tuple(model_, options, histograms_, latest_);
     if (!change()) return;
     latest_.reset();
-    const double tried = decibels(original, corrected(precisions), context_);
-    if (tried >= best + kLeastGain) {
+    const Decibels tried = decibels(original, corrected(precisions), context_);
+    if (tried.of_stakes >= best.of_stakes + kLeastGain) {
       best = tried;
       kept.emplace_back(name);
     } else {
@@ -74,13 +106,13 @@ void Calibration::choose_corrections(const Precisions& precisions) {
     return true;
   });
   attempt("bias correction", [&] {
-    if (options.correct_bias || best >= kGoodDecibels) return false;
+    if (options.correct_bias || is_good()) return false;
     model_.graph = with_own_biases(model_.graph);
     return options.correct_bias.emplace(true);
   });
   attempt("cross-layer equalization", [&] {
     const std::optional<Graph> equalized =
-        options.equalize || best >= kGoodDecibels ? std::nullopt : equalize(model_, context_);
+        options.equalize || is_good() ? std::nullopt : equalize(model_, context_);
     if (!equalized) return false;
     model_.graph = *equalized;
     histograms_.clear();
@@ -92,8 +124,8 @@ void Calibration::choose_corrections(const Precisions& precisions) {
   });
 
   if (kept.empty()) return;
-  context_.progress.note(
-      fmt::format("note: from {:.1f} to {:.1f} dB by {}", before, best, fmt::join(kept, ", ")));
+  context_.progress.note(fmt::format("note: {:.1f} dB less error by {}",
+                                     best.of_stakes - before.of_stakes, fmt::join(kept, ", ")));
 }
 
 Graph Calibration::plain(const Precisions& precisions) {
@@ -115,8 +147,11 @@ Graph Calibration::plain(const Precisions& precisions) {
     for (std::size_t i = 0; i < unseen.size(); ++i) histograms_[unseen[i]] = std::move(seen[i]);
   }
   std::vector<Scale> scales(placement.size());
+  const Links links(model_.graph);
   context_.fleet.threads().for_each(std::ssize(placement), [&](std::int64_t i) {
-    scales[i] = activation_scale(histograms_.at(placement[i].observed), placement[i], options);
+    const ScaleGroup& group = placement[i];
+    scales[i] = activation_scale(
+        with_response(histograms_.at(group.observed), group, model_.graph, links), group, options);
   });
   return insert_quantizers(model_.graph, precisions, placement, scales, options);
 }

@@ -21,8 +21,11 @@ class Calibration {
   /// With them, and ready to be frozen or trained.
   Graph finished(const Precisions& precisions);
 
- private:
+  /// Tries the open ones again, apart from equalization. A few ruinous quantizers may have hidden
+  /// what they gain.
   void choose_corrections(const Precisions& precisions);
+
+ private:
   Graph corrected(const Precisions& precisions);
 
   Model model_;

@@ -15,6 +15,7 @@ struct CalibrationContext {
   QuantOptions options;
   Fleet& fleet;
   Progress& progress;
+  const Task& task;
 
   /// At most so many of the samples. Another `draw` gives others, where there are enough.
   [[nodiscard]] PlainSlices few(std::int64_t count, std::int64_t draw = 0) const {
@@ -41,9 +42,10 @@ Graph adaround(const Model& exact, Graph twin, const CalibrationContext& context
 
 /// Rounds a layer's weights one input after the other, and moves those still to come so that they
 /// make up for each error, as far as the inputs go together (Frantar et al., GPTQ). `layer` is a
-/// node of the `twin`, and the `cache` holds its rounded inputs. Returns the weights on their
+/// node of the `twin`, and the `cache` holds its rounded inputs, which count in steps of
+/// `input_step`. Returns the weights on their
 /// steps, or nothing for a layer that does not suit this.
-at::Tensor gptq_weights(const Node& layer, const Graph& twin, ActivationCache& cache,
-                        const QuantOptions& options, Fleet& fleet);
+at::Tensor gptq_weights(const Node& layer, const Graph& twin, const at::Tensor& input_step,
+                        ActivationCache& cache, const QuantOptions& options, Fleet& fleet);
 
 }  // namespace bitflock

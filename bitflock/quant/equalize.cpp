@@ -25,6 +25,7 @@ struct Link {
   std::int64_t axis;   // of its channels, from the end
   std::vector<const Node*> readers;
   float ceiling = INFINITY;  // of a Clip, which a scaled channel must stay under
+  TensorSet scaled;
 };
 
 class LinkFinder {
@@ -50,9 +51,10 @@ class LinkFinder {
       if (!bounds || bounds->floor != 0) return std::nullopt;
       link.ceiling = bounds->ceiling;
     }
-    const bool plain = !is_norm || weights.dim() == 1;
-    return plain && follow(link.tensor, link) && !link.readers.empty() ? std::optional(link)
-                                                                       : std::nullopt;
+    const bool plain = channels > 1 && (!is_norm || weights.dim() == 1);
+    return plain && follow(link.tensor, link.axis, link) && !link.readers.empty()
+               ? std::optional(link)
+               : std::nullopt;
   }
 
  private:
@@ -73,18 +75,28 @@ class LinkFinder {
            pads[5] == 0;
   }
 
-  // Whether all that reads the tensor can undo its scaling.
-  bool follow(const std::string& tensor, Link& link, int depth = 0) const {
+  // Whether all that reads the tensor, whose channels lie on `axis`, can undo its scaling.
+  bool follow(const std::string& tensor, std::int64_t axis, Link& link, int depth = 0) const {
     constexpr int kLongestChain = 100;  // a file's own may be long enough to fill the stack
     if (depth == kLongestChain || std::ranges::count(outputs_, tensor) > 0) return false;
+    link.scaled.insert(tensor);
     return std::ranges::all_of(links_.readers(tensor), [&](const Node* reader) {
       if (reader->op == "Shape") return true;
-      if (reader->inputs[0] != tensor || std::ranges::count(reader->inputs, tensor) > 1)
-        return false;
+      if (std::ranges::count(reader->inputs, tensor) > 1) return false;
+      // A gate, as in squeeze-and-excitation, passes the factor on unless it has that too.
+      if (reader->op == "Mul")
+        return !link.scaled.contains(reader->outputs[0]) &&
+               follow(reader->outputs[0], axis, link, depth + 1);
+      if (reader->inputs[0] != tensor) return false;
+      const auto order = reader->attribute<Ints>("perm", Ints{});
+      if (reader->op == "Transpose" && !order.empty())
+        return follow(reader->outputs[0],
+                      std::ranges::find(order, axis + std::ssize(order)) - order.end(), link,
+                      depth + 1);
       if (!is_layer(*reader))
-        return commutes(*reader, link.axis) && follow(reader->outputs[0], link, depth + 1);
+        return commutes(*reader, axis) && follow(reader->outputs[0], axis, link, depth + 1);
       link.readers.push_back(reader);
-      return owns(*reader, 1) && channel_axis(graph_.constant(*reader, 1)) == link.axis &&
+      return owns(*reader, 1) && channel_axis(graph_.constant(*reader, 1)) == axis &&
              reader->integer("transA", 0) == 0;
     });
   }

@@ -7,6 +7,7 @@
 #include <ATen/ops/linalg_inv.h>
 #include <ATen/ops/zeros.h>
 
+#include <c10/util/accumulate.h>
 #include "bitflock/exec/patches.h"
 #include "bitflock/exec/quantizer.h"
 #include "bitflock/quant/saturation.h"
@@ -19,14 +20,21 @@ constexpr std::int64_t kLongestFilter = 800;
 constexpr double kDamping = 0.01;
 
 // The products are of whole numbers, so their sums are exact however the samples are sliced.
-at::Tensor input_covariance(const Node& layer, const Node& input, const Graph& twin,
+at::Tensor input_covariance(const Node& layer, const Graph& twin, const at::Tensor& input_step,
                             at::IntArrayRef weights, ActivationCache& cache, Fleet& fleet) {
-  const QuantizerSpec spec = QuantizerSpec::of(input);
+  const Node* quantizer = Links(twin).producer(layer.inputs[0]);
+  const bool is_rounded = quantizer != nullptr && quantizer->op == kQuantizer;
+  const QuantizerSpec spec =
+      is_rounded ? QuantizerSpec::of(*quantizer) : QuantizerSpec{-32767, 32767};
   const std::string source = Links(cache.graph()).producer(layer.outputs[0])->inputs[0];
+  // A short filter, such as a depthwise one, needs few.
+  const std::int64_t length = c10::multiply_integers(weights.slice(1));
+  const std::int64_t patches = std::clamp<std::int64_t>(
+      std::max<std::int64_t>(768, 24 * length) / cache.batches().samples.size(), 8, 256);
   const auto products = [&](const ActivationCache::Front* front) {
-    const at::Tensor values = patches_of(layer, front->rounded.at(source), weights);
+    const at::Tensor values = patches_of(layer, front->rounded.at(source), weights, patches);
     const at::Tensor codes =
-        quantize_to_codes(values, to_device(twin.constant(input, 1), values.device()), spec);
+        quantize_to_codes(values, to_device(input_step, values.device()), spec);
     // A last column of ones gives the inputs' sums, and their count.
     const at::Tensor rows = at::constant_pad_nd(codes.to(at::kDouble) - spec.zero_point, {0, 1}, 1);
     return rows.mT().bmm(rows).to(at::kLong).flatten();
@@ -74,8 +82,8 @@ void round_in_turn(const at::Tensor& steps, const at::Tensor& covariance, std::i
 
 }  // namespace
 
-at::Tensor gptq_weights(const Node& layer, const Graph& twin, ActivationCache& cache,
-                        const QuantOptions& options, Fleet& fleet) {
+at::Tensor gptq_weights(const Node& layer, const Graph& twin, const at::Tensor& input_step,
+                        ActivationCache& cache, const QuantOptions& options, Fleet& fleet) {
   const Links links(twin);
   const Node& quantizer = *links.producer(layer.inputs[1]);
   const at::Tensor weights = twin.constant(quantizer, 0);
@@ -86,15 +94,16 @@ at::Tensor gptq_weights(const Node& layer, const Graph& twin, ActivationCache& c
       links.sole_reader(quantizer.inputs[0]) == nullptr) {
     return {};
   }
-  const at::Tensor covariance = input_covariance(layer, *links.producer(layer.inputs[0]), twin,
-                                                 weights.sizes(), cache, fleet);
+  const at::Tensor covariance =
+      input_covariance(layer, twin, input_step, weights.sizes(), cache, fleet);
   if (!covariance.defined()) return {};
   const at::Tensor scale = along_axis(twin.constant(quantizer, 1), weights, axis);
   const at::Tensor filters =
       (weights.to(at::kDouble) / scale).movedim(axis, 0).movedim(1, -1).contiguous();
   round_in_turn(filters.view({layer.integer("group", 1), -1, filters[0].numel()}), covariance,
                 QuantizerSpec::of(quantizer).high,
-                options.avoid_saturation && can_saturate(layer, weights, options.target));
+                options.avoid_saturation && quantizer.integer(kAsFloat, 0) == 0 &&
+                    can_saturate(layer, weights, options.target));
   return (filters.movedim(-1, 1).movedim(0, axis).to(at::kFloat) * scale).contiguous();
 }
 

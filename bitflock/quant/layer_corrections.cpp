@@ -2,6 +2,7 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/zeros.h>
 
+#include <ATen/ops/full.h>
 #include "bitflock/base/activity.h"
 #include "bitflock/graph/builder.h"
 #include "bitflock/quant/corrections.h"
@@ -12,6 +13,21 @@ namespace {
 
 // A mean of errors needs few images, and each holds its activations in memory.
 constexpr std::int64_t kCorrectingImages = 64;
+
+// That of the layer's quantizer, or one that is fine enough for an input that stays float.
+at::Tensor step_of_input(ActivationCache& cache, const Node& layer, const Graph& twin,
+                         const Links& twin_links, Fleet& fleet) {
+  const Node* quantizer = twin_links.producer(twin_links.producer(layer.outputs[0])->inputs[0]);
+  if (quantizer != nullptr && quantizer->op == kQuantizer) return twin.constant(*quantizer, 1);
+  const auto peak = [&](const ActivationCache::Front* front) {
+    return front->rounded.at(layer.inputs[0]).abs().max().reshape(1);
+  };
+  at::Tensor largest = at::full({1}, 1e-10);
+  for (auto fronts = cache.fronts().pointers(); !fronts.done();)
+    largest = largest.maximum(fleet.sum(fronts.next(), peak, Merge::max).cpu());
+  constexpr double kSteps = 1024;
+  return largest[0] / kSteps;
+}
 
 // In whole steps, whose sum is exact however the samples are sliced.
 at::Tensor mean_shortfall(ActivationCache& cache, const Node& layer, const Graph& twin,
@@ -67,15 +83,15 @@ Graph correct_layers(const Model& exact, Graph twin, const CalibrationContext& c
     const Node* weights = twin_links.producer(own.inputs[1]);
     if (weights == nullptr) continue;
     cache.advance_rounded(twin, cache.place_of(*layer));
+    const at::Tensor input_step = step_of_input(cache, *layer, twin, twin_links, context.fleet);
     if (options.rounding == "compensated") {
-      const at::Tensor rounded = gptq_weights(own, twin, cache, options, context.fleet);
+      const at::Tensor rounded = gptq_weights(own, twin, input_step, cache, options, context.fleet);
       if (rounded.defined()) twin.initializers[weights->inputs[0]] = rounded;
     }
     const std::string name = own_bias(*layer, cache.graph(), links);
     if (name.empty() || options.correct_bias != true) continue;
     cache.advance_exact(cache.place_of(*layer));
-    const at::Tensor step =
-        twin.constant(*twin_links.producer(own.inputs[0]), 1) * twin.constant(*weights, 1);
+    const at::Tensor step = input_step * twin.constant(*weights, 1);
     at::Tensor& bias = twin.initializers.at(name);
     bias = bias + mean_shortfall(cache, *layer, twin, step, context.fleet);
     const at::Tensor most = step * options.target.most_bias_steps;

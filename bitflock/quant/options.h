@@ -11,6 +11,7 @@ struct QuantOptions {
   double percentile = 100;
   bool per_channel = true;
   bool avoid_saturation = true;
+  bool for_speed = true;
   // What is not set here is done if it helps.
   std::optional<bool> constrain_weights;
   std::optional<bool> equalize;
@@ -28,6 +29,7 @@ struct QuantOptions {
             settings.real("quant.percentile"),
             settings.boolean("quant.per_channel"),
             settings.boolean("quant.avoid_saturation") && target.pairs != Target::Pairs::none,
+            settings.boolean("quant.for_speed"),
             if_set("quant.constrain_weights"),
             if_set("quant.equalize"),
             if_set("quant.correct_bias"),

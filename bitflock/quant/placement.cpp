@@ -65,7 +65,7 @@ class Placer {
     return found == precisions_.nodes.end() ? nullptr : &found->second;
   }
   [[nodiscard]] bool stays_float(const Node& node) const {
-    return precision_of(node) != nullptr && precision_of(node)->is_float();
+    return precision_of(node) != nullptr && precision_of(node)->computes_in_float();
   }
 
   // A demand of 0 bits leaves them to whoever else asks.
@@ -80,7 +80,7 @@ class Placer {
     while (true) {
       if (demands_.contains(tensor)) origin = tensor;
       const Node* node = links_.producer(tensor);
-      if (node == nullptr || !keeps_values(graph_, *node)) return origin;
+      if (node == nullptr || !keeps_values(graph_, *node) || stays_float(*node)) return origin;
       tensor = node->inputs[0];
     }
   }
@@ -101,7 +101,8 @@ class Placer {
     // ONNX Runtime has integer matrix products with float results, but no such convolutions.
     if (target_.results == Target::Results::all ||
         (target_.results == Target::Results::of_convolutions && layer.op == "Conv" &&
-         feeds_layer(layer))) {
+         feeds_layer(layer) &&
+         !(precisions_.products && is_pointwise(layer, graph_.constant(layer, 1).sizes())))) {
       quantize({result_of(layer)}, bits > 8 ? bits : 0);
     }
   }
@@ -111,7 +112,7 @@ class Placer {
     const auto is_quantized = [&](const std::string& name) { return !origin_of(name).empty(); };
     if (const Precision* asked = precision_of(node)) {
       quantize(inputs, asked->activations);
-      quantize({result_of(node)}, asked->activations);
+      quantize(node.outputs.size() > 1 ? node.outputs : Names{result_of(node)}, asked->activations);
     } else if (!feeds_layer(node) || inputs.empty()) {
       return;
     } else if (target_.results == Target::Results::all) {

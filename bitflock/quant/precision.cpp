@@ -14,7 +14,8 @@ namespace {
 void require_bits(Precision precision, const Target& target, std::string_view source) {
   const auto is_narrow = [](int bits) { return bits >= 2 && bits <= 8; };
   if (!is_narrow(precision.weights) ||
-      (!is_narrow(precision.activations) && precision.activations != 16))
+      (!is_narrow(precision.activations) && precision.activations != 16 &&
+       !precision.computes_in_float()))
     throw InputError("{}: weights take 2 to 8 bits, and activations 2 to 8 or 16", source);
   if (std::min(precision.weights, precision.activations) < 8 && !target.takes_fewer_bits)
     throw InputError("{}: quant.target={} takes no fewer than 8 bits", source, target.name);
@@ -79,6 +80,7 @@ void apply(const std::string& entry, const Graph& graph, const Target& target,
   for (const Node* node : named) {
     Precision& precision = precisions.nodes[node->outputs[0]];
     precision = change.over(precision);
+    precisions.named.insert(node->outputs[0]);
   }
 }
 
@@ -132,9 +134,12 @@ Precisions Precisions::of(const Graph& graph, const Settings& settings) {
                            usual.activations));
   Precisions precisions{.between = std::max(8, usual.activations)};
   const TensorSet outer = outer_layers(graph);
-  for (const Node* layer : quantizable_layers(graph))
-    precisions.nodes[layer->outputs[0]] =
+  for (const Node* layer : quantizable_layers(graph)) {
+    Precision& own = precisions.nodes[layer->outputs[0]] =
         outer.contains(layer->outputs[0]) ? Precision{8, precisions.between} : usual;
+    // Its filters are too short for their errors to average out, and take next to no room.
+    if (is_depthwise(*layer, graph.constant(*layer, 1))) own.weights = 8;
+  }
   for (const std::string& entry : settings.list<std::string>("quant.layers"))
     apply(entry, graph, target, precisions);
   return precisions;

@@ -2,6 +2,7 @@
 
 // How many bits each layer gets.
 
+#include "bitflock/exec/flow.h"
 #include "bitflock/targets/target.h"
 
 namespace bitflock {
@@ -15,6 +16,8 @@ struct Precision {
   static Precision floating() { return {kFloat, kFloat}; }
   bool operator==(const Precision&) const = default;
   [[nodiscard]] bool is_float() const { return weights == kFloat; }
+  /// Its weights may still be stored in few bits.
+  [[nodiscard]] bool computes_in_float() const { return activations == kFloat; }
   /// As `quant.layers` spells it.
   [[nodiscard]] std::string text() const;
   /// The next step up that the target has, if any.
@@ -22,9 +25,13 @@ struct Precision {
 };
 
 struct Precisions {
-  /// By the node's first output: every weighted layer, and other nodes that the user has named.
+  /// By the node's first output: every weighted layer, and other nodes that have been chosen for.
   std::map<std::string, Precision> nodes;
   int between = 8;  // of an activation that no layer reads
+  TensorSet named;  // the nodes that the user has chosen for
+  /// Whether a 1x1 convolution that only float nodes read is written as a matrix product, for a
+  /// target whose convolutions cannot give floats.
+  bool products = false;
 
   /// From the bit widths and `quant.layers`. Refuses what the target or the graph does not have.
   static Precisions of(const Graph& graph, const Settings& settings);

@@ -65,6 +65,7 @@ bool must_limit_pairs(const LayerWeight& weight, const Graph& graph, const Quant
   const Node& layer = *weight.layer;
   const at::Tensor& values = graph.initializers.at(weight.name);
   return options.avoid_saturation && multiplies(layer) &&
+         weight.quantizer->integer(kAsFloat, 0) == 0 &&
          QuantizerSpec::of(*weight.quantizer).low < -64 &&
          can_saturate(layer, values, options.target) && knows_pairs(layer, values, options.target);
 }

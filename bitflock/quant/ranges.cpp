@@ -45,32 +45,44 @@ class Axis {
   double width_;
 };
 
-// Sums of count, count * centre and count * centre^2 over the bins below each edge.
+// Sums over the bins below each edge: of count, count * value, count * value^2 and count * slope^2.
+// A value is what the activation makes of a bin's centre, in units of a bin's width.
 class Moments {
  public:
-  explicit Moments(const std::vector<std::int64_t>& counts) : below_(counts.size() + 1) {
-    for (std::size_t bin = 0; bin < counts.size(); ++bin) {
-      const auto count = static_cast<double>(counts[bin]);
-      const double centre = static_cast<double>(bin) + 0.5;
-      below_[bin + 1] = {below_[bin][0] + count, below_[bin][1] + count * centre,
-                         below_[bin][2] + count * centre * centre};
+  explicit Moments(const Histogram& histogram) : below_(histogram.counts.size() + 1) {
+    const double width = Axis(histogram).width();
+    for (std::size_t edge = 0; edge < below_.size(); ++edge)
+      edges_.push_back(histogram.response.empty() ? static_cast<double>(edge)
+                                                  : histogram.response[edge] / width);
+    for (std::size_t bin = 0; bin < histogram.counts.size(); ++bin) {
+      const auto count = static_cast<double>(histogram.counts[bin]);
+      const double value = (edges_[bin] + edges_[bin + 1]) / 2;
+      const double slope = edges_[bin + 1] - edges_[bin];
+      below_[bin + 1] = {below_[bin][0] + count, below_[bin][1] + count * value,
+                         below_[bin][2] + count * value * value,
+                         below_[bin][3] + count * slope * slope};
     }
   }
 
   [[nodiscard]] double count(std::int64_t begin, std::int64_t end) const {
     return sum(0, begin, end);
   }
-  [[nodiscard]] double squared_distance(std::int64_t begin, std::int64_t end,
-                                        std::int64_t edge) const {
-    const auto at = static_cast<double>(edge);
-    return sum(2, begin, end) - 2 * at * sum(1, begin, end) + at * at * sum(0, begin, end);
+  // From clipping at two edges, and rounding between them in steps of so many bins.
+  [[nodiscard]] double squared_error(std::int64_t low, std::int64_t high, double step) const {
+    return squared_distance(0, low, edges_[low]) + sum(3, low, high) * step * step / 12 +
+           squared_distance(high, std::ssize(below_) - 1, edges_[high]);
   }
 
  private:
-  [[nodiscard]] double sum(std::size_t power, std::int64_t begin, std::int64_t end) const {
-    return below_[end][power] - below_[begin][power];
+  [[nodiscard]] double squared_distance(std::int64_t begin, std::int64_t end, double at) const {
+    return sum(2, begin, end) - 2 * at * sum(1, begin, end) + at * at * sum(0, begin, end);
   }
-  std::vector<std::array<double, 3>> below_;
+  [[nodiscard]] double sum(std::size_t which, std::int64_t begin, std::int64_t end) const {
+    return below_[end][which] - below_[begin][which];
+  }
+
+  std::vector<std::array<double, 4>> below_;
+  std::vector<double> edges_;
 };
 
 // The widest wins ties.
@@ -136,7 +148,7 @@ Histogram Histogram::trimmed() const {
 
 Extent percentile_range(const Histogram& histogram, double percentile) {
   const Axis axis(histogram);
-  const Moments moments(histogram.counts);
+  const Moments moments(histogram);
   const double tail = (moments.count(0, axis.bins()) + static_cast<double>(histogram.zeros)) *
                       (1 - percentile / 100);
   std::int64_t low = 0;
@@ -149,11 +161,9 @@ Extent percentile_range(const Histogram& histogram, double percentile) {
 
 Extent mse_range(const Histogram& histogram, int levels) {
   const Axis axis(histogram);
-  const Moments moments(histogram.counts);
+  const Moments moments(histogram);
   const auto error = [&](std::int64_t low, std::int64_t high) {
-    const double step = static_cast<double>(high - low) / (levels - 1);
-    return moments.squared_distance(0, low, low) + moments.count(low, high) * step * step / 12 +
-           moments.squared_distance(high, axis.bins(), high);
+    return moments.squared_error(low, high, static_cast<double>(high - low) / (levels - 1));
   };
   std::int64_t low = 0;
   std::int64_t high = axis.bins();
@@ -171,20 +181,18 @@ double mse_step(const Histogram& histogram, std::int64_t low, std::int64_t high,
                 const std::vector<double>& steps) {
   if (steps.size() == 1 || histogram.extent.max <= histogram.extent.min) return steps.front();
   const Axis axis(histogram);
-  const Moments moments(histogram.counts);
+  const Moments moments(histogram);
   return std::ranges::min(steps, {}, [&](double step) {
     const std::int64_t first = axis.edge_near(static_cast<double>(low) * step);
     const std::int64_t last = axis.edge_near(static_cast<double>(high) * step);
-    return moments.squared_distance(0, first, first) +
-           moments.count(first, last) * std::pow(step / axis.width(), 2) / 12 +
-           moments.squared_distance(last, axis.bins(), last);
+    return moments.squared_error(first, last, step / axis.width());
   });
 }
 
 Extent entropy_range(const Histogram& histogram, int levels) {
   const Axis axis(histogram);
   const std::vector<std::int64_t> counts = without_spikes(histogram.counts);
-  const Moments moments(counts);
+  const Moments moments({histogram.extent, counts});
   // Candidates clip both signs at one magnitude, in bins from zero.
   const auto low_at = [&](std::int64_t reach) {
     return std::max<std::int64_t>(0, axis.last_low() - reach);

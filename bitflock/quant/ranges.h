@@ -16,6 +16,9 @@ struct Histogram {
   Extent extent;                     // holds zero; fixed before counting starts
   std::vector<std::int64_t> counts;  // equal bins over the extent, without the exact zeros
   std::int64_t zeros = 0;
+  /// What the activation that reads the values makes of each edge of a bin, if there is one. An
+  /// error then counts by what is left of it behind that.
+  std::vector<double> response;
 
   /// Without the empty bins at its ends, as far as they lie beyond zero.
   [[nodiscard]] Histogram trimmed() const;

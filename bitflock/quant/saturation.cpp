@@ -33,8 +33,7 @@ void limit_pair_sums(const at::Tensor& rows, const at::Tensor& limits) {
 bool can_saturate(const Node& layer, const at::Tensor& weights, const Target& target) {
   // ONNX Runtime computes it in float.
   if (layer.op == "ConvTranspose") return target.pairs == Target::Pairs::within_tap;
-  const std::int64_t groups = layer.integer("group", 1);
-  return groups == 1 || weights.size(0) != groups || weights.size(1) != 1;
+  return !is_depthwise(layer, weights);
 }
 
 bool knows_pairs(const Node& layer, const at::Tensor& weights, const Target& target) {

@@ -30,6 +30,13 @@ class Inspector {
       if (node.op == "DequantizeLinear") check_unusual(node);
       if (node.op == kQuantizer) check_quantizer(node);
     }
+    // Where arithmetic need not be in integers, its cost or its error may have kept it in float.
+    for (const Node& node : plain_.nodes) {
+      if (std::ranges::count(target_.integer_operators, node.op) > 0)
+        precisions.nodes[node.outputs[0]] = Precision::floating();
+    }
+    precisions.products = std::ranges::any_of(
+        graph_.nodes, [](const Node& node) { return node.integer(kAsProduct, 0) != 0; });
     for (const Node* layer : quantizable_layers(plain_))
       precisions.nodes[layer->outputs[0]] = check_layer(*links_.producer(layer->outputs[0]));
     if (std::ranges::all_of(precisions.nodes,
@@ -95,6 +102,7 @@ class Inspector {
       if (!target_.takes_float_layers) flag(layer.label(), kFloatLayer);
       return Precision::floating();
     }
+    if (quantizer->integer(kAsFloat, 0) != 0) return {.activations = Precision::kFloat};
     const QuantizerSpec spec = QuantizerSpec::of(*quantizer);
     const at::Tensor weights = graph_.constant(*quantizer, 0);
     if (spec.zero_point != 0 || spec.low >= 0)

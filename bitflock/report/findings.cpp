@@ -5,9 +5,9 @@
 
 namespace bitflock {
 
-Json findings_of(const Workspace& work, const Graph& result, const std::optional<Graph>& exact,
-                 ThreadPool& threads) {
+Json findings_of(const Workspace& work, const Exhibit& exhibit, ThreadPool& threads) {
   const Settings& settings = work.job.settings;
+  const std::optional<Graph>& exact = exhibit.exact;
   const auto drawn = [count = settings.integer("report.images")](const Samples& samples) {
     return samples.draw(count, Key(0).with(Purpose::subset).with(2)).first;
   };
@@ -15,14 +15,34 @@ Json findings_of(const Workspace& work, const Graph& result, const std::optional
                            work.source.how, 1};
   Json findings = {
       {"format", 1}, {"images", slices.samples.size()}, {"classes", work.source.classes}};
+  if (!exhibit.latency.is_null()) findings["latency"] = exhibit.latency;
   if (slices.samples.size() == 0) return findings;
-  const Model model{result, work.source.model.runtime};
+  const Model model{exhibit.result, work.source.model.runtime};
   if (exact) findings.update(look_into_layers(model, fold_batch_norm(*exact), slices, threads));
   if (slices.samples.arrays() != nullptr) return findings;
   const Illustrations shown =
       work.handler().illustrate({work.source, settings, model, slices, threads});
-  for (const auto& [image, caption, is_lossless] : shown.pictures)
-    findings["samples"].push_back(stored_picture(image, caption, is_lossless));
+  std::vector<Picture> before;
+  if (exact)
+    before = work.handler()
+                 .illustrate({work.source, settings, {*exact, model.runtime}, slices, threads})
+                 .pictures;
+  const auto add = [&](const Picture& picture, const std::string& prefix) {
+    findings["samples"].push_back(
+        stored_picture(picture.image, prefix + picture.caption, picture.is_lossless));
+  };
+  // A picture that both models give, such as the input, is shown once.
+  for (std::size_t i = 0; i < shown.pictures.size(); ++i) {
+    const Picture& own = shown.pictures[i];
+    const bool differs =
+        before.size() == shown.pictures.size() &&
+        (before[i].caption != own.caption || before[i].image.pixels != own.image.pixels);
+    if (differs) {
+      add(before[i], "float: ");
+      findings["samples"].back()["is_original"] = true;
+    }
+    add(own, differs ? "compressed: " : "");
+  }
   if (!shown.curves.is_null()) findings["curves"] = shown.curves;
   return findings;
 }

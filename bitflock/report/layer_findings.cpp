@@ -14,7 +14,9 @@ namespace {
 constexpr std::int64_t kBins = 60;
 
 // Rows of exact squares, products and rounded squares, with a column for each channel.
-at::Tensor moments_of(const at::Tensor& exact, const at::Tensor& rounded) {
+at::Tensor moments_of(const at::Tensor& exact, at::Tensor rounded) {
+  // Without channels that were added for speed.
+  if (exact.dim() > 1 && rounded.dim() > 1) rounded = rounded.slice(1, 0, exact.size(1));
   if (exact.sizes() != rounded.sizes()) return at::zeros({3, 1}, at::kDouble);
   const auto rows = [](const at::Tensor& values) {
     return values.dim() == 4 ? values.movedim(1, 0).flatten(1).to(at::kFloat)

@@ -34,6 +34,15 @@ Names metric_names(Runs runs) {
   return names;
 }
 
+Metrics figures_in(const Json& summary, const char* key) {
+  return metrics_in(summary.value(key, Json::object()));
+}
+
+std::string change_in(const RunRecord& run, const std::string& name) {
+  return change_text(name, figures_in(run.summary, "baseline"), figures_in(run.summary, "metrics"),
+                     figures_in(run.summary, "sampling_error"));
+}
+
 std::string before_and_after(const RunRecord& run) {
   const Json stages = run.stages();
   const Json& baseline = run.summary.at("baseline");
@@ -44,20 +53,43 @@ std::string before_and_after(const RunRecord& run) {
   for (const std::string& name : metric_names({&run, 1})) {
     Names& row = rows.emplace_back(Names{label_of(name), cell(baseline, name)});
     for (const Json& stage : stages) row.push_back(cell(stage.at("metrics"), name));
-    const auto before = number_in(baseline, name);
-    const auto after = number_in(run.summary["metrics"], name);
-    row.push_back(!before || !after || name == "images"
-                      ? ""
-                      : (*after >= *before ? "+" : "") + figure_text(name, *after - *before));
+    row.push_back(change_in(run, name));
   }
-  const double before = run.summary.at("baseline_size_bytes");
-  const double after = run.summary.at("size_bytes");
   Names& sizes =
       rows.emplace_back(Names{"size (bytes)", grouped(run.summary["baseline_size_bytes"])});
   for (const Json& stage : stages) sizes.push_back(grouped(stage.at("size_bytes")));
-  sizes.push_back(before > 0 && after > 0 ? fmt::format("{:+.1f}%", 100 * (after / before - 1))
-                                          : "");
+  sizes.push_back(
+      size_change_text(run.summary["baseline_size_bytes"], run.summary.at("size_bytes")));
+  for (const auto& [cpu, factor] : figures_in(run.summary, "expected_speedup")) {
+    Names& row = rows.emplace_back(Names{"expected speed-up, " + cpu, "1.00"});
+    for (const Json& stage : stages)
+      row.push_back(figure_text(cpu, figures_in(stage, "expected_speedup")));
+    row.emplace_back();
+  }
   return html_table(rows);
+}
+
+// The result in one sentence.
+std::string verdict_of(const RunRecord& run) {
+  const Names names = metric_names({&run, 1});
+  if (run.summary.at("status") != "done" || run.summary.at("size_bytes") == 0) return "";
+  Names parts;
+  if (!names.empty() && names[0] != "images") {
+    const std::string change = change_in(run, names[0]);
+    parts.push_back(fmt::format("{} is {}{}", label_of(names[0]),
+                                cell(run.summary["metrics"], names[0]),
+                                change.empty() ? "" : ", a change of " + change));
+  }
+  const double before = run.summary.at("baseline_size_bytes");
+  if (before > 0)
+    parts.push_back(fmt::format("the file has {:.2f} of the original's size",
+                                run.summary["size_bytes"].get<double>() / before));
+  Names speeds;
+  for (const auto& [cpu, factor] : figures_in(run.summary, "expected_speedup"))
+    speeds.push_back(fmt::format("{:.2f} with {}", factor, cpu));
+  if (!speeds.empty())
+    parts.push_back(fmt::format("its expected speed-up is {}", fmt::join(speeds, " and ")));
+  return html_element("p", fmt::format("Verdict: {}.", fmt::join(parts, "; ")));
 }
 
 std::string class_table(const RunRecord& run) {
@@ -179,7 +211,7 @@ std::string results_of(const RunRecord& run) {
     about +=
         fmt::format(", after {} steps at {:.1f} images a second", run.summary.value("steps", 0),
                     run.summary.value("images_per_second", 0.0));
-  return html_element("p", about) + class_list(run) +
+  return verdict_of(run) + html_element("p", about) + class_list(run) +
          html_section("Before and after", "", before_and_after(run) + class_table(run));
 }
 
@@ -238,8 +270,8 @@ std::string page_of_runs(const std::vector<RunRecord>& runs, const std::string& 
                                             })) +
               differing_settings(runs);
     }
-    body += training_section(runs) + layer_section(runs) + range_section(runs) +
-            sample_section(runs) + time_section(runs) + origin_section(runs);
+    body += latency_section(runs) + training_section(runs) + layer_section(runs) +
+            range_section(runs) + sample_section(runs) + time_section(runs) + origin_section(runs);
     return html_page(is_alone ? runs[0].name : fmt::format("{} runs", runs.size()), body);
   });
 }

@@ -12,8 +12,8 @@ class RunReporter : public Tracker {
   RunReporter(ThreadPool& threads, Progress& progress) : Tracker(progress), threads_(threads) {}
 
   void write_findings(const RunFolder& folder, std::int64_t step, const Workspace& work,
-                      const Graph& result, const std::optional<Graph>& exact) override {
-    const Json findings = findings_of(work, result, exact, threads_);
+                      const Exhibit& exhibit) override {
+    const Json findings = findings_of(work, exhibit, threads_);
     write_file(folder.path() / RunFolder::kFindings, json_line(findings));
     add_samples(step, findings);
   }

@@ -87,6 +87,25 @@ std::string for_each_run(Runs runs, const std::function<std::string(const RunRec
   return html;
 }
 
+std::string latency_section(Runs runs) {
+  const auto tables = [](const RunRecord& run) {
+    const Json latency = run.findings.value("latency", Json::object());
+    const auto table = [&](const char* key, const char* heading) {
+      std::vector<Names> rows = {{heading, "float (ms)", "quantized (ms)"}};
+      for (const Json& row : list_in(latency, key))
+        rows.push_back({row.at("name"), fmt::format("{:.3f}", row.at("before").get<double>()),
+                        fmt::format("{:.3f}", row.at("after").get<double>())});
+      return html_table(rows);
+    };
+    return table("kinds", "kind of step") +
+           html_details("The slowest nodes", table("nodes", "node"));
+  };
+  return html_section("Where the time goes",
+                      "Expected for one image on one thread, by the target's table of costs. "
+                      "'bitflock verify' measures the whole.",
+                      for_each_run(runs, tables));
+}
+
 std::string layer_section(Runs runs) {
   constexpr std::size_t kWorst = 8;
   std::vector<Series> series;

@@ -9,6 +9,7 @@ namespace bitflock {
 using Runs = std::span<const RunRecord>;
 
 // From findings.json.
+std::string latency_section(Runs runs);
 std::string layer_section(Runs runs);
 std::string range_section(Runs runs);
 std::string rate_section(const RunRecord& run);

@@ -73,6 +73,7 @@ void Tracker::add_scores(std::int64_t step, const Outcome& outcome) {
 void Tracker::add_samples(std::int64_t step, const Json& findings) {
   tensorboard::Event event;
   for (int number = 0; const Json& picture : findings.value("samples", Json::array())) {
+    if (picture.value("is_original", false)) continue;
     const std::vector<unsigned char> file = YAML::DecodeBase64(picture.at("base64"));
     tensorboard::Value& value = *event.mutable_summary()->add_value();
     value.set_tag(fmt::format("samples/{:02}", ++number));

@@ -264,13 +264,11 @@ void RunJournal::write_model(const std::string& bytes, const Companions& compani
   });
 }
 
-void RunJournal::write_findings(const Workspace& work, const Graph& result,
-                                const std::optional<Graph>& exact) {
+void RunJournal::write_findings(const Workspace& work, const Exhibit& exhibit) {
   set_activity("looking into the model for the report");
   fleet_.once([&] {
-    despite_failure("the report lacks its view of the model", [&] {
-      reporter_->write_findings(folder_, steps_so_far(), work, result, exact);
-    });
+    despite_failure("the report lacks its view of the model",
+                    [&] { reporter_->write_findings(folder_, steps_so_far(), work, exhibit); });
   });
 }
 

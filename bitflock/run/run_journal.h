@@ -16,7 +16,7 @@ class Reporter {
   virtual void add_step(std::int64_t step, const StepRecord& record) = 0;
   virtual void add_scores(std::int64_t step, const Outcome& outcome) = 0;
   virtual void write_findings(const RunFolder& folder, std::int64_t step, const Workspace& work,
-                              const Graph& result, const std::optional<Graph>& exact) = 0;
+                              const Exhibit& exhibit) = 0;
   virtual void write_page(const RunFolder& folder, const Json& summary) = 0;
 };
 
@@ -52,8 +52,7 @@ class RunJournal : public StageJournal {
   Outcome& outcome() override { return outcomes_.back(); }
   Graph remember(const std::string& name, const std::function<Graph()>& make) override;
   void write_model(const std::string& bytes, const Companions& companions) override;
-  void write_findings(const Workspace& work, const Graph& result,
-                      const std::optional<Graph>& exact) override;
+  void write_findings(const Workspace& work, const Exhibit& exhibit) override;
   void next_stage(const Handover& handover);
   /// Ends the last stage. Returns the text for standard output.
   std::string finish();

@@ -8,15 +8,22 @@ namespace bitflock {
 namespace {
 
 std::string before_and_after_table(const Outcome& outcome) {
-  const auto row = [](const auto& label, const auto& before, const auto& after) {
-    return fmt::format("{:<20}{:>12}{:>12}\n", label, before, after);
+  const auto row = [](const auto& label, const auto& before, const auto& after,
+                      const std::string& change = "") {
+    return fmt::format("{:<20}{:>12}{:>12}{}{}\n", label, before, after,
+                       change.empty() ? "" : "   ", change);
   };
-  std::string table = row("", "before", "after");
+  std::string table = row("", "before", "after", "change");
   for (const auto& [name, value] : outcome.metrics) {
     if (name.find(kOfClass) == std::string::npos)
-      table += row(label_of(name), figure_text(name, outcome.baseline), figure_text(name, value));
+      table += row(label_of(name), figure_text(name, outcome.baseline), figure_text(name, value),
+                   change_text(name, outcome.baseline, outcome.metrics, outcome.sampling_errors));
   }
-  table += row("size (bytes)", outcome.baseline_size_bytes, outcome.size_bytes);
+  table += row("size (bytes)", outcome.baseline_size_bytes, outcome.size_bytes,
+               size_change_text(outcome.baseline_size_bytes, outcome.size_bytes));
+  for (const auto& [cpu, factor] : outcome.speedups)
+    table +=
+        row(fmt::format("speed-up, {}", cpu), "1.00", fmt::format("{:.2f}", factor), "expected");
   if (outcome.counted_bytes == 0) return table;
   return table + row("as papers count (MB)", "",
                      fmt::format("{:.3f}", papers_megabytes(outcome.counted_bytes)));
@@ -32,6 +39,9 @@ Json figures_of(const Outcome& outcome) {
                   {"size_bytes", outcome.size_bytes},
                   {"baseline_size_bytes", outcome.baseline_size_bytes}};
   if (outcome.counted_bytes > 0) figures["counted_bytes"] = outcome.counted_bytes;
+  if (!outcome.sampling_errors.empty())
+    figures["sampling_error"] = to_json(outcome.sampling_errors);
+  if (!outcome.speedups.empty()) figures["expected_speedup"] = to_json(outcome.speedups);
   return figures;
 }
 
@@ -63,7 +73,9 @@ Outcome outcome_in(const Json& json) {
           json.at("steps"),
           json.at("images"),
           json.at("seconds"),
-          json.value("counted_bytes", std::int64_t{0})};
+          json.value("counted_bytes", std::int64_t{0}),
+          metrics_in(json.value("sampling_error", Json::object())),
+          metrics_in(json.value("expected_speedup", Json::object()))};
 }
 
 Json summary_of(std::string_view status, const std::vector<Outcome>& stages,
@@ -73,11 +85,13 @@ Json summary_of(std::string_view status, const std::vector<Outcome>& stages,
                 .size_bytes = stages.back().size_bytes,
                 .baseline_size_bytes = stages.front().baseline_size_bytes,
                 .counted_bytes = stages.back().counted_bytes};
+  if (stages.size() == 1) whole.sampling_errors = stages[0].sampling_errors;
   Json listed = Json::array();
   for (const Outcome& stage : stages) {
     whole.steps += stage.steps;
     whole.images += stage.images;
     whole.seconds += stage.seconds;
+    if (stage_named(stage.stage).makes_model()) whole.speedups = stage.speedups;
     listed.emplace_back(Json{{"stage", stage.stage}}).update(figures_of(stage));
   }
   Json summary = {{"format", 1},

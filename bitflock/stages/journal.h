@@ -17,6 +17,8 @@ struct Outcome {
   double seconds = 0;       // the time that they took
 
   std::int64_t counted_bytes = 0;  // of a float model with codebooks, as the papers count
+  Metrics sampling_errors;         // of the changes from the baseline
+  Metrics speedups;                // expected over the float model, for each kind of CPU
 };
 
 /// What one stage leaves to the next.
@@ -26,6 +28,13 @@ struct Handover {
   std::optional<Graph> original;  // in float, if the graph is compressed
   bool quantized = false;
   std::optional<int> bits;  // of a stand-in, which has no quantizers to show them
+};
+
+/// What the report looks into.
+struct Exhibit {
+  Graph result;                // the working graph
+  std::optional<Graph> exact;  // as `Stage::float_twin` gives it
+  Json latency;                // null unless the result is quantized for a target with costs
 };
 
 /// Where a stage leaves its results. All workers make the same calls.
@@ -38,9 +47,7 @@ class StageJournal : public Journal {
   /// Gives the files that go beside a model with this stem, by their endings.
   using Companions = std::function<std::map<std::string, std::string>(const std::string& stem)>;
   virtual void write_model(const std::string& bytes, const Companions& companions) = 0;
-  /// What the report shows of the `result`. `exact` is as `Stage::float_twin` gives it.
-  virtual void write_findings(const Workspace& work, const Graph& result,
-                              const std::optional<Graph>& exact) = 0;
+  virtual void write_findings(const Workspace& work, const Exhibit& exhibit) = 0;
 };
 
 }  // namespace bitflock

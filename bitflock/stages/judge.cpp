@@ -19,8 +19,9 @@ Verdict guard_verdict(const Closeness& closeness) {
       (closeness.drop ? kLeastDecibelsWithMetric : kLeastDecibels) - closeness.sqnr;
   const double one_sample = 100 / static_cast<double>(closeness.samples);
   const double drop = closeness.sqnr >= kSureDecibels ? 0 : closeness.drop.value_or(0) - one_sample;
-  return {missing <= 0 && drop <= kGoodDrop, missing <= 0 && drop <= kTolerableDrop,
-          -closeness.sqnr, closeness.text()};
+  return {missing <= 0 && drop <= kGoodDrop && closeness.excess <= 1,
+          missing <= 0 && drop <= kTolerableDrop, -closeness.sqnr, closeness.text(),
+          closeness.excess > 0 ? std::optional(closeness.excess) : std::nullopt};
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "bitflock/quant/damage.h"
+#include "bitflock/quant/mixed_precision.h"
 #include "bitflock/stages/context.h"
 #include "bitflock/train/closeness.h"
 

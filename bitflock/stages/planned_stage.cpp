@@ -1,6 +1,7 @@
 #include "bitflock/stages/planned_stage.h"
 
 #include "bitflock/codebook/counting.h"
+#include "bitflock/stages/quantizing.h"
 #include "bitflock/targets/target.h"
 #include "bitflock/tasks/metadata.h"
 #include "bitflock/train/evaluate.h"
@@ -95,8 +96,9 @@ void PlannedStage::score(const Model& result, Outcome& outcome) const {
   if (!input_is_reference) models.push_back(shipped_input());
   const Scores scores =
       evaluate(models, context_.reference(), *work_.task, work_.slices(work_.data.scoring),
-               context_.fleet, context_.progress);
+               context_.fleet, context_.progress, 1);
   outcome.metrics = scores.models.front();
+  outcome.sampling_errors = scores.sampling_errors;
   outcome.baseline = input_is_reference ? scores.reference : scores.models.back();
 }
 
@@ -127,7 +129,17 @@ Handover PlannedStage::run(StageJournal& journal) {
   if (!quantizes_ && !result.graph.codebooks.empty())
     outcome.counted_bytes = counted_bytes(result.graph);
   if (work_.data.scoring.size() > 0) score(shipped, outcome);
-  journal.write_findings(work_, made, stage_->float_twin());
+  const Latency latency =
+      is_quantized(made) ? expected_latency(work_, made, context_.fleet) : Latency{};
+  outcome.speedups = latency.speedups;
+  constexpr double kNoticeable = 1.03;
+  if (!latency.speedups.empty() && std::ranges::all_of(latency.speedups, [](const auto& own) {
+        return own.second < kNoticeable;
+      }))
+    context_.progress.note(
+        fmt::format("note: in {} this file will be smaller than its original, but not faster",
+                    settings().text("quant.target")));
+  journal.write_findings(work_, {made, stage_->float_twin(), latency.tables});
   outcome.size_bytes = result.size_bytes = std::ssize(bytes);
   return result;
 }

@@ -1,6 +1,7 @@
 #include "bitflock/stages/quantizing.h"
 
 #include "bitflock/passes/passes.h"
+#include "bitflock/quant/respell.h"
 #include "bitflock/quant/violations.h"
 #include "bitflock/stages/judge.h"
 #include "bitflock/tasks/metadata.h"
@@ -12,8 +13,6 @@ Model folded_model(const Workspace& work) {
   return {fold_batch_norm(work.source.model.graph), work.source.model.runtime};
 }
 
-PartsOf parts_of(const Workspace& work) { return std::bind_front(&Task::parts, work.task.get()); }
-
 // Without the corrections that move weights singly, which would undo a codebook.
 QuantOptions options_for(const Graph& graph, const Settings& settings, Progress& progress) {
   QuantOptions options = QuantOptions::of(settings);
@@ -24,7 +23,7 @@ QuantOptions options_for(const Graph& graph, const Settings& settings, Progress&
         "warning: the model keeps its codebooks, so quant.equalize, quant.constrain_weights and "
         "quant.rounding have no effect");
   }
-  options.equalize = options.constrain_weights = false;
+  options.equalize = options.constrain_weights = options.for_speed = false;
   options.rounding = "nearest";
   return options;
 }
@@ -80,20 +79,58 @@ std::vector<Effort> calibration_efforts() {
 Judged calibrate(const Workspace& work, const std::function<Verdict(const Graph&)>& judge,
                  Fleet& fleet, Progress& progress) {
   const Settings& settings = work.job.settings;
-  const Model model = folded_model(work);
-  const Precisions precisions = Precisions::of(model.graph, settings);
-  Calibration calibration(
-      model, precisions,
-      {work.drawn_slices(settings.integer("quant.images")), work.task->loss_tensors(model.graph),
-       options_for(model.graph, settings, progress), fleet, progress});
-  if (!judge) return {calibration.finished(precisions)};
-  // The guard looks for gross damage, which a few large images show.
+  Model model = folded_model(work);
+  const CalibrationContext context{work.drawn_slices(settings.integer("quant.images")),
+                                   work.task->loss_tensors(model.graph),
+                                   options_for(model.graph, settings, progress),
+                                   fleet,
+                                   progress,
+                                   *work.task};
+  model.graph = respelled(model, context);
+  const Planner planner(model, Precisions::of(model.graph, settings), context);
+  Calibration calibration(model, planner.fastest(), context);
+  if (!judge) return {calibration.finished(planner.fastest())};
+  // A large image shows as much as several small ones.
   const bool guards = !settings.has("quant.max_drop");
   const std::int64_t images = settings.integer("quant.ranking_images");
-  const std::int64_t enough = std::max<std::int64_t>(4, (1 << 21) / work.source.pixels());
+  const std::int64_t enough = std::max<std::int64_t>(4, (1 << 23) / work.source.pixels());
   return quantize_within({guards ? "quant.guard" : "quant.max_drop",
-                          guards ? std::min(images, enough) : images, parts_of(work), judge},
-                         calibration, precisions);
+                          guards ? std::min(images, enough) : images, judge},
+                         calibration, planner);
+}
+
+Latency expected_latency(const Workspace& work, const Graph& quantized, Fleet& fleet) {
+  const Target& target = Target::named(work.job.settings.text("quant.target"));
+  const PlainSlices slices = work.drawn_slices(1);
+  if (target.costs.empty() || slices.samples.size() == 0) return {};
+  const Model plain{remove_quantizers(quantized), work.source.model.runtime};
+  const Timetable timetable(plain.graph, Sizes::of(plain, slices, fleet), target);
+  const TensorSet integer = timetable.integer_in(quantized);
+  Latency latency;
+  for (const CostTable& costs : target.costs)
+    latency.speedups.emplace_back(costs.cpu, std::round(100 * timetable.milliseconds({}, costs) /
+                                                        timetable.milliseconds(integer, costs)) /
+                                                 100);
+
+  const auto table_by = [&](std::string Timetable::Entry::* key) {
+    std::map<std::string, std::array<double, 2>> sums;
+    for (const std::size_t side : {0, 1}) {
+      for (const auto& entry :
+           timetable.entries(side == 0 ? TensorSet{} : integer, target.costs.front()))
+        sums[entry.*key].at(side) += entry.milliseconds;
+    }
+    std::vector<Json> rows;
+    for (const auto& [name, own] : sums)
+      rows.push_back({{"name", name}, {"before", own[0]}, {"after", own[1]}});
+    std::ranges::stable_sort(rows, std::greater(),
+                             [](const Json& row) { return row["after"].get<double>(); });
+    constexpr std::size_t kShown = 20;
+    rows.resize(std::min(rows.size(), kShown));
+    return rows;
+  };
+  latency.tables = {{"kinds", table_by(&Timetable::Entry::kind)},
+                    {"nodes", table_by(&Timetable::Entry::node)}};
+  return latency;
 }
 
 std::vector<Damage> rank_layers(const Workspace& work, Fleet& fleet, Progress& progress) {
@@ -110,9 +147,11 @@ std::vector<Damage> rank_layers(const Workspace& work, Fleet& fleet, Progress& p
     options.rounding = "nearest";
     const Precisions precisions = Precisions::of(model.graph, settings);
     model.graph =
-        Calibration(model, precisions, {slices, ends, options, fleet, progress}).plain(precisions);
+        Calibration(model, precisions, {slices, ends, options, fleet, progress, *work.task})
+            .plain(precisions);
   }
-  return rank_layers(model, ends, parts_of(work), slices, fleet, progress);
+  return rank_layers(model, ends, std::bind_front(&Task::parts, work.task.get()), slices, fleet,
+                     progress);
 }
 
 }  // namespace bitflock

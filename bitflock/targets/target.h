@@ -2,6 +2,7 @@
 
 #include "bitflock/base/settings.h"
 #include "bitflock/graph/graph.h"
+#include "bitflock/targets/costs.h"
 
 namespace bitflock {
 
@@ -27,10 +28,14 @@ struct Target {
   enum class Pairs : std::uint8_t { none, along_filter, within_tap };
 
   std::string_view name;
+  /// What `verify` runs its files in: a key of outside_runtime.py.
+  std::string_view runtime = "onnxruntime";
   Codes activations = Codes::shifted;
   Results results = Results::none;
   /// They run in integers between quantized inputs and a quantized output.
   Names integer_operators;
+  /// So do these, but only its costs tell whether that pays.
+  Names optional_operators;
   /// Their inputs are quantized, so that the layer in front of them gives integers.
   Names integer_readers;
   /// Their inputs and output have one scale.
@@ -51,6 +56,11 @@ struct Target {
   bool takes_fewer_bits = false;
   bool takes_16_bits = false;
   bool takes_float_layers = true;
+  /// Whether it quantizes a float layer between two quantizers by itself, and runs a
+  /// DequantizeLinear once for each node that reads it.
+  bool rewrites_around_codes = false;
+  /// One table for each kind of CPU; none if it has not been measured.
+  std::span<const CostTable> costs;
   std::vector<Writer> writers;
 
   /// The first is the default.

@@ -68,8 +68,8 @@ std::vector<Numbers> measure(
 
 std::string Closeness::text() const {
   if (!drop) return fmt::format("its worst output has {:.1f} dB", sqnr);
-  return fmt::format("it is {:.1f} points from the float model's predictions, at {:.1f} dB", *drop,
-                     sqnr);
+  return fmt::format("it scores {:.1f} against the float model's predictions, at {:.1f} dB",
+                     100 - *drop, sqnr);
 }
 
 Closeness compare(const Model& model, const Model& original, const Task& task,
@@ -77,7 +77,8 @@ Closeness compare(const Model& model, const Model& original, const Task& task,
   const Probe own(model, task, fleet.threads());
   const Probe exact(original, task, fleet.threads());
   Tally tally;
-  Numbers sums;  // the loss, and each part's signal and noise
+  Numbers sums;  // the loss, each part's signal and noise, and each stake's allowance and noise
+  std::size_t stake_count = 0;
   for (const Numbers& part : measure(slices, task, tally, fleet, [&](const Slice& slice) {
          const auto [outputs, ends] = own(slice);
          const auto [truths, true_ends] = exact(slice);
@@ -85,16 +86,26 @@ Closeness compare(const Model& model, const Model& original, const Task& task,
          const Tensors parts = task.parts(ends);
          for (std::size_t i = 0; const at::Tensor& signal : task.parts(true_ends))
            figures.insert(figures.end(), {power_of(signal), power_of(parts[i++] - signal)});
+         const std::vector<Stake> stakes = task.stakes(ends, true_ends);
+         for (std::size_t i = 0; const Stake& stake : task.stakes(true_ends, true_ends))
+           figures.insert(figures.end(),
+                          {stake.allowance, power_of(stakes[i++].values - stake.values)});
+         figures.push_back(static_cast<double>(stakes.size()));
          return std::pair(figures, task.tally(outputs, {}, task.labelled_by(truths, slice)));
        })) {
-    sums.resize(part.size());
+    stake_count = std::llround(part.back());
+    sums.resize(part.size() - 1);
     std::ranges::transform(sums, part, sums.begin(), std::plus());
   }
   constexpr double kBest = 100;
   constexpr double kFloor = 1e-30;
   Closeness closeness{task.shortfall(tally), kBest, std::isnan(sums.at(0)) ? HUGE_VAL : sums[0],
                       slices.samples.size()};
-  for (std::size_t i = 1; i < sums.size(); i += 2) {
+  const std::size_t first_stake = sums.size() - 2 * stake_count;
+  for (std::size_t i = first_stake; i < sums.size(); i += 2) {
+    if (sums[i] > 0) closeness.excess += std::isnan(sums[i + 1]) ? HUGE_VAL : sums[i + 1] / sums[i];
+  }
+  for (std::size_t i = 1; i < first_stake; i += 2) {
     // An output that the original itself leaves infinite says nothing.
     if (!std::isfinite(sums[i])) continue;
     const double sqnr = 10 * std::log10((sums[i] + kFloor) / (sums[i + 1] + kFloor));

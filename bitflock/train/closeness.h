@@ -14,8 +14,9 @@ struct Closeness {
   double sqnr = 0;  // of the worst of the task's `parts`, in dB
   double loss = 0;  // with the original as its teacher
   std::int64_t samples = 0;
+  double excess = 0;  // the error in the task's `stakes`, over what they allow
 
-  /// Such as "4.2 points from the float model's predictions, at 23.1 dB".
+  /// Such as "it scores 95.8 against the float model's predictions, at 23.1 dB".
   [[nodiscard]] std::string text() const;
 };
 

@@ -13,6 +13,11 @@ bool is_plain_number(const std::string& name) {
   return name.ends_with("bpp") || name.ends_with("_seconds") || name == "ms_ssim";
 }
 
+std::optional<double> value_of(const std::string& name, const Metrics& metrics) {
+  const auto found = std::ranges::find(metrics, name, &Metrics::value_type::first);
+  return found == metrics.end() ? std::nullopt : std::optional(found->second);
+}
+
 }  // namespace
 
 Json to_json(const Metrics& metrics) {
@@ -54,8 +59,23 @@ std::string figure_text(const std::string& name, double value) {
 }
 
 std::string figure_text(const std::string& name, const Metrics& metrics) {
-  const auto found = std::ranges::find(metrics, name, &Metrics::value_type::first);
-  return found == metrics.end() ? "-" : figure_text(name, found->second);
+  const std::optional<double> value = value_of(name, metrics);
+  return value ? figure_text(name, *value) : "-";
+}
+
+std::string change_text(const std::string& name, const Metrics& before, const Metrics& after,
+                        const Metrics& sampling_errors) {
+  const double change = value_of(name, after).value_or(NAN) - value_of(name, before).value_or(NAN);
+  if (std::isnan(change) || is_count(name)) return "";
+  const std::optional<double> error = value_of(name, sampling_errors);
+  return (change >= 0 ? "+" : "") + figure_text(name, change) +
+         (error ? " ± " + figure_text(name, *error) : "");
+}
+
+std::string size_change_text(std::int64_t before, std::int64_t after) {
+  if (before <= 0 || after <= 0) return "";
+  return fmt::format("{:+.1f}%",
+                     100 * (static_cast<double>(after) / static_cast<double>(before) - 1));
 }
 
 std::string metrics_table(const Metrics& metrics) {

@@ -16,6 +16,11 @@ std::string figure_text(const std::string& name, double value);
 /// The same for one of the metrics, or a dash.
 std::string figure_text(const std::string& name, const Metrics& metrics);
 
+/// Such as "-0.30 ± 0.45"; empty if there is nothing to compare.
+std::string change_text(const std::string& name, const Metrics& before, const Metrics& after,
+                        const Metrics& sampling_errors);
+std::string size_change_text(std::int64_t before, std::int64_t after);
+
 std::string metrics_table(const Metrics& metrics);
 
 }  // namespace bitflock

@@ -27,6 +27,12 @@ class Losses {
                                                 const Tensors& teachers) const = 0;
 };
 
+/// Values that decide a task's result, scaled so that their squared errors count alike.
+struct Stake {
+  at::Tensor values;
+  double allowance;  // the sum of those errors at which the result is still as good as in float
+};
+
 /// What a model is for: its losses, its metrics, and how its outputs are read.
 class Task : public Losses {
  public:
@@ -53,6 +59,10 @@ class Task : public Losses {
   /// The loss tensors in pieces whose errors count alike, however large their values are.
   [[nodiscard]] virtual Tensors parts(const Tensors& tensors) const { return tensors; }
 
+  /// From the loss tensors; those of the float model say what matters. As a rule, each is one.
+  [[nodiscard]] virtual std::vector<Stake> stakes(const Tensors& tensors,
+                                                  const Tensors& exact) const;
+
   /// For each labelled sample, how badly the outputs fit it. Several numbers are for as many
   /// temperatures, so that a model is not judged by how sure of itself it is.
   [[nodiscard]] virtual std::vector<std::vector<double>> misfits(const Tensors& /*outputs*/,
@@ -64,5 +74,8 @@ class Task : public Losses {
     return {};
   }
 };
+
+/// For values that must keep so high a signal-to-noise ratio.
+Stake stake_at(double decibels, const at::Tensor& values, const at::Tensor& exact);
 
 }  // namespace bitflock

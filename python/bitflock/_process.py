@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from bitflock._error import SIGNAL_BASE, Error
@@ -17,10 +17,8 @@ TETHER = Path(__file__).with_name("_tether.py")
 KEPT_LINES = 200
 
 
-def execute(
-    words: Sequence[str], variables: Mapping[str, str] | None = None, pipes: Sequence[int] = ()
-) -> str:
-    """Returns the standard output. The child also gets these `variables` and `pipes`."""
+def execute(words: Sequence[str]) -> str:
+    """Returns the standard output."""
     program, environment = find_program()
     with (
         tempfile.TemporaryFile() as output,
@@ -29,8 +27,7 @@ def execute(
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.PIPE,
-            env={**environment, **(variables or {})},
-            pass_fds=pipes,
+            env=environment,
             encoding="utf-8",
             errors="backslashreplace",
         ) as child,

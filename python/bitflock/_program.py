@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -34,7 +35,7 @@ DEBIAN_PACKAGES = {
 
 def find_program() -> tuple[Path, dict[str, str]]:
     """The program, and the environment to start it in."""
-    environment = dict(os.environ)
+    environment = {"BITFLOCK_PYTHON": sys.executable, **os.environ}
     if not IN_WHEEL.exists():
         if not IN_CHECKOUT.exists():
             raise Error(f"the program '{IN_WHEEL}' is missing; install bitflock again", FAILED)

@@ -6,7 +6,13 @@ import numpy as np
 import onnx
 import pytest
 
-from support import decibels, float_convolutions, predict_array, run_in_onnxruntime, run_stage
+from support import (
+    assert_layers_match,
+    float_convolutions,
+    predict_array,
+    run_in_onnxruntime,
+    run_stage,
+)
 
 torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
@@ -89,8 +95,7 @@ def test_an_export_runs_and_quantizes(name, exporter, data, tmp_path):
     )
     written = tmp_path / "run/model.onnx"
     onnx.checker.check_model(written, full_check=True)
-    theirs = run_in_onnxruntime(written, images, batch=1)
-    assert decibels(predict_array(written, images, tmp_path), theirs) > 15
+    assert assert_layers_match(written, images[:1], tmp_path) > 5
 
 
 @pytest.mark.parametrize(
@@ -99,7 +104,10 @@ def test_an_export_runs_and_quantizes(name, exporter, data, tmp_path):
 def test_an_export_trains_and_ships_in_integers(name, exporter, data, tmp_path):
     model, images = exported(name, exporter, tmp_path)
     assert_matches_in_float(model, images, tmp_path)
-    for command, *settings in (["train", "train.head=new"], ["qat", *PLAINLY]):
+    for command, *settings in (
+        ["train", "train.head=new"],
+        ["qat", *PLAINLY, "quant.for_speed=false"],
+    ):
         run_stage(command, model, data, tmp_path / command, *FEW, *settings)
         written = tmp_path / command / "model.onnx"
         onnx.checker.check_model(written, full_check=True)

@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx.backend.test.case.node import collect_testcases
 
@@ -12,6 +13,8 @@ from support import (
     ROOT,
     Net,
     decibels,
+    error_of,
+    operators_in,
     predict_array,
     predict_arrays,
     quantize,
@@ -26,12 +29,13 @@ TYPES = [np.float32, np.float64, np.int64, np.int32, np.int16, np.int8, np.uint8
 OUTPUTS = {"LayerNormalization": 1}  # where it gives only the first
 # The limits that the same page states.
 LEFT_OUT = re.compile(
-    r"(pool|conv)_3d|averagepool.*dilations|with_argmax|training|dropout.*_mask|maxpool_2d_uint8"
-    r"|_empty|tf_crop|downsample_scales_.*_align_corners|attention.*(past|qk_matmul|nonpad|padded|window)"
-    r"|scatter.*mean"
+    r"training|dropout.*_mask|_empty|tf_crop|downsample_scales_.*_align_corners|scatter.*mean"
+    r"|attention.*(past|qk_matmul|nonpad|padded|window)|roialign_mode_max|unpool.*with_output_shape"
+    r"|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 )
 # ONNX has no case of these alone between tensors.
-TESTED_BELOW = {"Constant", "ConcatFromSequence"} | {op for op in LISTED if "Sequence" in op}
+TESTED_BELOW = {"Constant", "GlobalLpPool"} | {op for op in LISTED if "Sequence" in op}
+TESTED_BELOW.remove("ReverseSequence")
 
 
 def arrays_of(case):
@@ -151,3 +155,112 @@ def test_old_spellings_mean_the_same_before_and_after_a_stage(data, tmp_path):
     np.testing.assert_allclose(
         run_in_onnxruntime(tmp_path / "run/model.onnx", images), expected, rtol=1e-4
     )
+
+
+def assert_like_onnxruntime(model, images, folder):
+    expected = run_in_onnxruntime(model, images)
+    np.testing.assert_allclose(predict_array(model, images, folder), expected, atol=1e-4)
+    return expected
+
+
+@pytest.mark.parametrize(
+    ("op", "gates", "attributes"),
+    [
+        ("LSTM", 4, {"clip": 0.7}),
+        ("LSTM", 4, {"input_forget": 1}),
+        ("GRU", 3, {"linear_before_reset": 1}),
+        ("GRU", 3, {}),
+        ("RNN", 1, {"activations": ["Relu", "LeakyRelu"], "activation_alpha": [0.3]}),
+    ],
+)
+def test_recurrent_layers_both_ways_with_lengths(op, gates, attributes, tmp_path):
+    net = Net(shape=(3, 5, 4))
+    weights = [net.constant(net.random.normal(0, 0.5, (2, gates * 6, n))) for n in (4, 6)]
+    biases = net.constant(net.random.normal(0, 0.5, (2, gates * 12)))
+    steps = net.node("Transpose", "x", perm=[1, 0, 2])
+    lengths = net.constant([5, 2, 4], dtype=np.int32)
+    attributes |= {"hidden_size": 6, "direction": "bidirectional"}
+    states = net.node(op, steps, *weights, biases, lengths, **attributes)
+    model = net.save(tmp_path / "model.onnx", net.node("Transpose", states, perm=[2, 0, 1, 3]))
+    assert_like_onnxruntime(model, net.random.normal(size=(3, 5, 4)).astype(np.float32), tmp_path)
+
+
+def test_unpooling_and_deformable_layers_quantize(data, images, each_device, tmp_path):
+    net = Net(opset=19)
+    stem = net.node("Relu", net.conv("x", 3, 4, "stem"))
+    window = {"kernel_shape": [2, 2], "strides": [2, 2]}
+    net.nodes.append(onnx.helper.make_node("MaxPool", [stem], ["pooled", "places"], **window))
+    offsets = net.conv("pooled", 4, 36, "offsets", gain=0.5)
+    filters = net.constant(net.random.normal(0, 0.3, (4, 2, 3, 3)))
+    layout = {"pads": [1] * 4, "group": 2, "offset_group": 2}
+    bent = net.node("DeformConv", "pooled", filters, offsets, **layout)
+    spread = net.node("MaxUnpool", bent, "places", **window)
+    output = net.node("GlobalLpPool", net.conv(spread, 4, 2, "head"))
+    model = net.save(tmp_path / "float.onnx", output, ("N", 2, 1, 1))
+    expected = assert_like_onnxruntime(model, images, tmp_path)
+    quantized = quantize("qat", model, data, tmp_path, "task=distill")
+    assert decibels(run_in_onnxruntime(quantized, images), expected) > 25
+
+
+FUNCTIONS = """<ir_version: 10, opset_import: ["" : 18, "own" : 1]>
+model (float[N,3,16,16] x) => (float[N,3,16,16] y) {
+    once = own.Twice<slope = 0.5>(x)
+    y = own.Leak(once)
+}
+<domain: "own", opset_import: ["" : 18]>
+Leak <slope: float = 0.25> (x) => (y) {
+    inner = Neg(x)
+    y = LeakyRelu<alpha: float = @slope>(inner)
+}
+<domain: "own", opset_import: ["" : 18, "own" : 1]>
+Twice <slope> (x) => (y) {
+    inner = own.Leak<slope: float = @slope>(x)
+    y = own.Leak(inner)
+}"""
+
+
+def test_functions_nest_and_take_attributes(images, tmp_path):
+    onnx.save(onnx.parser.parse_model(FUNCTIONS), tmp_path / "model.onnx")
+    assert_like_onnxruntime(tmp_path / "model.onnx", images, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"), [("y = own.F0(x)", "deeper than"), ("y = Neg(x)", "250000 nodes")]
+)
+def test_functions_without_end_are_refused(body, cause, tmp_path):
+    head = '<domain: "own", opset_import: ["" : 18, "own" : 1]>'
+    text = '<ir_version: 10, opset_import: ["" : 18, "own" : 1]>'
+    text += (
+        f"model (float[2] x) => (float[2] y) {{ y = own.F40(x) }} {head} F0 (x) => (y) {{{body}}}"
+    )
+    for i in range(40):
+        text += f"{head} F{i + 1} (x) => (y) {{ a = own.F{i}(x) y = own.F{i}(a) }}"
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
+    assert cause in error_of("inspect", tmp_path / "model.onnx")
+
+
+def test_a_file_that_onnxruntime_has_optimized(data, images, tmp_path):
+    net = Net(shape=(1, 3, 16, 16))
+    x = net.node("LeakyRelu", net.conv("x", 3, 8, "stem"), alpha=0.2)
+    x = net.node("Clip", net.conv(x, 8, 8, "clipped"), net.constant(0), net.constant(1))
+    x = net.conv(x, 8, 8, "gated", stride=2)
+    x = net.node("Reshape", net.node("Mul", x, net.node("Sigmoid", x)), net.integers(1, 8, 64))
+    scores = net.node("MatMul", x, net.node("Transpose", x, perm=[0, 2, 1]))
+    mixed = net.node("MatMul", net.node("Softmax", net.node("Mul", scores, net.constant(0.1))), x)
+    gains = [net.constant(net.random.uniform(0.5, 1, 64)) for _ in range(2)]
+    x = net.node("LayerNormalization", net.node("Add", x, mixed), *gains)
+    gate = net.node(
+        "Add", net.node("Erf", net.node("Div", x, net.constant(2**0.5))), net.constant(1)
+    )
+    x = net.node("Flatten", net.node("Mul", net.node("Mul", x, gate), net.constant(0.5)))
+    x = net.node("Tanh", net.node("Gemm", x, net.constant(net.random.normal(0, 0.05, (512, 5)))))
+    model, saved = net.save(tmp_path / "plain.onnx", x), tmp_path / "saved.onnx"
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(saved)
+    onnxruntime.InferenceSession(model, options)
+    assert {"FusedConv", "FusedGemm", "FusedMatMul", "Gelu", "QuickGelu"} <= {*operators_in(saved)}
+    expected = run_in_onnxruntime(model, images, batch=1)
+    np.testing.assert_allclose(predict_array(saved, images, tmp_path), expected, atol=1e-4)
+    quantized = quantize("calibrate", saved, data, tmp_path, "task=distill")
+    assert decibels(run_in_onnxruntime(quantized, images, batch=1), expected) > 20

@@ -45,7 +45,7 @@ def test_few_bits_run_in_integers_and_stay_few_in_further_training(
         assert bits_in(quantized) == {
             "stem.conv": (8, 8),
             "block.conv": (bits, bits),
-            "depthwise": (bits, bits),
+            "depthwise": (8, bits),
             "fc": (8, 8),
         }
         theirs = run_in_onnxruntime(quantized, images, tmp_path / "optimized.onnx")
@@ -131,9 +131,9 @@ def save_uneven_model(path, clip):
 @pytest.mark.parametrize("per_channel", ["true", "false"])
 def test_equalization_rescues_weak_channels_by_default(clip, per_channel, data, tmp_path):
     model = save_uneven_model(tmp_path / "float.onnx", clip)
-    setting = f"quant.per_channel={per_channel}"
-    plain = sqnr_of(model, data, tmp_path / "plain", setting, *NO_CORRECTIONS)
-    assert sqnr_of(model, data, tmp_path / "default", setting) > plain + 8
+    settings = [f"quant.per_channel={per_channel}", "quant.guard=false"]
+    plain = sqnr_of(model, data, tmp_path / "plain", *settings, *NO_CORRECTIONS)
+    assert sqnr_of(model, data, tmp_path / "default", *settings) > plain + 8
 
 
 @pytest.mark.parametrize("clip", [False, True])

@@ -198,7 +198,7 @@ def test_verify_runs_the_file_in_onnxruntime(model, data):
 
     tampered.ir_version = 99
     onnx.save(tampered, run.model)
-    with pytest.raises(bitflock.Error, match=r"(?s)^ONNX Runtime cannot run .*IR version"):
+    with pytest.raises(bitflock.Error, match=r"(?s)^onnxruntime cannot run .*IR version"):
         bitflock.verify(run)
 
 
@@ -211,7 +211,7 @@ def test_verify_takes_a_fixed_batch_and_a_tail(model, data, tmp_path):
     onnx.save(loaded, "tail.onnx")
     run = bitflock.calibrate("tail.onnx", data)
     verified(run, "top1", "sqnr", abs=0.5)
-    with pytest.raises(bitflock.Error, match=r"cannot read .*summary\.json"):
+    with pytest.raises(bitflock.Error, match=r"has no summary\.json"):
         bitflock.verify(data)
     os.remove("tail.onnx")
     moved = write_pictures(tmp_path / "moved/val", 4).parent

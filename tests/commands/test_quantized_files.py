@@ -64,7 +64,8 @@ def test_depth_opens_no_gap_to_onnxruntime(layers, data, images, tmp_path):
         tensor = net.node("Add", tensor, net.conv(tensor, 8, 8, f"layer{layer}", gain=0.1))
         tensor = net.node("Relu", tensor) if layer % 2 else tensor
     model = net.save(tmp_path / "float.onnx", net.classify(tensor, 8))
-    assert_ships_as_measured(quantize("calibrate", model, data, tmp_path), images, tmp_path)
+    quantized = quantize("calibrate", model, data, tmp_path, "quant.for_speed=false")
+    assert_ships_as_measured(quantized, images, tmp_path)
 
 
 @pytest.mark.parametrize("calibrator", ["max", "mse", "percentile", "entropy"])

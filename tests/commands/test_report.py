@@ -80,7 +80,8 @@ ALWAYS = {"Before and after", "Training", "Samples", "Time by worker", "What it 
 
 def test_a_run_has_a_page(run, browser):
     text, headings = visit(browser, run / "report.html")
-    assert headings == ALWAYS | {"Error by layer", "Ranges"}
+    assert headings == ALWAYS | {"Error by layer", "Ranges", "Where the time goes"}
+    assert all(part in text for part in ("Verdict: top1", "float: ", "compressed: "))
     summary = summary_of(run)
     assert f"{summary['baseline']['top1']:.2f}\t{summary['metrics']['top1']:.2f}" in text
     assert all(part in text for part in ("<b>first", "worker 1 on", "block.conv"))

@@ -14,6 +14,7 @@ from support import (
     bitflock,
     load_images,
     results_in,
+    save_inverted_residuals,
     save_lopsided,
     summary_of,
     under_mpirun,
@@ -93,6 +94,14 @@ CASES = {
     "calibrate-rescued": ["calibrate", "data.normalize=unit", "train.slice=3"],
     "qat-rescued": ["qat", *STEPS, "data.normalize=unit", "quant.judge_images=11"],
     "calibrate-swatches": ["calibrate", "train.slice=5"],
+    "qat-planned": [
+        "qat",
+        "train.steps=4",
+        "train.batch=5",
+        "train.slice=2",
+        "task=distill",
+        "eval.images=4",
+    ],
     "qat-tidl": [
         "qat",
         *STEPS,
@@ -217,6 +226,8 @@ def command_of(case, model, data, out):
         model = wide_model(out.parent / "wide.onnx")
     if "rescued" in case:
         model = save_lopsided(out.parent / "lopsided.onnx")
+    if "planned" in case:  # by the table of costs, and then repaired
+        model = save_inverted_residuals(out.parent / "planned.onnx", outlier=3000)
     if "swatches" in case:  # the labels choose the normalization
         model = save_colour_model(out.parent / "colours.onnx", "signed", "bgr")
         data = write_swatches(out.parent / "swatches", 9)

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import onnx
 import pytest
+from runtimes import compile_in_openvino
 
 from support import (
     Net,
@@ -181,9 +182,9 @@ def test_inspect_finds_a_scale_of_zero_and_a_model_without_quantizers(model, dat
     ],
 )
 def test_openvino_runs_the_convolutions_in_integers(settings, model, data, images, tmp_path):
-    openvino = pytest.importorskip("openvino")
+    pytest.importorskip("openvino")
     quantized = quantize("calibrate", model, data, tmp_path, *settings)
-    compiled = openvino.Core().compile_model(quantized, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    compiled = compile_in_openvino(quantized)
     assert decibels(compiled(images)[0], predict_array(quantized, images, tmp_path)) > 35
     steps = [step.get_rt_info() for step in compiled.get_runtime_model().get_ordered_ops()]
     convolutions = [step for step in steps if step["layerType"].astype(str) == "Convolution"]

@@ -31,7 +31,9 @@ TEST(Tables, EverySettingIsReadBySomeCommandAndEveryTopicHasASetting) {
   for (const Command& command : all_commands()) {
     for (const std::string& topic : split(command.topics, " ")) read.insert(topic);
   }
-  for (const SettingSpec& spec : setting_specs()) topics.emplace(SettingUse::of(spec.key).topic);
+  for (const SettingSpec& spec : setting_specs())
+    std::ranges::copy(split(SettingUse::of(spec.key).topic, " "),
+                      std::inserter(topics, topics.end()));
   EXPECT_EQ(read, topics);
 }
 

@@ -173,7 +173,7 @@ std::unique_ptr<const Step> fuse_integer_add(const Node& node, Matcher& matcher)
 // Only where the output has the input's codes.
 std::unique_ptr<const Step> fuse_integer_max_pool(const Node& node, Matcher& matcher) {
   const std::optional<Epilogue> epilogue = Epilogue::of(node, matcher);
-  if (!epilogue || epilogue->activation != nullptr) return nullptr;
+  if (!epilogue || epilogue->activation != nullptr || node.outputs.size() > 1) return nullptr;
   const Node& source = *codes_in(node, 0, matcher);
   const auto kernel = node.attribute<Ints>("kernel_shape");
   if (epilogue->quantizer->inputs[1] != source.inputs[1] ||

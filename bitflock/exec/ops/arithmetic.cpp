@@ -67,6 +67,16 @@ Tensors power(Call call) {
   return {plain ? call[0].pow(call[1].item()) : call[0].pow(call[1]).to(call[0].scalar_type())};
 }
 
+Tensors bit_shift(Call call) {
+  const bool left = call.node.attribute<std::string>("direction") == "LEFT";
+  return {left ? call[0].bitwise_left_shift(call[1]) : call[0].bitwise_right_shift(call[1])};
+}
+
+Tensors shrink(Call call) {
+  const at::Tensor nearer = call[0] - call[0].sign() * call.node.attribute<float>("bias", 0);
+  return {at::where(call[0].abs() > call.node.attribute<float>("lambd", 0.5F), nearer, 0)};
+}
+
 Tensors is_infinite(Call call) {
   const at::Tensor above = call[0].isposinf().mul(call.node.integer("detect_positive", 1) != 0);
   return {above.logical_or(call[0].isneginf().mul(call.node.integer("detect_negative", 1) != 0))};
@@ -97,9 +107,19 @@ std::vector<Operator> arithmetic_operators() {
   using at::Tensor;
   return {
       {"Abs", 1, unary<&Tensor::abs>, kUnary},
+      {"Acos", 1, unary<&Tensor::acos>, kUnary},
+      {"Acosh", 1, unary<&Tensor::acosh>, kUnary},
       {"Add", 2, add_all, kBinary | kJoinsBfloat16 | kInOpset11},
       {"And", 2, chained<&Tensor::logical_and>},
+      {"Asin", 1, unary<&Tensor::asin>, kUnary},
+      {"Asinh", 1, unary<&Tensor::asinh>, kUnary},
       {"Atan", 1, unary<&Tensor::atan>, kUnary},
+      {"Atanh", 1, unary<&Tensor::atanh>, kUnary},
+      {"BitShift", 2, bit_shift},
+      {"BitwiseAnd", 2, chained<&Tensor::bitwise_and>},
+      {"BitwiseNot", 1, unary<&Tensor::bitwise_not>},
+      {"BitwiseOr", 2, chained<&Tensor::bitwise_or>},
+      {"BitwiseXor", 2, chained<&Tensor::bitwise_xor>},
       {"Cast", 1, cast, kUnary | kRelays | kInOpset11},
       {"CastLike", 2, [](Call call) { return Tensors{converted(call[0], call[1].scalar_type())}; },
        kTypeOfSecondInput | kTakesNumbers},
@@ -107,6 +127,7 @@ std::vector<Operator> arithmetic_operators() {
       {"Celu", 1, [](Call call) { return Tensors{at::celu(call[0], alpha_of(call, 1))}; }, kUnary},
       {"Clip", 1, clip, kUnary | kRectifier | kTakesNumbers | kTakesBfloat16 | kInOpset11},
       {"Cos", 1, unary<&Tensor::cos>, kUnary},
+      {"Cosh", 1, unary<&Tensor::cosh>, kUnary},
       {"Div", 2, divide, kBinary | kInOpset11},
       {"Elu", 1, [](Call call) { return Tensors{at::elu(call[0], alpha_of(call, 1))}; },
        kUnary | kInOpset11},
@@ -147,9 +168,11 @@ std::vector<Operator> arithmetic_operators() {
        kUnary | kRectifier | kHomogeneous | kTakesBfloat16 | kInOpset11},
       {"Round", 1, unary<&Tensor::round>, kUnary},
       {"Selu", 1, selu, kUnary},
+      {"Shrink", 1, shrink, kUnary},
       {"Sigmoid", 1, unary<&Tensor::sigmoid>, kUnary | kGivesProbabilities | kInOpset11},
       {"Sign", 1, unary<&Tensor::sign>, kUnary},
       {"Sin", 1, unary<&Tensor::sin>, kUnary},
+      {"Sinh", 1, unary<&Tensor::sinh>, kUnary},
       {"Softplus", 1, [](Call call) { return Tensors{at::softplus(call[0])}; }, kUnary},
       {"Softsign", 1, [](Call call) { return Tensors{call[0] / (call[0].abs() + 1)}; }, kUnary},
       {"Sqrt", 1, unary<&Tensor::sqrt>, kUnary | kInOpset11},
@@ -158,6 +181,7 @@ std::vector<Operator> arithmetic_operators() {
       {"Swish", 1,
        [](Call call) { return Tensors{call[0] * (call[0] * alpha_of(call, 1)).sigmoid()}; },
        kUnary},
+      {"Tan", 1, unary<&Tensor::tan>, kUnary},
       {"Tanh", 1, unary<&Tensor::tanh>, kUnary | kInOpset11},
       {"ThresholdedRelu", 1,
        [](Call call) { return Tensors{at::threshold(call[0], alpha_of(call, 1), 0)}; }, kUnary},

@@ -86,6 +86,23 @@ Tensors scatter_nd(Call call) {
   return {scattered(call, table, 0, rows.expand_as(updates), updates).reshape_as(call[0])};
 }
 
+Tensors one_hot(Call call) {
+  const auto depth = call[1].item<std::int64_t>();
+  const at::Tensor given = call[0].to(at::kLong).unsqueeze(-1);
+  const at::Tensor hot =
+      at::where(given < 0, given + depth, given) == at::arange(depth, given.options());
+  return {at::where(hot, call[2][1], call[2][0]).movedim(-1, call.node.integer("axis", -1))};
+}
+
+Tensors reverse_sequence(Call call) {
+  const Ints axes = {call.node.integer("time_axis", 0), call.node.integer("batch_axis", 1)};
+  const at::Tensor values = call[0].movedim(axes, {-1, -2});
+  const at::Tensor times = at::arange(values.size(-1), call[1].options());
+  const at::Tensor lengths = call[1].unsqueeze(1);
+  const at::Tensor sources = at::where(times < lengths, lengths - 1 - times, times);
+  return {values.gather(-1, sources.expand_as(values)).movedim({-1, -2}, axes)};
+}
+
 }  // namespace
 
 std::vector<Operator> indexing_operators() {
@@ -93,6 +110,8 @@ std::vector<Operator> indexing_operators() {
       {"Gather", 2, gather, kMovesValues | kInOpset11},
       {"GatherElements", 2, gather_elements},
       {"GatherND", 2, gather_nd},
+      {"OneHot", 3, one_hot},
+      {"ReverseSequence", 2, reverse_sequence},
       {"ScatterElements", 3, scatter_elements},
       {"ScatterND", 3, scatter_nd},
   };

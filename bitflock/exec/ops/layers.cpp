@@ -1,13 +1,14 @@
-// Operators with weights or windows.
+// Convolutions and matrix products.
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/avg_pool2d.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/einsum.h>
-#include <ATen/ops/max_pool2d.h>
 #include <ATen/ops/ones.h>
 
+#include <ATen/ops/cat.h>
+#include <ATen/ops/embedding.h>
+#include <ATen/ops/stack.h>
 #include <algorithm>
 #include "bitflock/exec/operators.h"
 #include "bitflock/exec/quantizer.h"
@@ -17,6 +18,15 @@ namespace bitflock {
 namespace {
 
 Tensors conv(Call call) {
+  if (call[0].dim() != 4) {
+    const Sweeps sweeps = sweeps_of(call.node, call[0].sizes().slice(2), call[1].sizes().slice(2));
+    const Ints ones(sweeps.size(), 1);
+    const Ints zeros(sweeps.size(), 0);
+    return {at::convolution(padded_for(sweeps, call[0], 0), call[1], call[2],
+                            call.node.attribute<Ints>("strides", ones), zeros,
+                            call.node.attribute<Ints>("dilations", ones), false, zeros,
+                            call.node.integer("group", 1))};
+  }
   const kernels::ConvShape shape = conv_shape(call.node, call[0].sizes(), call[1].sizes());
   const TorchWindow window(shape);
   return {at::convolution(window.padded(call[0], 0).contiguous(at::MemoryFormat::ChannelsLast),
@@ -100,6 +110,28 @@ Tensors attention(Call call) {
   return {flat ? result.transpose(1, 2).flatten(2) : result};
 }
 
+Tensors rotary_embedding(Call call) {
+  const bool flat = call[0].dim() == 3;
+  const at::Tensor heads = flat ? call[0].unflatten(2, {call.node.integer("num_heads", 1), -1})
+                                : call[0].transpose(1, 2);
+  std::int64_t width = call.node.integer("rotary_embedding_dim", 0);
+  if (width == 0) width = heads.size(3);
+  const auto by_place = [&](const at::Tensor& table) {
+    return (call[3].defined() ? at::embedding(table, call[3]) : table)
+        .unsqueeze(2)
+        .slice(3, 0, width / 2);
+  };
+  const std::int64_t axis = call.node.integer("interleaved", 0) != 0 ? 4 : 3;
+  const Tensors pairs =
+      heads.slice(3, 0, width).unflatten(3, axis == 4 ? Ints{-1, 2} : Ints{2, -1}).unbind(axis);
+  const at::Tensor cosine = by_place(call[1]);
+  const at::Tensor sine = by_place(call[2]);
+  const at::Tensor turned =
+      at::stack({cosine * pairs[0] - sine * pairs[1], sine * pairs[0] + cosine * pairs[1]}, axis);
+  const at::Tensor whole = at::cat({turned.flatten(3), heads.slice(3, width)}, 3);
+  return {flat ? whole.flatten(2) : whole.transpose(1, 2)};
+}
+
 Tensors gemm(Call call) {
   const at::Tensor left = call.node.integer("transA", 0) != 0 ? call[0].mT() : call[0];
   const at::Tensor right = call.node.integer("transB", 0) != 0 ? call[1].mT() : call[1];
@@ -109,74 +141,19 @@ Tensors gemm(Call call) {
                             : product};
 }
 
-Tensors max_pool(Call call) {
-  const TorchWindow window(pool_shape(call.node, call[0].sizes()));
-  return {at::max_pool2d(window.padded(call[0], -INFINITY), window.kernel, window.stride,
-                         window.padding, window.dilation)};
-}
-
-Tensors average_pool(Call call) {
-  const kernels::ConvShape shape = pool_shape(call.node, call[0].sizes());
-  const TorchWindow window(shape, true);
-  TORCH_CHECK(window.dilation == Ints(2, 1), "dilated average pooling is not supported");
-  const auto window_sums = [&](const at::Tensor& padded) {
-    return at::avg_pool2d(padded, window.kernel, window.stride, {0, 0}, false, true, 1);
-  };
-  // What counts towards the divisor: the image, its declared pads if asked, and never the
-  // overhang of ceil_mode.
-  const kernels::Sweep& rows = shape.rows;
-  const kernels::Sweep& columns = shape.columns;
-  const at::Tensor declared =
-      at::constant_pad_nd(at::ones({1, 1, rows.input, columns.input}, call[0].options()),
-                          {columns.pad, columns.pad_after, rows.pad, rows.pad_after},
-                          call.node.integer("count_include_pad", 0));
-  const at::Tensor counted = at::constant_pad_nd(
-      declared, {0, columns.reach() - declared.size(3), 0, rows.reach() - declared.size(2)});
-  return {window_sums(window.padded(call[0], 0)) / window_sums(counted)};
-}
-
-Tensors global_pool(Call call) {
-  Ints axes;
-  for (std::int64_t axis = 2; axis < call[0].dim(); ++axis) axes.push_back(axis);
-  TORCH_CHECK(!axes.empty(), "its input has no spatial axes");
-  return {call.node.op == "GlobalMaxPool" ? call[0].amax(axes, true) : call[0].mean(axes, true)};
-}
-
-// A window along one axis is one over an image of a single row.
-template <Tensors (*OverImages)(Call)>
-Tensors over_rows_too(Call call) {
-  if (call[0].dim() != 3) return OverImages(call);
-  Node node = call.node;
-  for (auto& [key, value] : node.attributes) {
-    if (key != "kernel_shape" && key != "strides" && key != "dilations" && key != "pads") continue;
-    Ints sizes;
-    for (const std::int64_t size : std::get<Ints>(value))
-      sizes.insert(sizes.end(), {key == "pads" ? 0 : 1, size});
-    value = sizes;
-  }
-  Tensors inputs;
-  for (const at::Tensor& input : call.inputs)
-    inputs.push_back(input.dim() == 3 ? input.unsqueeze(2) : input);
-  return {OverImages({node, inputs}).front().squeeze(2)};
-}
-
 }  // namespace
 
 std::vector<Operator> layer_operators() {
   return {
       {"Attention", 3, attention},
-      {"AveragePool", 1, over_rows_too<average_pool>, kPools | kInOpset11},
-      {"Conv", 2, over_rows_too<conv>,
-       kMultiplies | kConvolves | kHasWeights | kHasBias | kInOpset11},
+      {"Conv", 2, conv, kMultiplies | kConvolves | kHasWeights | kHasBias | kInOpset11},
       {"ConvTranspose", 2, conv_transpose,
        kMultiplies | kConvolves | kFiltersOnSecondAxis | kHasWeights | kHasBias | kInOpset11},
       {"Einsum", 1, einsum},
       {"Gemm", 2, gemm, kMultiplies | kHasWeights | kHasBias | kInOpset11},
-      {"GlobalAveragePool", 1, global_pool, kPoolsGlobally | kInOpset11},
-      {"GlobalMaxPool", 1, global_pool, kPoolsGlobally | kInOpset11},
       {"MatMul", 2, [](Call call) { return Tensors{call[0].matmul(call[1])}; },
        kMultiplies | kHasWeights | kInOpset11},
-      {"MaxPool", 1, over_rows_too<max_pool>, kMovesValues | kPools | kTakesBfloat16 | kInOpset11},
+      {"RotaryEmbedding", 3, rotary_embedding},
   };
 }
 

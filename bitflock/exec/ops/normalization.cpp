@@ -67,6 +67,18 @@ Tensors lp_norm(Call call) {
   return {call[0] / length.masked_fill(length == 0, 1)};
 }
 
+Tensors mean_variance_norm(Call call) {
+  const auto axes = call.node.attribute<Ints>("axes", Ints{0, 2, 3});
+  const at::Tensor centred = call[0] - call[0].mean(axes, true);
+  return {centred / (centred.square().mean(axes, true).sqrt() +
+                     call.node.attribute<float>("epsilon", 1e-9F))};
+}
+
+Tensors hardmax(Call call) {
+  const std::int64_t axis = first_axis(call);
+  return {at::zeros_like(call[0]).scatter(axis, call[0].argmax(axis, true), 1)};
+}
+
 Tensors local_response_norm(Call call) {
   const auto size = call.node.attribute<std::int64_t>("size");
   const at::Tensor squares =
@@ -84,11 +96,13 @@ std::vector<Operator> normalization_operators() {
       {"BatchNormalization", 5, batch_norm,
        kNormalizesChannels | kHasWeights | kHasBias | kTakesBfloat16 | kInOpset11},
       {"GroupNormalization", 3, group_norm, kHasWeights | kHasBias},
+      {"Hardmax", 1, hardmax},
       {"InstanceNormalization", 3, group_norm, kNormalizesChannels | kHasWeights | kHasBias},
       {"LRN", 1, local_response_norm},
       {"LayerNormalization", 2, layer_norm, kNormalizesRows | kHasWeights | kHasBias},
       {"LogSoftmax", 1, [](Call call) { return Tensors{call[0].log_softmax(first_axis(call))}; }},
       {"LpNormalization", 1, lp_norm},
+      {"MeanVarianceNormalization", 1, mean_variance_norm},
       {"RMSNormalization", 2, rms_norm, kNormalizesRows | kHasWeights},
       {"Softmax", 1, [](Call call) { return Tensors{call[0].softmax(first_axis(call))}; },
        kGivesProbabilities | kInOpset11},

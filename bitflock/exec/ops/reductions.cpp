@@ -20,6 +20,7 @@ at::Tensor smallest(Rows values, const Ints& axes) { return values.amin(axes, tr
 at::Tensor magnitudes(Rows values, const Ints& axes) { return sum(values.abs(), axes); }
 at::Tensor squares(Rows values, const Ints& axes) { return sum(values.square(), axes); }
 at::Tensor length(Rows values, const Ints& axes) { return values.norm(2, axes, true); }
+at::Tensor log_sum(Rows values, const Ints& axes) { return sum(values, axes).log(); }
 at::Tensor log_sum_exp(Rows values, const Ints& axes) { return values.logsumexp(axes, true); }
 at::Tensor product(Rows values, const Ints& axes) {
   at::Tensor result = values;
@@ -69,6 +70,7 @@ std::vector<Operator> reduction_operators() {
       {"CumSum", 2, cumulative_sum, kTakesNumbers},
       {"ReduceL1", 1, reduce<magnitudes>, kTakesNumbers},
       {"ReduceL2", 1, reduce<length>, kTakesNumbers},
+      {"ReduceLogSum", 1, reduce<log_sum>, kTakesNumbers},
       {"ReduceLogSumExp", 1, reduce<log_sum_exp>, kTakesNumbers},
       {"ReduceMax", 1, reduce<largest>, kTakesNumbers | kInOpset11},
       {"ReduceMean", 1, reduce<mean>, kTakesNumbers | kInOpset11},

@@ -96,7 +96,7 @@ std::vector<Operator> selection_operators() {
       {"NonMaxSuppression", 2, non_max_suppression, kGivesIntegers | kPicks | kRanks | kOnHost},
       {"NonZero", 1, [](Call call) { return Tensors{call[0].nonzero().t()}; },
        kGivesIntegers | kPicks},
-      {"TopK", 2, top_k, kPicks | kRanks | kTakesNumbers, 2},
+      {"TopK", 2, top_k, kPicks | kRanks | kGivesPlacesToo | kTakesNumbers, 2},
       {"Unique", 1, nullptr, kPicks},
   };
 }

@@ -12,11 +12,13 @@
 
 #include <algorithm>
 
+#include <ATen/ops/ones_like.h>
 #include "bitflock/device/gpu.h"
 #include "bitflock/exec/autograd.h"
 #include "bitflock/exec/operators.h"
 #include "bitflock/graph/builder.h"
 #include "bitflock/graph/limits.h"
+#include "bitflock/graph/onnx_file.h"
 
 namespace bitflock {
 namespace {
@@ -169,6 +171,24 @@ Tensors pad(Call call) {
   return {result};
 }
 
+Tensors center_crop_pad(Call call) {
+  const Ints sizes = to_ints(call[1]);
+  const auto axes = call.node.attribute<Ints>("axes", counting(sizes.size()));
+  at::Tensor result = call[0];
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    const std::int64_t more = sizes.at(i) - result.size(axes[i]);
+    result = at::constant_pad_nd(result.movedim(axes[i], -1), {more / 2, more - more / 2})
+                 .movedim(-1, axes[i]);
+  }
+  return {result};
+}
+
+Tensors eye_like(Call call) {
+  const std::int64_t diagonal = call.node.integer("k", 0);
+  const std::int64_t type = call.node.integer("dtype", onnx_type_of(call[0].scalar_type()));
+  return {at::ones_like(call[0], scalar_type_from_onnx(type)).triu(diagonal).tril(diagonal)};
+}
+
 Tensors split(Call call) {
   const std::int64_t axis = call.node.integer("axis", 0);
   const std::int64_t length = call[0].size(axis);
@@ -224,12 +244,14 @@ Tensors identity(Call call) { return {call[0]}; }
 
 std::vector<Operator> shape_operators() {
   return {
+      {"CenterCropPad", 2, center_crop_pad, kTakesNumbers},
       {"Concat", 1, concat, kJoinsBfloat16 | kInOpset11},
       {"Constant", 0, constant},
       {"ConstantOfShape", 1, constant_of_shape, kOnHost | kInOpset11},
       {"DepthToSpace", 1, depth_to_space, kMovesValues | kInOpset11},
       {"Dropout", 1, identity, kTakesNumbers},
       {"Expand", 2, expand, kMovesValues | kTakesNumbers},
+      {"EyeLike", 1, eye_like},
       {"Flatten", 1, flatten, kMovesValues | kReshapes | kRelays | kInOpset11},
       {"Identity", 1, identity,
        kUnary | kHomogeneous | kMovesValues | kReshapes | kRelays | kInOpset11},

@@ -101,6 +101,22 @@ class Classify : public Task {
     return slice;
   }
 
+  // The lead of the float model's first class over the next few. An answer changes where an error
+  // is larger than the first of those, which at this ratio is so for about one image in forty.
+  [[nodiscard]] std::vector<Stake> stakes(const Tensors& tensors,
+                                          const Tensors& exact) const override {
+    constexpr double kDecibels = 21;
+    const at::Tensor truth = with_both_classes(rows_of(exact[0]));
+    const at::Tensor order = truth.argsort(true, 1, true).slice(1, 0, kTop);
+    const auto leads = [&](const at::Tensor& logits) {
+      const at::Tensor best = logits.gather(1, order);
+      return best.narrow(1, 0, 1) - best.slice(1, 1);
+    };
+    return {stake_at(kDecibels,
+                     leads(with_both_classes(rows_of(tensors[0]))) / std::sqrt(order.size(1) - 1),
+                     leads(truth).narrow(1, 0, 1))};
+  }
+
   [[nodiscard]] std::vector<std::vector<double>> misfits(const Tensors& outputs,
                                                          const Slice& slice) const override {
     constexpr double kLargest = 1e30;

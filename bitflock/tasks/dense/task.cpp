@@ -188,6 +188,18 @@ class Dense : public Task {
     return worst;
   }
 
+  [[nodiscard]] std::vector<Stake> stakes(const Tensors& tensors,
+                                          const Tensors& exact) const override {
+    // A class need only win, a depth be right within a few percent, and a picture look the same.
+    static const std::map<MapKind, double> decibels = {{MapKind::depth, 30}, {MapKind::image, 34}};
+    std::vector<Stake> all = Task::stakes(tensors, exact);
+    for (std::size_t i = 0; i < heads_.size(); ++i) {
+      if (decibels.contains(heads_[i].kind))
+        all[i] = stake_at(decibels.at(heads_[i].kind), tensors[i], exact[i]);
+    }
+    return all;
+  }
+
   // Logarithms, so that heads and images count alike.
   [[nodiscard]] std::vector<std::vector<double>> misfits(const Tensors& outputs,
                                                          const Slice& slice) const override {

@@ -180,26 +180,61 @@ at::Tensor detection_loss(const Head& head, const at::Tensor& rows, const at::Te
          of_label.sum();
 }
 
+namespace {
+
+constexpr double kBoxErrorWeight = 25;  // a tenth of a box's size counts as half a logit
+
+at::Tensor scores_of(const Head& head, const at::Tensor& rows) {
+  return rows.narrow(2, 4, head.values() - 4);
+}
+
+// How much each of a teacher's candidates counts.
+struct Interest {
+  at::Tensor in_scores;
+  at::Tensor in_box;
+  at::Tensor boxes;
+  at::Tensor sizes;  // that errors of the boxes are measured in
+
+  Interest(const Head& head, const at::Tensor& teacher, const at::Tensor& priors)
+      : in_scores(head.probabilities(scores_of(head, teacher))),
+        in_box(head.has_objectness() ? in_scores.narrow(2, 0, 1) : in_scores.amax(2, true)),
+        boxes(head.boxes(teacher, priors)),
+        sizes(boxes.narrow(2, 2, 2).abs().repeat({1, 1, 2}) + 1) {
+    constexpr double kBackground = 0.001;  // of a candidate in which the teacher sees nothing
+    if (head.has_objectness())
+      in_scores = at::cat({in_box, in_box * in_scores.narrow(2, 1, head.classes)}, 2);
+    in_scores = in_scores + kBackground / static_cast<double>(in_scores.size(2));
+  }
+};
+
+}  // namespace
+
 at::Tensor imitation_loss(const Head& head, const at::Tensor& rows, const at::Tensor& teacher,
                           const at::Tensor& priors) {
-  constexpr double kBackground =
-      0.001;  // the weight of a candidate in which the teacher sees nothing
-  constexpr double kBoxErrorWeight = 25;  // a tenth of a box's size counts as half a logit
-  const auto scores = [&](const at::Tensor& of) { return of.narrow(2, 4, head.values() - 4); };
-  at::Tensor weights = head.probabilities(scores(teacher));
-  const at::Tensor seen = head.has_objectness() ? weights.narrow(2, 0, 1) : weights.amax(2, true);
-  if (head.has_objectness())
-    weights = at::cat({seen, seen * weights.narrow(2, 1, head.classes)}, 2);
-  weights = weights + kBackground / static_cast<double>(weights.size(2));
-
-  const at::Tensor taught = head.boxes(teacher, priors);
-  const at::Tensor sizes = taught.narrow(2, 2, 2).abs().repeat({1, 1, 2}) + 1;
+  const Interest interest(head, teacher, priors);
   // Bounded, since an exponential size can be far off.
-  const at::Tensor box_errors = ((head.boxes(rows, priors) - taught) / sizes).square().log1p();
-  const at::Tensor errors =
-      ((head.logits(scores(rows)) - head.logits(scores(teacher))).square() * weights).sum({1, 2}) +
-      kBoxErrorWeight * (box_errors * seen).sum({1, 2});
-  return (errors / (weights.sum({1, 2}) + 1)).sum();
+  const at::Tensor box_errors =
+      ((head.boxes(rows, priors) - interest.boxes) / interest.sizes).square().log1p();
+  const at::Tensor score_errors =
+      (head.logits(scores_of(head, rows)) - head.logits(scores_of(head, teacher))).square();
+  const at::Tensor errors = (score_errors * interest.in_scores).sum({1, 2}) +
+                            kBoxErrorWeight * (box_errors * interest.in_box).sum({1, 2});
+  return (errors / (interest.in_scores.sum({1, 2}) + 1)).sum();
+}
+
+Stake imitation_stake(const Head& head, const at::Tensor& rows, const at::Tensor& teacher,
+                      const at::Tensor& priors) {
+  constexpr double kAllowedError = 0.3;  // of a logit; that costs YOLOs about half a point of AP
+  const Interest interest(head, teacher, priors);
+  const at::Tensor total = interest.in_scores.sum({1, 2}, true) + 1;
+  // A sure score's logit is far off after the smallest change, which alters no ranking.
+  const at::Tensor doubt = 1 - head.probabilities(scores_of(head, teacher)).pow(16);
+  const at::Tensor scores =
+      head.logits(scores_of(head, rows)) * (interest.in_scores * doubt / total).sqrt();
+  const at::Tensor boxes = head.boxes(rows, priors) / interest.sizes *
+                           (kBoxErrorWeight * interest.in_box / total).sqrt();
+  return {at::cat({boxes, scores}, 2),
+          kAllowedError * kAllowedError * static_cast<double>(rows.size(0))};
 }
 
 }  // namespace bitflock

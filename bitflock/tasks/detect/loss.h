@@ -2,6 +2,7 @@
 
 #include "bitflock/data/slices.h"
 #include "bitflock/tasks/detect/head.h"
+#include "bitflock/train/task.h"
 
 namespace bitflock {
 
@@ -25,5 +26,9 @@ at::Tensor detection_loss(const Head& head, const at::Tensor& rows, const at::Te
 /// The distance from a teacher's rows, where the teacher sees something.
 at::Tensor imitation_loss(const Head& head, const at::Tensor& rows, const at::Tensor& teacher,
                           const at::Tensor& priors);
+
+/// The scores' logits and the boxes, weighed as in that.
+Stake imitation_stake(const Head& head, const at::Tensor& rows, const at::Tensor& teacher,
+                      const at::Tensor& priors);
 
 }  // namespace bitflock

@@ -101,6 +101,12 @@ class Detect : public Task {
     return {rows.narrow(2, 0, 4), scores};
   }
 
+  [[nodiscard]] std::vector<Stake> stakes(const Tensors& tensors,
+                                          const Tensors& exact) const override {
+    return {
+        imitation_stake(head_, head_.rows(tensors), head_.rows(exact), priors_beside(tensors[0]))};
+  }
+
   // Brier's score: an object should get a box that scores 1, and any other box should score 0.
   [[nodiscard]] std::vector<std::vector<double>> misfits(const Tensors& outputs,
                                                          const Slice& slice) const override {

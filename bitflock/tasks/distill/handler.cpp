@@ -45,6 +45,11 @@ class Distill : public Task {
     return sorted;
   }
 
+  [[nodiscard]] std::vector<Stake> stakes(const Tensors& tensors,
+                                          const Tensors& exact) const override {
+    return Task::stakes(parts(tensors), parts(exact));
+  }
+
  private:
   bool picks_;
 };

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <onnx/onnx_pb.h>
+
+namespace bitflock {
+
+/// Replaces each call of a function that the file defines by the function's nodes. An InputError
+/// gives only the reason.
+void inline_functions(onnx::ModelProto& model);
+
+}  // namespace bitflock

@@ -1,0 +1,143 @@
+#include "bitflock/quant/respell.h"
+
+#include <c10/util/accumulate.h>
+#include <ranges>
+#include "bitflock/graph/builder.h"
+#include "bitflock/passes/channel_groups.h"
+#include "bitflock/passes/flagged_layers.h"
+#include "bitflock/quant/observer.h"
+#include "bitflock/quant/timetable.h"
+
+namespace bitflock {
+namespace {
+
+Graph with_global_pools(Graph graph, const Sizes& sizes) {
+  Builder builder(graph);
+  for (Node& node : builder.take_nodes()) {
+    std::set<std::int64_t> axes;
+    if (node.op == "ReduceMean" && sizes[node.inputs[0]].size() == 4) {
+      for (const std::int64_t axis : to_ints(graph.constant(node, 1))) axes.insert((axis + 4) % 4);
+    }
+    if (axes == std::set<std::int64_t>{2, 3} && node.integer("keepdims", 1) != 0) {
+      node = {"GlobalAveragePool", node.name, {node.inputs[0]}, node.outputs};
+    } else if (axes == std::set<std::int64_t>{2, 3}) {
+      const std::string pooled =
+          builder.node("GlobalAveragePool", node.outputs[0] + "_pooled", {node.inputs[0]});
+      node = {"Flatten", node.name, {pooled}, node.outputs};
+    }
+    graph.nodes.push_back(std::move(node));
+  }
+  prune(graph);
+  return graph;
+}
+
+// For a Softmax across a map's channels, ONNX Runtime transposes twice and takes pixel by pixel.
+Graph with_flagged_softmaxes(Graph graph, const Sizes& sizes) {
+  constexpr std::int64_t kLeastRows = 256;
+  for (Node& node : graph.nodes) {
+    if (node.op != "Softmax") continue;
+    const Ints& own = sizes[node.inputs[0]];
+    const std::int64_t axis = node.integer("axis", -1);
+    const std::size_t place = axis < 0 ? axis + own.size() : axis;
+    if (place < own.size() &&
+        c10::multiply_integers(at::IntArrayRef(own).slice(place + 1)) >= kLeastRows)
+      node.attributes[kAsSums] = std::int64_t{1};
+  }
+  return graph;
+}
+
+Graph with_fixed_sides(Graph graph, const Sizes& sizes) {
+  const auto is_fixed = [](const Port& input) {
+    return input.shape && std::ranges::none_of(*input.shape | std::views::drop(1),
+                                               [](const Dimension& axis) { return axis.size < 0; });
+  };
+  if (!std::ranges::all_of(graph.inputs, is_fixed)) return graph;
+  for (Node& node : graph.nodes) {
+    const Ints& own = sizes[node.outputs[0]];
+    if (own.size() == 4 && is_weighted_layer(graph, node) &&
+        is_pointwise(node, graph.constant(node, 1).sizes()))
+      node.attributes[kFixedSides] = Ints{own[2], own[3]};
+  }
+  return graph;
+}
+
+// Integer kernels for depthwise layers take 16 channels at a time, and others are far slower.
+Graph with_padded_channels(const Model& model, const CalibrationContext& context) {
+  const Graph padded = pad_depthwise_channels(model.graph, 16);
+  if (std::ranges::equal(
+          padded.initializers, model.graph.initializers,
+          [](const auto& one, const auto& other) { return one.second.is_same(other.second); }))
+    return model.graph;
+  const Target& target = context.options.target;
+  const auto best_time = [&](const Graph& graph) {
+    const Timetable timetable(
+        graph, Sizes::of({graph, model.runtime}, context.slices, context.fleet), target);
+    return timetable.milliseconds(timetable.cheapest({}).integer, target.costs.front());
+  };
+  const double plain = best_time(model.graph);
+  return plain >= kLeastMilliseconds && best_time(padded) < 0.97 * plain ? padded : model.graph;
+}
+
+bool leads_to_softmax(const Node& node, const Links& links) {
+  const Node* next = links.sole_reader(node.outputs[0]);
+  while (next != nullptr && has_trait(*next, kReshapes)) next = links.sole_reader(next->outputs[0]);
+  return next != nullptr && next->op == "Softmax";
+}
+
+Graph with_mild_masks(const Model& model, const CalibrationContext& context) {
+  // A Softmax gives a logit that is so far below the others a millionth.
+  constexpr float kHopeless = 14;
+  constexpr std::int64_t kImages = 32;
+  Graph graph = model.graph;
+  const Links links(model.graph);
+  const Flow flow(model.graph);
+  std::vector<std::pair<Node*, std::size_t>> masks;
+  std::vector<Names> logits;
+  for (Node& node : graph.nodes) {
+    if (!node.is_any_of({"Add", "Where"}) || node.inputs.size() < 2 ||
+        !leads_to_softmax(node, links))
+      continue;
+    const std::size_t last = node.inputs.size() - 1;
+    for (const auto& [own, other] : {std::pair(last, last - 1), std::pair(last - 1, last)}) {
+      const at::Tensor mask = graph.constant(node, own);
+      if (!mask.defined() || !flow.is_activation(node.inputs[other]) ||
+          mask.min().item<float>() > -kHopeless)
+        continue;
+      masks.emplace_back(&node, own);
+      logits.push_back({node.inputs[other]});
+    }
+  }
+  if (masks.empty()) return graph;
+  const std::vector<Extent> extents =
+      Observer(model, logits, context.fleet, context.progress).extents(context.few(kImages));
+  Builder builder(graph);
+  for (std::size_t i = 0; i < masks.size(); ++i) {
+    const auto [node, input] = masks[i];
+    const at::Tensor mask = graph.constant(*node, input);
+    const float floor = extents[i].min - kHopeless - (node->op == "Add" ? extents[i].max : 0);
+    // An Add's mask may also hold biases, which must stay ahead.
+    const at::Tensor biases = mask.masked_fill(mask < floor, 0);
+    node->inputs[input] = builder.constant(
+        node->inputs[input], mask.clamp_min(floor + std::min(0.0F, biases.min().item<float>())));
+  }
+  prune(graph);
+  return graph;
+}
+
+}  // namespace
+
+Graph respelled(const Model& model, const CalibrationContext& context) {
+  const Target& target = context.options.target;
+  const bool for_speed = context.options.for_speed && target.rewrites_around_codes;
+  Graph graph = model.graph;
+  if (for_speed || graph.uses("ReduceMean")) {
+    const Sizes sizes = Sizes::of(model, context.slices, context.fleet);
+    graph = with_global_pools(std::move(graph), sizes);
+    if (for_speed) graph = with_fixed_sides(with_flagged_softmaxes(std::move(graph), sizes), sizes);
+  }
+  if (for_speed) graph = with_padded_channels({graph, model.runtime}, context);
+  return target.results == Target::Results::all ? with_mild_masks({graph, model.runtime}, context)
+                                                : graph;
+}
+
+}  // namespace bitflock

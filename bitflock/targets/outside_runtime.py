@@ -1,0 +1,126 @@
+"""Runs and times a model in a target's runtime. The program holds this text, and starts it with
+the runtime's name. outside_runtime.h describes the messages."""
+
+import io
+import json
+import os
+import signal
+import statistics
+import struct
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+LENGTH = struct.Struct("=Q")
+TIMED_SECONDS = 1.5
+LEAST_ROUNDS = 5
+
+Arrays = dict[str, Any]
+Session = Callable[[Arrays], list[Any]]
+
+
+def in_onnxruntime(model: bytes, wanted: list[str], threads: int) -> Session:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # an error reaches the user as our own
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return lambda feeds: list(session.run(wanted or None, feeds))
+
+
+def in_openvino(model: bytes, wanted: list[str], threads: int) -> Session:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or it reports its use
+    import openvino
+
+    core = openvino.Core()
+    # On some CPUs it would compute the float layers in bfloat16.
+    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    compiled = core.compile_model(core.read_model(model), "CPU", options)
+
+    def run(feeds: Arrays) -> list[Any]:
+        results = compiled(feeds)
+        return [results[name] for name in wanted]
+
+    return run
+
+
+RUNTIMES = {"onnxruntime": in_onnxruntime, "openvino": in_openvino}
+
+
+def with_outputs(model: bytes, wanted: list[str]) -> bytes:
+    """Scores take the tensors in front of post-processing, which need not be outputs."""
+    import onnx
+
+    parsed = onnx.load_from_string(model)
+    inner = [name for name in wanted if all(port.name != name for port in parsed.graph.output)]
+    parsed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
+    return bytes(parsed.SerializeToString())
+
+
+def milliseconds(sessions: list[Session], feeds: Arrays) -> list[float]:
+    """They take turns, so that a busy moment slows them alike. A turn's first run warms up."""
+    times: list[list[float]] = [[] for _ in sessions]
+    end = time.perf_counter() + TIMED_SECONDS
+    while len(times[0]) < LEAST_ROUNDS or time.perf_counter() < end:
+        for session, own in zip(sessions, times, strict=True):
+            session(feeds)
+            start = time.perf_counter()
+            session(feeds)
+            own.append(1000 * (time.perf_counter() - start))
+    return [statistics.median(own) for own in times]
+
+
+def receive() -> bytes:
+    """Empty once the program has ended."""
+    start = sys.stdin.buffer.read(LENGTH.size)
+    return sys.stdin.buffer.read(LENGTH.unpack(start)[0]) if start else b""
+
+
+class Server:
+    def __init__(self, runtime: str, model: bytes) -> None:
+        self.open, self.model = RUNTIMES[runtime], model
+        self.session: Session | None = None
+        self.example: Arrays = {}
+
+    def answer(self, request: dict[str, Any], files: list[bytes]) -> tuple[Any, list[bytes]]:
+        import numpy as np
+
+        if "outputs" not in request:
+            sessions = [self.open(model, [], 1) for model in (self.model, *files)]
+            return {"milliseconds": milliseconds(sessions, self.example)}, []
+        wanted = request["outputs"]
+        feeds = dict(zip(request["inputs"], map(np.load, map(io.BytesIO, files)), strict=True))
+        if self.session is None:
+            self.session = self.open(with_outputs(self.model, wanted), wanted, 0)
+            self.example = feeds
+        results = []
+        for output in self.session(feeds):
+            content = io.BytesIO()
+            np.save(content, output)
+            results.append(content.getvalue())
+        return {}, results
+
+
+def serve(runtime: str, replies: BinaryIO) -> None:
+    server = Server(runtime, receive())
+    while header := receive():
+        request = json.loads(header)
+        files = [receive() for _ in range(request["files"])]
+        try:
+            reply, results = server.answer(request, files)
+        except ModuleNotFoundError as error:
+            reply, results = {"missing": error.name}, []
+        except Exception as error:
+            reply, results = {"error": " ".join(str(error).split())}, []
+        for message in (json.dumps(reply).encode(), *results):
+            replies.write(LENGTH.pack(len(message)) + message)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the program ends this one
+    with os.fdopen(os.dup(1), "wb") as pipe:
+        os.dup2(2, 1)  # what a runtime prints is no reply
+        serve(sys.argv[1], pipe)
