@@ -50,7 +50,8 @@ class Scoring:
     def __init__(self, splits: Sequence[tuple[Path, str]]) -> None:
         """Each split is a folder in COCO's layout, and a name such as val2017."""
         self.files: list[Path] = []
-        images, objects = [], []
+        images: list[dict[str, int]] = []
+        objects: list[dict[str, Any]] = []
         for folder, split in splits:
             labels = json.loads((folder / f"annotations/instances_{split}.json").read_text())
             numbers = {}

@@ -236,14 +236,14 @@ def in_onnxruntime(probe: Probe) -> Steps:
             probe.cool()
             session.run(None, feeds)
         events = json.loads(Path(session.end_profiling()).read_text())
-    times = defaultdict(list)
+    times: dict[tuple[str, str, int, int], list[int]] = defaultdict(list)
     for event in events:
         if event["name"].endswith("_kernel_time"):
             about = event["args"]
             (sizes,) = about["output_type_shape"][0].values()
             step = about["op_name"], math.prod(sizes), len(about["input_type_shape"])
             times[event["name"], *step].append(event["dur"])
-    steps = [(*step, 1000 * np.mean(sorted(own)[:3])) for (_, *step), own in times.items()]
+    steps = [(*step[1:], 1000 * float(np.mean(sorted(own)[:3]))) for step, own in times.items()]
     # Unprofiled, the idle steps take 0.4 and 2.7 microseconds. The profiler notes each input.
     idle = {op: time for op, _, _, time in steps}
     added = idle["Neg"] - 400, idle["Max"] - 2700
@@ -279,7 +279,7 @@ def fitted(samples: list[tuple[Work, float]]) -> list[float]:
 
 def measure(runtime: str) -> dict[str, list[list[float]]]:
     profile = in_onnxruntime if runtime == "onnxruntime" else in_openvino
-    samples = defaultdict(list)
+    samples: dict[tuple[str, bool], list[tuple[Work, float]]] = defaultdict(list)
     turns = [*LAYERS.items()] * LAYERS_IN_A_ROUND + [*(WITH_INTEGER_FORM | ONLY_FLOAT).items()]
     # In rounds, and with both forms side by side, since a machine's speed drifts.
     for kind, sample in turns * ROUNDS:
