@@ -128,10 +128,10 @@ def test_bad_usage_is_refused_before_anything_is_written(
 def test_all_unsupported_operators_are_named_at_once(data, tmp_path):
     net = Net()
     tensor = net.node(
-        "Det", net.node("Hardmax", net.node("Hardmax", "x", name="a"), name="b"), name="c"
+        "Det", net.node("Multinomial", net.node("Multinomial", "x", name="a"), name="b"), name="c"
     )
     model = net.save(tmp_path / "model.onnx", tensor)
-    assert error_of("eval", model, "--data", data).endswith("  Det: 'c'\n  Hardmax: 'a', 'b'\n")
+    assert error_of("eval", model, "--data", data).endswith("  Det: 'c'\n  Multinomial: 'a', 'b'\n")
 
 
 def test_an_activation_that_is_not_finite_is_named(data, tmp_path):

@@ -157,7 +157,8 @@ def count_waits(log, *run):
 @pytest.mark.parametrize("which", ["model", "restless"])
 @pytest.mark.parametrize("words", ["train", "qat", "qat quant.batch_norm=live train.distill=0.5"])
 def test_a_step_waits_for_the_gpu_only_once(words, which, request, test_device, data, tmp_path):
-    command, *settings = words.split()
+    # How often the guard judges depends on whether training has helped.
+    command, *settings = words.replace("qat", "qat quant.guard=false").split()
     run = [command, request.getfixturevalue(which), data, tmp_path / "run", *SHORT, *settings]
     few, more = (count_waits(test_device, *run, f"train.steps={steps}") for steps in (2, 5))
     assert more - few == 3

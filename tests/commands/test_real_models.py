@@ -130,7 +130,7 @@ def test_mobilenet_survives_calibration_and_gains_from_qat(settings, metric, lea
         assert metrics[metric] >= least
         assert inspect(run / "model.onnx")["violations"] == []
         theirs = run_in_onnxruntime(run / "model.onnx", images).argmax(1)
-        assert 100 * np.mean(theirs == labels) == pytest.approx(metrics["top1"], abs=0.2)
+        assert abs(np.sum(theirs == labels) - round(metrics["top1"] * len(files) / 100)) <= 2
         sqnr[command] = metrics["sqnr"]
     assert sqnr["qat"] > sqnr["calibrate"]
 
