@@ -326,10 +326,12 @@ def main() -> int:
     TABLES.write_text(
         "// Written by bench/costs.py, with ONNX Runtime {} and OpenVINO {}.\n".format(*versions)
         + f"// The CPU was an {cpu_name()}; for AVX2, its later instructions were hidden.\n\n"
-        + '#include "bitflock/targets/costs.h"\n\nnamespace bitflock {\n\n// clang-format off'
+        + '#include "bitflock/targets/costs.h"\n\nnamespace bitflock {\n\n'
+        + "// NOLINTBEGIN(modernize-use-std-numbers): a rate may be near one by chance\n"
+        + "// clang-format off"
         + table_of("onnxruntime")
         + table_of("openvino")
-        + "// clang-format on\n\n}  // namespace bitflock\n"
+        + "// clang-format on\n// NOLINTEND(modernize-use-std-numbers)\n\n}  // namespace bitflock\n"
     )
     return 0
 

@@ -59,9 +59,9 @@ Sweeps sweeps_of(const Node& node, at::IntArrayRef sizes, at::IntArrayRef kernel
 
 at::Tensor padded_for(const Sweeps& sweeps, const at::Tensor& input, const at::Scalar& fill) {
   Ints last_axis_first;
-  for (auto sweep = sweeps.rbegin(); sweep != sweeps.rend(); ++sweep)
-    last_axis_first.insert(last_axis_first.end(),
-                           {sweep->pad, sweep->reach() - sweep->pad - sweep->input});
+  for (const Sweep& sweep : sweeps)
+    last_axis_first.insert(last_axis_first.begin(),
+                           {sweep.pad, sweep.reach() - sweep.pad - sweep.input});
   return at::constant_pad_nd(input, last_axis_first, fill);
 }
 

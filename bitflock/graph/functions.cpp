@@ -22,7 +22,8 @@ std::vector<std::string> later_fields(const Message& message, int number) {
   std::vector<std::string> found;
   for (int i = 0; i < message.unknown_fields().field_count(); ++i) {
     const google::protobuf::UnknownField& field = message.unknown_fields().field(i);
-    if (field.number() == number && field.type() == field.TYPE_LENGTH_DELIMITED)
+    if (field.number() == number &&
+        field.type() == google::protobuf::UnknownField::TYPE_LENGTH_DELIMITED)
       found.push_back(field.length_delimited());
   }
   return found;

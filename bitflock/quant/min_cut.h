@@ -27,6 +27,10 @@ class MinCut {
     double room;
   };
 
+  /// How far each choice lies from yes along arcs with room, counted from 1; 0 if out of reach.
+  static std::vector<int> levels_in(const std::vector<Arc>& arcs,
+                                    const std::vector<std::vector<std::size_t>>& leaving);
+
   std::size_t choices_ = 2;
   std::vector<Arc> arcs_;  // each is followed by its reverse
 };

@@ -30,13 +30,14 @@ class Planner {
 
   [[nodiscard]] Precisions with_integer(const TensorSet& integer) const;
   [[nodiscard]] Timetable::Plan cheapest(Timetable::Terms terms) const;
+  [[nodiscard]] Timetable::Terms terms_at(double price, const Sensitivity& sensitivity) const;
   [[nodiscard]] Ladder by_price(const Weigh& weigh) const;
   [[nodiscard]] Ladder by_damage(const Weigh& weigh) const;
 
   Graph graph_;
   Target target_;
   Precisions asked_;
-  std::optional<Timetable> timetable_;  // where costs decide
+  std::unique_ptr<const Timetable> timetable_;  // where costs decide
   Precisions fastest_;
 };
 

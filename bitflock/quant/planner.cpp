@@ -20,8 +20,9 @@ Planner::Planner(const Model& model, Precisions asked, const CalibrationContext&
     return own.activations == 8 || own.computes_in_float();
   });
   if (!context.options.for_speed || target_.costs.empty() || !has_bytes || layers.empty()) return;
-  const Timetable& timetable =
-      timetable_.emplace(graph_, Sizes::of(model, context.slices, context.fleet), target_);
+  timetable_ =
+      std::make_unique<Timetable>(graph_, Sizes::of(model, context.slices, context.fleet), target_);
+  const Timetable& timetable = *timetable_;
   if (timetable.milliseconds({}, target_.costs.front()) < kLeastMilliseconds) {
     timetable_.reset();
     return;
@@ -47,7 +48,7 @@ Planner::Planner(const Model& model, Precisions asked, const CalibrationContext&
 Timetable::Plan Planner::cheapest(Timetable::Terms terms) const {
   for (const std::string& name : asked_.named)
     terms.settled[name] = !asked_.nodes.at(name).computes_in_float();
-  const Timetable::Plan plan = timetable_->cheapest(terms);
+  Timetable::Plan plan = timetable_->cheapest(terms);
   if (plan.integer.empty() || timetable_->share_of_time(plan.integer) * kLeastSpeedup <= 1)
     return plan;
   for (const std::string& name : timetable_->candidates()) terms.settled.emplace(name, false);
@@ -71,9 +72,7 @@ Precisions Planner::with_integer(const TensorSet& integer) const {
   return precisions;
 }
 
-// Each rung is the cheapest plan at some price for damage.
-Ladder Planner::by_price(const Weigh& weigh) const {
-  const Sensitivity sensitivity = weigh(with_integer(timetable_->candidates()));
+Timetable::Terms Planner::terms_at(double price, const Sensitivity& sensitivity) const {
   // A share of the float file's bytes counts so many times as much as that share of its time.
   constexpr double kBytesAgainstTime = 4;
   std::map<std::string, double> bytes;
@@ -81,18 +80,24 @@ Ladder Planner::by_price(const Weigh& weigh) const {
   for (const Node* layer : quantizable_layers(graph_))
     all_weights += bytes[layer->outputs[0]] =
         static_cast<double>(graph_.constant(*layer, 1).numel());
+  Timetable::Terms terms;
+  for (const auto& [tensor, damage] : sensitivity.activations)
+    terms.for_codes[tensor] = price * damage;
+  for (const auto& [layer, damage] : sensitivity.weights) {
+    const double growth = kBytesAgainstTime * 0.75 * bytes.at(layer) / all_weights;
+    if (price * damage > growth && !asked_.named.contains(layer))
+      terms.for_layers[layer] = price * damage - growth;
+  }
+  return terms;
+}
 
+// Each rung is the cheapest plan at some price for damage.
+Ladder Planner::by_price(const Weigh& weigh) const {
+  const Sensitivity sensitivity = weigh(with_integer(timetable_->candidates()));
   Ladder ladder;
   double price = 0;
   for (int step = 0; step < 120; ++step) {
-    Timetable::Terms terms;
-    for (const auto& [tensor, damage] : sensitivity.activations)
-      terms.for_codes[tensor] = price * damage;
-    for (const auto& [layer, damage] : sensitivity.weights) {
-      const double growth = kBytesAgainstTime * 0.75 * bytes.at(layer) / all_weights;
-      if (price * damage > growth && !asked_.named.contains(layer))
-        terms.for_layers[layer] = price * damage - growth;
-    }
+    const Timetable::Terms terms = terms_at(price, sensitivity);
     const Timetable::Plan plan = cheapest(terms);
     Rung rung{step == 0 ? fastest_ : with_integer(plan.integer)};
     for (const std::string& tensor : plan.rounded)

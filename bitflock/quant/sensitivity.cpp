@@ -78,6 +78,44 @@ double damage_of(const at::Tensor& effects, const Site& site) {
   return damage < kRuinous ? damage : kRuinous;
 }
 
+// `values` are those of the site's tensor, and `weighed` those where its error is weighed.
+at::Tensor error_at(const Site& site, const at::Tensor& values, const at::Tensor& weighed,
+                    const Graph& exact, const Graph& twin) {
+  if (site.is_weights) return to_device(site.weights_error, weighed.device());
+  const at::Tensor rounded = rounded_at(site, values, twin);
+  return (site.curve ? site.curve->of(exact, rounded) : rounded) - weighed;
+}
+
+// With random signs, the square of one sum of the stakes is on average the sum of all their
+// squares.
+at::Tensor probe_of(const Tensors& ends, const std::vector<double>& allowances, Key key,
+                    const Task& task) {
+  Tensors plain_ends;
+  for (const at::Tensor& end : ends) plain_ends.push_back(end.detach());
+  const at::Generator random = at::detail::createCPUGenerator(key.bits());
+  at::Tensor probe = at::scalar_tensor(0, ends[0].device());
+  for (std::size_t i = 0; const Stake& stake : task.stakes(ends, plain_ends)) {
+    const at::Tensor signs = at::randint(2, stake.values.sizes(), random, at::kFloat) * 2 - 1;
+    const at::Tensor sum = (stake.values * to_device(signs, stake.values.device())).sum();
+    if (const double allowance = allowances[i++]; allowance > 0)
+      probe = probe + sum.to(probe.device()) / std::sqrt(allowance);
+  }
+  return probe;
+}
+
+template <class Figures>
+std::vector<double> summed_over(ActivationCache& cache, Fleet& fleet, Figures figures) {
+  std::vector<double> sums;
+  for (auto fronts = cache.fronts().pointers(); !fronts.done();) {
+    if (fleet.stop_signal() != 0) throw Stopped(fleet.stop_signal());
+    for (const std::vector<double>& own : fleet.gather(fronts.next(), figures)) {
+      sums.resize(own.size());
+      std::ranges::transform(sums, own, sums.begin(), std::plus());
+    }
+  }
+  return sums;
+}
+
 }  // namespace
 
 Sensitivity sensitivity_of(const Model& exact, const Graph& twin, std::int64_t images,
@@ -88,26 +126,16 @@ Sensitivity sensitivity_of(const Model& exact, const Graph& twin, std::int64_t i
   ActivationCache cache(exact, context.ends, slices, context.fleet);
   const Graph& graph = cache.graph();
   const std::vector<Site> sites = sites_in(graph, twin);
-  const auto total = [&](const auto& figures) {
-    std::vector<double> sums;
-    for (auto fronts = cache.fronts().pointers(); !fronts.done();) {
-      if (context.fleet.stop_signal() != 0) throw Stopped(context.fleet.stop_signal());
-      for (const std::vector<double>& own : context.fleet.gather(fronts.next(), figures)) {
-        sums.resize(own.size());
-        std::ranges::transform(sums, own, sums.begin(), std::plus());
-      }
-    }
-    return sums;
-  };
 
   Model model = cache.part(graph, 0, context.ends);
   const ActivationCache::Part whole(model, context.fleet.threads());
-  const std::vector<double> allowances = total([&](const ActivationCache::Front* front) {
-    const Tensors ends = whole(front->exact);
-    std::vector<double> own;
-    for (const Stake& stake : context.task.stakes(ends, ends)) own.push_back(stake.allowance);
-    return own;
-  });
+  const std::vector<double> allowances =
+      summed_over(cache, context.fleet, [&](const ActivationCache::Front* front) {
+        const Tensors ends = whole(front->exact);
+        std::vector<double> own;
+        for (const Stake& stake : context.task.stakes(ends, ends)) own.push_back(stake.allowance);
+        return own;
+      });
 
   Request request{.wanted = context.ends};
   for (const Site& site : sites) {
@@ -118,41 +146,28 @@ Sensitivity sensitivity_of(const Model& exact, const Graph& twin, std::int64_t i
   model.runtime.gradients = Gradients::float32;
   const Executor executor(model.graph, model.runtime, request);
   const Parameters parameters = executor.prepare(context.fleet.threads());
-  const std::vector<double> damages = total([&](const ActivationCache::Front* front) {
-    Feeds feeds = front->exact;
-    for (auto& [name, feed] : feeds) feed = feed.detach().requires_grad_(feed.is_floating_point());
-    const Tensors all = executor.run(parameters, feeds);
-    const Tensors ends(all.begin(), all.begin() + std::ssize(context.ends));
-    Tensors plain_ends;
-    for (const at::Tensor& end : ends) plain_ends.push_back(end.detach());
-    // With random signs, the square of one sum is on average the sum of all squares.
-    const at::Generator random = at::detail::createCPUGenerator(front->key.bits());
-    at::Tensor probe = at::scalar_tensor(0, ends[0].device());
-    for (std::size_t i = 0; const Stake& stake : context.task.stakes(ends, plain_ends)) {
-      const at::Tensor signs = at::randint(2, stake.values.sizes(), random, at::kFloat) * 2 - 1;
-      if (const double allowance = allowances[i++]; allowance > 0)
-        probe = probe +
-                (stake.values * to_device(signs, stake.values.device())).sum().to(probe.device()) /
-                    std::sqrt(allowance);
-    }
-    Tensors weighed;
-    for (std::size_t i = ends.size() + 1; i < all.size(); i += 2)
-      weighed.push_back(all[i].requires_grad() ? all[i] : all[i].detach().requires_grad_());
-    const Tensors gradients = gradients_of(probe, at::scalar_tensor(1, probe.device()), weighed);
-    std::vector<double> own;
-    for (const Site& site : sites) {
-      const std::size_t i = own.size();
-      at::Tensor error;
-      if (site.is_weights) {
-        error = to_device(site.weights_error, probe.device());
-      } else {
-        error = rounded_at(site, all[ends.size() + 2 * i].detach(), twin);
-        error = (site.curve ? site.curve->of(graph, error) : error) - weighed[i].detach();
-      }
-      own.push_back(damage_of(error * gradients[i], site));
-    }
-    return own;
-  });
+  const std::vector<double> damages =
+      summed_over(cache, context.fleet, [&](const ActivationCache::Front* front) {
+        Feeds feeds = front->exact;
+        for (auto& [name, feed] : feeds)
+          feed = feed.detach().requires_grad_(feed.is_floating_point());
+        const Tensors all = executor.run(parameters, feeds);
+        const Tensors ends(all.begin(), all.begin() + std::ssize(context.ends));
+        const at::Tensor probe = probe_of(ends, allowances, front->key, context.task);
+        Tensors weighed;
+        for (std::size_t i = ends.size() + 1; i < all.size(); i += 2)
+          weighed.push_back(all[i].requires_grad() ? all[i] : all[i].detach().requires_grad_());
+        const Tensors gradients =
+            gradients_of(probe, at::scalar_tensor(1, probe.device()), weighed);
+        std::vector<double> own;
+        for (const Site& site : sites) {
+          const std::size_t i = own.size();
+          const at::Tensor error =
+              error_at(site, all[ends.size() + 2 * i].detach(), weighed[i].detach(), graph, twin);
+          own.push_back(damage_of(error * gradients[i], site));
+        }
+        return own;
+      });
 
   Sensitivity found;
   for (std::size_t i = 0; i < sites.size(); ++i)

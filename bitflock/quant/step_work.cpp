@@ -48,6 +48,14 @@ Work work_of_product(const Node& node, const Graph& graph, const Sizes& sizes) {
           rows};
 }
 
+StepKind kind_of_binary(const Node& node, const Sizes& sizes) {
+  const bool broadcasts = std::ranges::any_of(node.inputs, [&](const std::string& input) {
+    return sizes.count(input) > 1 && sizes.count(input) < sizes.count(node.outputs[0]);
+  });
+  if (broadcasts) return StepKind::channel_gate;
+  return node.op == "Mul" ? StepKind::multiply : StepKind::add;
+}
+
 }  // namespace
 
 Sizes Sizes::of(const Model& model, const PlainSlices& slices, Fleet& fleet) {
@@ -121,13 +129,7 @@ std::pair<StepKind, Work> work_of(const Node& node, const Graph& graph, const Si
   }
   if (has_trait(node, kRectifier)) return {StepKind::add, work};
   if (has_trait(node, kUnary)) return {StepKind::curve, work};
-  if (has_trait(node, kBinary)) {
-    const bool broadcasts = std::ranges::any_of(node.inputs, [&](const std::string& input) {
-      return sizes.count(input) > 1 && sizes.count(input) < work.outputs;
-    });
-    if (broadcasts) return {StepKind::channel_gate, work};
-    return {node.op == "Mul" ? StepKind::multiply : StepKind::add, work};
-  }
+  if (has_trait(node, kBinary)) return {kind_of_binary(node, sizes), work};
   if (node.op == "Concat") return {StepKind::concat, work};
   if (node.op == "Resize") return {StepKind::resize, work};
   if (has_trait(node, kNormalizesRows | kGivesProbabilities)) {

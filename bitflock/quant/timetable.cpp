@@ -82,20 +82,24 @@ void Timetable::add_choices() {
     } else if (can_be_integer(node)) {
       is_integer_[&node] = rules_.add_choice();
     }
-    std::optional<Curve> curve = Curve::after(graph_, links_, node.outputs[0]);
-    // A quantizer in another tool's manner may have left a Clip at its end.
-    if (curve && has_trait(*curve->nodes.back(), kRectifier)) curve->nodes.pop_back();
-    if (!curve || links_.readers(curve->input).size() < 2 ||
-        std::ranges::none_of(curve->nodes,
-                             [](const Node* part) { return part->is_any_of({"Erf", "Sigmoid"}); }))
-      continue;
-    const bool is_candidate =
-        std::ranges::all_of(curve->nodes, [&](const Node* part) { return can_be_integer(*part); });
-    const Choice shared = is_candidate ? rules_.add_choice() : kNo;
-    for (const Node* part : curve->nodes) {
-      fused_.insert(part);
-      if (is_candidate) is_integer_[part] = shared;
-    }
+    fuse_curve_after(node.outputs[0]);
+  }
+}
+
+void Timetable::fuse_curve_after(const std::string& tensor) {
+  std::optional<Curve> curve = Curve::after(graph_, links_, tensor);
+  // A quantizer in another tool's manner may have left a Clip at its end.
+  if (curve && has_trait(*curve->nodes.back(), kRectifier)) curve->nodes.pop_back();
+  if (!curve || links_.readers(tensor).size() < 2 ||
+      std::ranges::none_of(curve->nodes,
+                           [](const Node* part) { return part->is_any_of({"Erf", "Sigmoid"}); }))
+    return;
+  const bool is_candidate =
+      std::ranges::all_of(curve->nodes, [&](const Node* part) { return can_be_integer(*part); });
+  const Choice shared = is_candidate ? rules_.add_choice() : kNo;
+  for (const Node* part : curve->nodes) {
+    fused_.insert(part);
+    if (is_candidate) is_integer_[part] = shared;
   }
 }
 

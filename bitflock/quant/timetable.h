@@ -74,6 +74,7 @@ class Timetable {
   [[nodiscard]] bool may_give_floats(const Node& layer) const;
   [[nodiscard]] Choice choice_of(const Node* node) const;
   void add_choices();
+  void fuse_curve_after(const std::string& tensor);
   void charge_node(const Node& node);
   void charge_conversions(const std::string& tensor);
   void charge_layouts(const std::string& tensor);

@@ -5,6 +5,7 @@
 
 namespace bitflock {
 
+// NOLINTBEGIN(modernize-use-std-numbers): a rate may be near one by chance
 // clang-format off
 const std::vector<CostTable>& onnxruntime_costs() {
   static const std::vector<CostTable> tables = {
@@ -110,5 +111,6 @@ const std::vector<CostTable>& openvino_costs() {
   return tables;
 }
 // clang-format on
+// NOLINTEND(modernize-use-std-numbers)
 
 }  // namespace bitflock

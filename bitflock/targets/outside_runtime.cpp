@@ -3,6 +3,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 
+#include <outside_runtime_script.h>
 #include <spawn.h>
 #include <sys/wait.h>
 
@@ -12,7 +13,6 @@
 
 #include "bitflock/data/npy.h"
 #include "bitflock/graph/onnx_file.h"
-#include "outside_runtime_script.h"
 
 namespace bitflock {
 namespace {
@@ -53,8 +53,8 @@ OutsideRuntime::OutsideRuntime(std::string_view runtime, const fs::path& model)
     : runtime_(runtime), model_(model), python_(python_to_ask()) {
   const auto [their_requests, requests] = new_pipe();
   const auto [replies, their_replies] = new_pipe();
-  requests_.emplace(requests);
-  replies_.emplace(replies);
+  requests_ = std::make_unique<Descriptor>(requests);
+  replies_ = std::make_unique<Descriptor>(replies);
   // Without the current folder in its path, where a user's "onnx" would hide the package.
   Names words = {python_, "-c", "import sys; del sys.path[0]; exec(sys.argv.pop())", runtime_,
                  kOutsideRuntimeScript};

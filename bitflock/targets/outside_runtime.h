@@ -44,8 +44,8 @@ class OutsideRuntime {
   fs::path model_;
   std::string python_;
   pid_t child_ = 0;
-  std::optional<Descriptor> requests_;
-  std::optional<Descriptor> replies_;
+  std::unique_ptr<Descriptor> requests_;
+  std::unique_ptr<Descriptor> replies_;
   mutable std::mutex in_use_;
 };
 
