@@ -331,7 +331,8 @@ def main() -> int:
         + "// clang-format off"
         + table_of("onnxruntime")
         + table_of("openvino")
-        + "// clang-format on\n// NOLINTEND(modernize-use-std-numbers)\n\n}  // namespace bitflock\n"
+        + "// clang-format on\n// NOLINTEND(modernize-use-std-numbers)\n"
+        + "\n}  // namespace bitflock\n"
     )
     return 0
 

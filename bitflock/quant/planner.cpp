@@ -15,11 +15,13 @@ Planner::Planner(const Model& model, Precisions asked, const CalibrationContext&
       asked_(std::move(asked)),
       fastest_(asked_) {
   const std::vector<const Node*> layers = quantizable_layers(graph_);
-  const bool has_bytes = std::ranges::all_of(layers, [&](const Node* layer) {
+  // The tables know bytes, and convolutions over images.
+  const bool is_covered = std::ranges::all_of(layers, [&](const Node* layer) {
     const Precision own = asked_.nodes.at(layer->outputs[0]);
-    return own.activations == 8 || own.computes_in_float();
+    return (own.activations == 8 || own.computes_in_float()) &&
+           graph_.constant(*layer, 1).dim() <= 4;
   });
-  if (!context.options.for_speed || target_.costs.empty() || !has_bytes || layers.empty()) return;
+  if (!context.options.for_speed || target_.costs.empty() || !is_covered || layers.empty()) return;
   timetable_ =
       std::make_unique<Timetable>(graph_, Sizes::of(model, context.slices, context.fleet), target_);
   const Timetable& timetable = *timetable_;
