@@ -33,7 +33,7 @@ CONVERSIONS = {
     "Transpose": "transpose",
 }
 RANDOM, SIZES = np.random.default_rng(0), random.Random(0)
-BALLAST = np.ones(4 << 20, np.float32)
+BALLAST = np.ones(1 << 19, np.float32)
 
 # As `Work` in targets/costs.h: calls, multiply-adds, outputs, inputs, weights and rows.
 Work = Sequence[float]

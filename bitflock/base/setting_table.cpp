@@ -65,7 +65,7 @@ std::span<const SettingSpec> setting_specs() {
 
     {.key = "train.epochs", .type = integer, .derived = "10 for train; 100 for a detector or a codec, 30 for a dense model",
      .help = "Length of training, in passes over the images.", .min = 0, .max = 1000000},
-    {.key = "train.steps", .type = integer, .derived = "3 epochs for qat, within 150 to 2000 steps; 8 for codebook, within 150 to 5000",
+    {.key = "train.steps", .type = integer, .derived = "3 epochs for qat, within 150 (1000 at 4 bits or fewer) to 2000 steps; 8 for codebook, within 150 to 5000",
      .help = "Length of training, in batches; give this or train.epochs. Only codebook and a pretrained codec take 0.",
      .min = 0, .max = 1000000000},
     {.key = "train.batch", .type = integer, .derived = "64 up to 64x64 pixels, else 32; 16 for a detector or a codec, 8 for a dense model",

@@ -90,6 +90,7 @@ std::vector<Trainable> rounding_trainables(const Graph& block, const QuantOption
     const QuantizerSpec spec = QuantizerSpec::of(*weight.quantizer);
     const at::Tensor& values = block.initializers.at(weight.name);
     const at::Tensor scale = along_axis(block.constant(*weight.quantizer, 1), values, spec.axis);
+    entry->damp = nullptr;
     entry->floor = channels_last((values / scale).floor() * scale);
     entry->ceiling = channels_last((values / scale).ceil() * scale);
     entry->rate_factor =

@@ -89,6 +89,21 @@ void fit_weights(Trainable& trainable, const LayerWeight& weight, const Graph& g
   }
 }
 
+// Straight-through gradients push a weight to and fro across a rounding threshold, and training
+// would end with it on either side by chance. This is the dampening of Nagel et al. (2022), kept
+// apart from the gradient as AdamW keeps weight decay.
+void damp_oscillations(Trainable& trainable, const Node& quantizer) {
+  const QuantizerSpec spec = QuantizerSpec::of(quantizer);
+  if (spec.bits() > 4) return;
+  trainable.damp = [=, names = quantizer.inputs, reach = reach_of(quantizer)](
+                       const Executor& executor, double pull) {
+    const at::Tensor values = executor.initializer(names[0]).detach();
+    const at::Tensor scale = executor.initializer(names[1]).detach();
+    values.lerp_(quantize_to_codes(values, scale, spec) * along_axis(scale, values, spec.axis),
+                 std::min(1.0, reach * pull));
+  };
+}
+
 // A bias's unit is the largest product of a weight and a signed input.
 void fit_bias(Trainable& trainable, const Node& layer, const Graph& graph, const Links& links,
               const QatOptions& options) {
@@ -119,6 +134,8 @@ std::vector<Trainable> qat_trainables(const Graph& graph, const FrozenLayers& fr
     if (entry == trainable.end()) continue;
     if (weight.quantizer != nullptr && weight.quantizer->op == kQuantizer) {
       fit_weights(*entry, weight, graph, options.quant);
+      if (options.adamw && !codebook_of(graph, weight.name))
+        damp_oscillations(*entry, *weight.quantizer);
       if (codebook_of(graph, weight.name) && must_limit_pairs(weight, graph, options.quant))
         continue;
       scales[weight.quantizer->inputs[1]] = trainable_scale(graph, weight.quantizer->inputs[1]);

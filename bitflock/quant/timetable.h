@@ -8,7 +8,7 @@
 namespace bitflock {
 
 /// A model this quick spends its time in the runtime's overheads, whatever its precision.
-inline constexpr double kLeastMilliseconds = 0.12;
+inline constexpr double kLeastMilliseconds = 0.08;
 /// A smaller gain may be only the table's own error.
 inline constexpr double kLeastSpeedup = 1.12;
 

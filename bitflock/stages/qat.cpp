@@ -19,6 +19,7 @@ TrainingPreset qat_preset(int bits) {
           .adamw = {rate, "0"},
           .sgd = {"0.00001", "0"},
           .epochs = 3,
+          .least_steps = bits <= 4 ? 1000 : 150,
           .most_steps = 2000,
           .distills = true,
           .in_integers = true};
@@ -124,7 +125,8 @@ StageRow qat_row() {
           .example = "model.onnx --data images --out run --workers 2",
           .usual = {{"quant.target=openvino", "onnxruntime (default), openvino, tensorrt or tidl"},
                     {"quant.weight_bits=4", "Bits in a weight (8)"},
-                    {"train.epochs=5", "Length of training (3, within 150 to 2000 steps)"},
+                    {"train.epochs=5",
+                     "Length of training (3, within 150 to 2000 steps; more at 4 bits)"},
                     {"train.distill=0.5",
                      "The loss's share from the float model; labels give the rest (1)"}}};
 }

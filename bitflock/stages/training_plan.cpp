@@ -18,12 +18,11 @@ std::int64_t steps_in_epoch(const StageContext& context) {
 
 void fill_length(const TrainingPreset& preset, const TaskDefaults& task, std::int64_t epoch,
                  Settings& settings) {
-  constexpr std::int64_t kLeastSteps = 150;
   if (settings.has("train.steps") && settings.has("train.epochs"))
     throw InputError("train.steps and train.epochs both set the length of training; give only one");
   if (preset.epochs > 0 && !settings.has("train.epochs"))
-    settings.fill("train.steps", std::to_string(std::clamp(preset.epochs * epoch, kLeastSteps,
-                                                           preset.most_steps)));
+    settings.fill("train.steps", std::to_string(std::clamp(preset.epochs * epoch,
+                                                           preset.least_steps, preset.most_steps)));
   if (!settings.has("train.steps")) settings.fill("train.epochs", task.epochs);
   const char* key = settings.has("train.steps") ? "train.steps" : "train.epochs";
   if (!preset.may_skip && settings.integer(key) == 0)

@@ -21,8 +21,9 @@ struct TrainingPreset {
   std::int64_t stream;  // of its random numbers, and so a part of every result
   Rates adamw;
   Rates sgd;
-  /// If set, it takes the steps of so many epochs, within 150 and `most_steps`.
+  /// If set, it takes the steps of so many epochs, within these bounds.
   std::int64_t epochs = 0;
+  std::int64_t least_steps = 150;
   std::int64_t most_steps = 0;
   bool may_skip = false;  // train.steps=0 is taken
   bool distills = false;

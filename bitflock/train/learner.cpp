@@ -81,10 +81,13 @@ double Learner::step(const Batch<Slice>& batch, std::int64_t number, double rate
   sums.resize(parameters.leaves().size());
   const Tensors gradients = executor_.backward(parameters, sums, fleet_.threads());
   if (training_.clip > 0) clip(gradients);
-  optimizer_.step(gradients, number, training_.schedule.rate(number) * rate_factor,
-                  fleet_.threads());
+  const double rate = training_.schedule.rate(number) * rate_factor;
+  optimizer_.step(gradients, number, rate, fleet_.threads());
+  const double done = static_cast<double>(number) / static_cast<double>(training_.schedule.steps);
   fleet_.threads().for_each(std::ssize(training_.trainable), [&](std::int64_t index) {
-    if (const auto& constrain = training_.trainable[index].constrain) constrain(executor_);
+    const Trainable& trainable = training_.trainable[index];
+    if (trainable.damp) trainable.damp(executor_, rate * done);
+    if (trainable.constrain) trainable.constrain(executor_);
   });
   // Early on it forgets quickly. That goes by the step, so a resumed run averages alike.
   const double decay =

@@ -13,6 +13,9 @@ struct Trainable {
   double rate_factor = 1;
   at::Tensor floor;  // bounds, if defined
   at::Tensor ceiling;
+  /// If set, it pulls this tensor towards its rounded value once all are updated: harder with the
+  /// learning rate, times the share of the steps that is done.
+  std::function<void(const Executor&, double pull)> damp;
   /// If set, it corrects this tensor in place once all are updated. It may read the others.
   std::function<void(const Executor&)> constrain;
   std::int64_t steps = INT64_MAX;  // after which it stays as it is
