@@ -235,11 +235,12 @@ def detector(name: str, shared: Path, out: Path, trains: bool) -> list[bool]:
     exact = scoring.precisions(session_of(subject.model, threads=0))
     print(f"{name}, float: AP {exact[0]:.2f} on {len(scoring.files)} images")
     met = []
-    for kind, file in files.items():
-        runtime = "openvino" if kind == "nncf" else "onnxruntime"
+    # OpenVINO 2026.5 finds no boxes with NNCF's files, which are right in ONNX Runtime.
+    for kind, file in (files | {"for openvino": subject.ours(target="openvino")}).items():
+        runtime = "openvino" if kind == "for openvino" else "onnxruntime"
         changes = scoring.precisions(session_of(file, runtime, 0)) - exact
         print(f"{name}, {kind}: {changes[0]:+.2f} ± {jackknife_error(changes):.2f}")
-        if most := {"ours": 1, "qat": 0.5}.get(kind):
+        if most := {"ours": 1, "for openvino": 1, "qat": 0.5}.get(kind):
             met.append(check("points lost", max(0, -changes[0]), most=most))
     return met + check_speed_and_size(subject, load)
 

@@ -27,12 +27,17 @@ void spell_float_weights(Node& node, const Links& links, Graph& graph, Builder& 
   const at::Tensor& codes = graph.initializers.at(stored_codes_of(node, links));
   at::Tensor& scale = graph.initializers.at(node.inputs[1]);
   scale = along_axis(scale, codes, node.integer("axis", 0));
-  node = {"Mul",
-          node.name,
-          {builder.node("Cast", node.outputs[0] + std::string(kStepsSuffix), {node.inputs[0]},
-                        {{"to", std::int64_t{onnx_type_of(at::kFloat)}}}),
-           node.inputs[1]},
-          node.outputs};
+  std::string steps =
+      builder.node("Cast", node.outputs[0] + std::string(kStepsSuffix), {node.inputs[0]},
+                   {{"to", std::int64_t{onnx_type_of(at::kFloat)}}});
+  // OpenVINO 2026 turns a 1x1 Conv with such weights into a MatMul, and fails if its input is a
+  // part of a tensor. A Round changes no value, and hides the pattern.
+  if (std::ranges::any_of(links.readers(node.outputs[0]), [&](const Node* layer) {
+        const Node* source = links.producer(layer->inputs[0]);
+        return source != nullptr && (source->outputs.size() > 1 || source->op == "Slice");
+      }))
+    steps = builder.node("Round", steps, {steps});
+  node = {"Mul", node.name, {steps, node.inputs[1]}, node.outputs};
 }
 
 // ONNX Runtime's integer convolutions give only codes, but its integer Gemm gives floats. It keeps
@@ -94,7 +99,8 @@ const Node* made_by(const Links& links, const Node* reader, std::size_t input,
 }
 
 void flag_float_weights(Node& node, const Links& links, Graph& graph) {
-  const Node* cast = made_by(links, &node, 0, "Cast");
+  const Node* round = made_by(links, &node, 0, "Round");
+  const Node* cast = made_by(links, round != nullptr ? round : &node, 0, "Cast");
   const at::Tensor scale = graph.constant(node, 1);
   if (cast == nullptr || cast->outputs[0] != node.outputs[0] + std::string(kStepsSuffix) ||
       !scale.defined() || !graph.initializers.contains(stored_codes_of(*cast, links)))

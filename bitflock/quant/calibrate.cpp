@@ -10,7 +10,6 @@
 namespace bitflock {
 namespace {
 
-constexpr std::int64_t kJudgedImages = 32;
 // A model that is this close to its original has too little to gain from the slower corrections.
 constexpr double kGoodDecibels = 30;
 constexpr double kLeastGain = 0.1;
@@ -19,7 +18,17 @@ constexpr double kLeastGain = 0.1;
 struct Decibels {
   double of_ends;
   double of_stakes;  // over what they allow
+
+  // The stakes alone would let a few close calls decide.
+  [[nodiscard]] double mean() const { return (of_ends + of_stakes) / 2; }
 };
+
+// A small image has few results, so it takes more of them to tell two corrections apart.
+PlainSlices judged_images(const CalibrationContext& context) {
+  const std::int64_t pixels = context.slices.how.height * context.slices.how.width;
+  return context.few(
+      std::clamp<std::int64_t>((1 << 23) / std::max<std::int64_t>(pixels, 1), 32, 128), 1);
+}
 
 Decibels decibels(const Model& exact, const Graph& twin, const CalibrationContext& context) {
   const FixedModel original(exact, context.fleet.threads(), context.ends);
@@ -37,7 +46,7 @@ Decibels decibels(const Model& exact, const Graph& twin, const CalibrationContex
   constexpr double kFloor = 1e-30;
   std::vector<double> total;
   Progress silence;
-  sweep_samples(context.few(kJudgedImages, 1), context.fleet, silence, "judging the calibration",
+  sweep_samples(judged_images(context), context.fleet, silence, "judging the calibration",
                 [&](const Batch<Slice>& batch) {
                   for (const std::vector<double>& part : context.fleet.gather(batch, powers)) {
                     total.resize(part.size(), kFloor);
@@ -93,7 +102,7 @@ void Calibration::choose_corrections(const Precisions& precisions) {
     if (!change()) return;
     latest_.reset();
     const Decibels tried = decibels(original, corrected(precisions), context_);
-    if (tried.of_stakes >= best.of_stakes + kLeastGain) {
+    if (tried.mean() >= best.mean() + kLeastGain) {
       best = tried;
       kept.emplace_back(name);
     } else {
@@ -125,7 +134,7 @@ void Calibration::choose_corrections(const Precisions& precisions) {
 
   if (kept.empty()) return;
   context_.progress.note(fmt::format("note: {:.1f} dB less error by {}",
-                                     best.of_stakes - before.of_stakes, fmt::join(kept, ", ")));
+                                     best.mean() - before.mean(), fmt::join(kept, ", ")));
 }
 
 Graph Calibration::plain(const Precisions& precisions) {

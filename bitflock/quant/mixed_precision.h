@@ -11,6 +11,7 @@ namespace bitflock {
 struct Rung {
   Precisions precisions;
   double damage = 0;
+  std::optional<double> time;  // as a share of the float model's, where costs decide
 };
 /// Each rung costs more than the one before, and is more exact.
 using Ladder = std::vector<Rung>;

@@ -118,6 +118,7 @@ Ladder Planner::by_price(const Weigh& weigh) const {
     if (step == 0 || rung.damage < 0.96 * ladder.back().damage) {
       // After a plan that was ruinous, prices must catch up.
       price = std::max(price, 0.003 / std::max(rung.damage, 1e-9));
+      rung.time = timetable_->share_of_time(plan.integer);
       ladder.push_back(std::move(rung));
     }
   }

@@ -25,6 +25,7 @@ class Search {
       if (tries == 0) calibration_.choose_corrections(ladder_[rung].precisions);
       (suffices(rung) ? enough : too_low) = rung;
     }
+    if (best_.verdict.is_good) take_bargain();
     report();
     return best_;
   }
@@ -33,6 +34,20 @@ class Search {
   // A lower rung would gain next to nothing.
   [[nodiscard]] bool is_close() const {
     return best_.verdict.is_good && best_.verdict.excess > 0.75;
+  }
+
+  // The goal is a limit, so a much smaller error is still worth a little time.
+  void take_bargain() {
+    constexpr double kMoreTime = 1.025;
+    constexpr double kLessDamage = 0.8;
+    const Rung& own = ladder_[chosen_];
+    std::size_t rung = chosen_;
+    while (own.time && rung + 1 < ladder_.size() && ladder_[rung + 1].time <= *own.time * kMoreTime)
+      ++rung;
+    if (rung == chosen_ || ladder_[rung].damage > own.damage * kLessDamage) return;
+    // With the largest errors gone, the gain of a correction may show only now.
+    calibration_.choose_corrections(ladder_[rung].precisions);
+    suffices(rung);
   }
 
   // The damage that is expected tells where the limit lies, once it is scaled to the latest

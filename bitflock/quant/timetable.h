@@ -10,7 +10,7 @@ namespace bitflock {
 /// A model this quick spends its time in the runtime's overheads, whatever its precision.
 inline constexpr double kLeastMilliseconds = 0.08;
 /// A smaller gain may be only the table's own error.
-inline constexpr double kLeastSpeedup = 1.12;
+inline constexpr double kLeastSpeedup = 1.08;
 
 /// What a float graph costs in a target's runtime, for each choice of the nodes that run in
 /// integers. That includes going from codes to floats and back, and between the layouts in which

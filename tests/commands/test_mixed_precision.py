@@ -114,6 +114,20 @@ def test_the_runtime_does_not_quantize_a_float_layer(precision, activation, data
     assert_layers_match(written, images[:1], tmp_path)
 
 
+def test_openvino_takes_a_float_layer_behind_a_split(data, images, tmp_path):
+    pytest.importorskip("openvino")
+    net = Net()
+    net.nodes.append(
+        onnx.helper.make_node("Split", [net.conv("x", 3, 16, "stem")], ["left", "right"], axis=1)
+    )
+    x = net.node("Add", "left", net.conv("right", 8, 8, "kept", 1))
+    model = net.save(tmp_path / "float.onnx", net.classify(net.conv(x, 8, 8, "last"), 8))
+    words = ["quant.target=openvino", "quant.layers=[kept=a32]"]
+    written = quantize("calibrate", model, data, tmp_path, "task=distill", *words)
+    assert inspect(written)["violations"] == []
+    assert json.loads(bitflock("verify", written.parent, "--json").stdout)["metrics"]["sqnr"] > 25
+
+
 def save_attention(path, mask, batch="N"):
     net = Net(shape=(batch, 3, 16, 16))
     patches = net.node("Reshape", net.conv("x", 3, 16, "embed", stride=4), net.integers(0, 16, 16))

@@ -8,6 +8,13 @@
 namespace bitflock {
 namespace {
 
+// Probabilities, nearly all of which are next to nothing.
+bool holds_scores(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kFloat && tensor.numel() > 0 &&
+         tensor.min().item<float>() >= 0 && tensor.max().item<float>() <= 1 &&
+         tensor.mean().item<float>() < 0.02;
+}
+
 // Any model, without labels: all that counts is staying close to the float model's outputs.
 class Distill : public Task {
  public:
@@ -47,7 +54,15 @@ class Distill : public Task {
 
   [[nodiscard]] std::vector<Stake> stakes(const Tensors& tensors,
                                           const Tensors& exact) const override {
-    return Task::stakes(parts(tensors), parts(exact));
+    // A YOLO's scores are this close where it loses half a point of AP.
+    constexpr double kDecibelsOfScores = 16;
+    const Tensors own = parts(tensors);
+    const Tensors truths = parts(exact);
+    std::vector<Stake> all = Task::stakes(own, truths);
+    for (std::size_t i = 0; i < all.size() && picks_; ++i) {
+      if (holds_scores(truths[i])) all[i] = stake_at(kDecibelsOfScores, own[i], truths[i]);
+    }
+    return all;
   }
 
  private:
