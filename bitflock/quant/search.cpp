@@ -38,7 +38,7 @@ class Search {
 
   // The goal is a limit, so a much smaller error is still worth a little time.
   void take_bargain() {
-    constexpr double kMoreTime = 1.025;
+    constexpr double kMoreTime = 1.02;
     constexpr double kLessDamage = 0.8;
     const Rung& own = ladder_[chosen_];
     std::size_t rung = chosen_;

@@ -36,7 +36,8 @@ class Timetable {
   /// For one sample.
   [[nodiscard]] std::vector<Entry> entries(const TensorSet& integer, const CostTable& costs) const;
   [[nodiscard]] double milliseconds(const TensorSet& integer, const CostTable& costs) const;
-  /// Of the float graph's: the mean over the kinds of CPU, or over 1 if any of them is slower.
+  /// Of the float graph's: the mean over the kinds of CPU, or over 1 if any of them is slower and
+  /// the target does not trade between them.
   [[nodiscard]] double share_of_time(const TensorSet& integer) const;
 
   struct Terms {

@@ -27,7 +27,9 @@ std::span<const Target> Target::all() {
        .float_bias = true,
        .takes_fewer_bits = true,
        .takes_16_bits = true,
-       .costs = openvino_costs()},
+       .costs = openvino_costs(),
+       // It is mostly used on Intel's CPUs, which have had VNNI since 2019.
+       .trades_between_cpus = true},
       {.name = "tensorrt",
        .activations = Codes::always_signed,
        .integer_readers = {"AveragePool", "GlobalAveragePool"},

@@ -61,6 +61,8 @@ struct Target {
   bool rewrites_around_codes = false;
   /// One table for each kind of CPU; none if it has not been measured.
   std::span<const CostTable> costs;
+  /// Whether a plan may be slower than float on one of them, if it gains more on the others.
+  bool trades_between_cpus = false;
   std::vector<Writer> writers;
 
   /// The first is the default.
