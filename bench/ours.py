@@ -14,7 +14,7 @@ from running import PROGRAM, Running, wait_until
 
 # The loops that multiply: ours, then MKL's and oneDNN's, whose generated code has no names.
 PRODUCTS = re.compile(
-    r"multiply|sum_taps|correlate|convolve_|N_AVX.*(transform_|add_\w+_gradient)|gemm|\[JIT\]"
+    r"multiply_(vectors|rows|with|matrices)|multiply<|sum_taps|correlate|convolve_|N_AVX.*(transform_|add_\w+_gradient)|gemm|\[JIT\]"
 )
 
 

@@ -57,6 +57,7 @@ class Peer:
     tuned: bool = False  # channels-last, a fused optimizer, and bfloat16 where the CPU has it
     processes: int = 1  # several train by DistributedDataParallel
     threads: int = 0
+    may_narrow: bool = True  # else it stays in float32 even when it is tuned
 
 
 def mebibytes(file: str, key: str) -> float:
@@ -89,12 +90,12 @@ def step_of(peer: Peer, workload: Workload, data: Path, rank: int) -> Callable[[
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=peer.tuned or None)
     # torch.ao's observers take only float32.
-    in_bfloat16 = peer.tuned and has_bfloat16() and peer.prepare is not torch_ao
+    in_bfloat16 = peer.tuned and peer.may_narrow and has_bfloat16() and peer.prepare is not torch_ao
 
     def step() -> None:
         optimizer.zero_grad()
         with torch.autocast("cpu", enabled=in_bfloat16):
-            loss = nn.functional.cross_entropy(model(images), labels)
+            loss = workload.loss(model, model(images), labels)
         loss.backward()
         optimizer.step()
 

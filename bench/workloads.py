@@ -1,8 +1,11 @@
 """Models and images for the benchmarks. Speed and memory do not depend on what they show."""
 
+import os
+import shutil
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -80,7 +83,14 @@ class Workload:
         torch.manual_seed(0)
         if self.name == "resnet20":
             return resnet20()
-        return torchvision.models.get_model(self.name, num_classes=CLASSES)
+        if self.name.startswith(("resnet", "mobilenet_v2")):
+            return torchvision.models.get_model(self.name, num_classes=CLASSES)
+        import timm
+
+        return timm.create_model(self.name, num_classes=CLASSES)
+
+    def loss(self, model: nn.Module, outputs: Any, labels: torch.Tensor) -> torch.Tensor:
+        return nn.functional.cross_entropy(outputs, labels)
 
     def export(self, path: Path, fold: bool = False) -> Path:
         return export(self.model(), self.size, path, fold)
@@ -110,8 +120,59 @@ class Workload:
         return images, torch.tensor([int(file.parent.name) for file in files])
 
 
+class Yolo(Workload):
+    """As Ultralytics builds and trains it. Each image has one object, in its middle."""
+
+    def model(self) -> nn.Module:
+        os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VERBOSE="0")
+        from ultralytics.cfg import get_cfg
+        from ultralytics.nn.tasks import DetectionModel
+
+        torch.manual_seed(0)
+        model = DetectionModel(f"{self.name}.yaml", nc=CLASSES, verbose=False)
+        model.args = get_cfg()
+        return model
+
+    def loss(self, model: Any, outputs: Any, labels: torch.Tensor) -> torch.Tensor:
+        objects = {"cls": labels[:, None].float(), "bboxes": torch.full((len(labels), 4), 0.5)}
+        return model.loss(objects | {"batch_idx": torch.arange(len(labels))}, outputs)[0].sum()
+
+    def export(self, path: Path, fold: bool = False) -> Path:
+        model: Any = self.model()
+        model.model[-1].export, model.model[-1].format = True, "onnx"
+        for block in model.modules():
+            if hasattr(block, "forward_split"):
+                block.forward = block.forward_split
+        return export(model, self.size, path, fold)
+
+    def write_images(self, folder: Path, count: int) -> Path:
+        for file in sorted(super().write_images(folder, count).glob("*/*/*")):
+            split, label = file.parts[-3:-1]
+            for kind in ("images", "labels"):
+                (folder / kind / split).mkdir(parents=True, exist_ok=True)
+            (folder / f"labels/{split}/{file.stem}.txt").write_text(f"{label} 0.5 0.5 0.5 0.5\n")
+            file.rename(folder / "images" / split / file.name)
+        for split in ("train", "val"):
+            shutil.rmtree(folder / split)
+        return folder
+
+    def read_images(self, folder: Path, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        files = [folder / f"images/train/{index}.jpg" for index in range(count)]
+        pictures = [Image.open(file).resize((self.size, self.size)) for file in files]
+        images = torch.stack([torchvision.transforms.ToTensor()(own) for own in pictures])
+        return images, torch.arange(count) % CLASSES
+
+
 RESNET20 = Workload("resnet20", size=32, batch=128, steps=4)
 RESNET18 = Workload("resnet18", size=224, batch=32, steps=1)
 RESNET50 = Workload("resnet50", size=224, batch=16, steps=1)
 MOBILENET = Workload("mobilenet_v2", size=224, batch=32, steps=1)
-WORKLOADS = {workload.name: workload for workload in (RESNET20, RESNET18, RESNET50, MOBILENET)}
+TODAYS = [
+    Yolo("yolov8n", size=320, batch=16, steps=1),
+    Yolo("yolo11n", size=320, batch=16, steps=1),
+    Workload("mobilenetv3_large_100", size=224, batch=32, steps=1),
+    Workload("efficientnet_b0", size=224, batch=32, steps=1),
+    Workload("convnext_atto", size=224, batch=32, steps=1),
+    Workload("deit_tiny_patch16_224", size=224, batch=32, steps=1),
+]
+WORKLOADS = {own.name: own for own in (RESNET20, RESNET18, RESNET50, MOBILENET, *TODAYS)}

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/convolution_backward.h>
 
+#include "bitflock/exec/fused/layout.h"
 #include "bitflock/exec/window.h"
 #include "bitflock/kernels/depthwise.h"
 #include "bitflock/kernels/float_backward.h"
@@ -79,9 +80,7 @@ Tensors ConvBackward::operator()(const Call& call) const {
   if (!call.of_input && !call.of_weights) return Tensors(2);
   if (method_ == Method::libtorch) return by_libtorch(call);
   if (method_ == Method::float32) return in_float(call);
-  if (method_ != Method::depthwise) return dense(call);
-  return call.gradient.scalar_type() == at::kFloat ? depthwise<float>(call)
-                                                   : depthwise<Bfloat16>(call);
+  return method_ == Method::depthwise ? depthwise(call) : dense(call);
 }
 
 Tensors ConvBackward::room_for(const Call& call, at::ScalarType input_type) const {
@@ -91,23 +90,16 @@ Tensors ConvBackward::room_for(const Call& call, at::ScalarType input_type) cons
           call.of_weights ? empty_channels_last(weight_sizes_, at::kFloat) : at::Tensor()};
 }
 
-template <class Real>
 Tensors ConvBackward::depthwise(const Call& call) const {
   Tensors results = room_for(call, call.gradient.scalar_type());
-  const auto gradient = elements<const Real>(call.gradient);
-  const auto for_weights = elements<float>(results[kOfWeights]);
-  if (call.of_input) {
+  const HeldRows gradient(Layout(call.gradient.sizes(), 1), call.gradient);
+  const Layout layout(call.input.data().sizes(), 1);
+  if (call.of_input)
     kernels::depthwise_input_gradient(call.shape, gradient, elements<float>(weights_),
-                                      elements<Real>(results[kOfInput]));
-  }
-  if (!call.of_weights) return results;
-  if (call.input.codes.defined()) {
-    kernels::depthwise_weight_gradient(call.shape, codes_of(call.input), gradient, for_weights);
-  } else {
-    kernels::depthwise_weight_gradient(
-        call.shape, kernels::ScaledInput<Real>{elements<Real>(call.input.tensor)}, gradient,
-        for_weights);
-  }
+                                      HeldRows(layout, results[kOfInput]));
+  if (call.of_weights)
+    kernels::depthwise_weight_gradient(call.shape, HeldRows(layout, call.input), gradient,
+                                       elements<float>(results[kOfWeights]));
   return results;
 }
 
@@ -115,7 +107,8 @@ Tensors ConvBackward::dense(const Call& call) const {
   Tensors results = room_for(call, at::kBFloat16);
   if constexpr (kernels::kHasDenseConv) {
     const ConvShape& shape = call.shape;
-    const auto gradient = elements<const Bfloat16>(call.gradient);
+    const at::Tensor narrow = call.gradient.to(at::kBFloat16);
+    const auto gradient = elements<const Bfloat16>(narrow);
     const auto for_input = elements<Bfloat16>(results[kOfInput]);
     const auto for_weights = elements<float>(results[kOfWeights]);
     if (method_ == Method::dense_int8) {
@@ -141,7 +134,8 @@ Tensors ConvBackward::pointwise(const Call& call) const {
   const auto matrix = [](const at::Tensor& tensor, std::int64_t rows, std::int64_t columns) {
     return kernels::Strided{elements<const float>(tensor).data(), rows, columns, columns};
   };
-  const kernels::Strided gradient = matrix(call.gradient, pixels, shape.filters);
+  const at::Tensor wide = call.gradient.to(at::kFloat);
+  const kernels::Strided gradient = matrix(wide, pixels, shape.filters);
   Tensors results = room_for(call, at::kFloat);
   if (call.of_input)
     kernels::matrix_product(gradient, matrix(weights_, shape.filters, shape.channels), {},

@@ -32,7 +32,6 @@ class ConvBackward {
   enum class Method : std::uint8_t { depthwise, dense_bfloat16, dense_int8, libtorch, float32 };
 
   static Method method_for(const kernels::ConvShape& shape, bool quantized, const Runtime& runtime);
-  template <class Real>
   [[nodiscard]] Tensors depthwise(const Call& call) const;
   [[nodiscard]] Tensors dense(const Call& call) const;
   [[nodiscard]] Tensors pointwise(const Call& call) const;

@@ -35,7 +35,9 @@ Executor::Executor(const Graph& graph, const Runtime& runtime, Request request)
     const at::Tensor own = channels_last(graph.initializers.at(name).to(runtime.device)).clone();
     initializers_[slot(name)] = {own.requires_grad_()};
   }
-  place(plan_steps(part, runtime, !request_.trainable.empty()));
+  TensorSet changing(request_.trainable.begin(), request_.trainable.end());
+  changing.insert(request_.changing.begin(), request_.changing.end());
+  place(plan_steps(part, runtime, !request_.trainable.empty(), changing));
 }
 
 Value Executor::constant(const at::Tensor& tensor) const {

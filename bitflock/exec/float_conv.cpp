@@ -1,8 +1,9 @@
-#include <ATen/ops/zeros.h>
+#include "bitflock/exec/float_conv.h"
 
 #include <ATen/ops/convolution.h>
+
 #include "bitflock/exec/conv_backward.h"
-#include "bitflock/exec/fusion.h"
+#include "bitflock/exec/fused/finisher.h"
 #include "bitflock/exec/window.h"
 #include "bitflock/kernels/depthwise.h"
 #include "bitflock/kernels/matrix_product.h"
@@ -10,99 +11,130 @@
 namespace bitflock {
 namespace {
 
+using kernels::Bfloat16;
 using kernels::ConvShape;
 
 struct PackedConv : Packed {
-  at::Tensor bias;
-  at::Tensor taps;  // or else
-  at::Tensor
-      weights;  // as [channels][filters] if the layer is pointwise, else for LibTorch; or else
+  // One of these four.
+  at::Tensor taps;
   kernels::Panels panels;
+  at::Tensor matrix;   // [channels][filters]
+  at::Tensor weights;  // for LibTorch
   std::shared_ptr<const ConvBackward> backward;
 };
 
-template <class Real>
+void multiply_pixels(const at::Tensor& input, const at::Tensor& matrix, const kernels::Sink& sink) {
+  constexpr std::int64_t kPixelsAtOnce = 384;
+  const std::int64_t channels = matrix.size(0);
+  const std::int64_t filters = matrix.size(1);
+  const std::int64_t pixels = input.numel() / channels;
+  const auto room = kernels::allocate<float>(std::min(pixels, kPixelsAtOnce) * filters);
+  for (std::int64_t first = 0; first < pixels; first += kPixelsAtOnce) {
+    const std::int64_t count = std::min(kPixelsAtOnce, pixels - first);
+    const std::span<float> sums(room.get(), count * filters);
+    kernels::matrix_product({&elements<float>(input)[first * channels], count, channels, channels},
+                            {elements<float>(matrix).data(), channels, filters, filters}, {}, sums);
+    sink(first, sums);
+  }
+}
+
+void convolve_densely(const ConvShape& shape, const at::Tensor& input, const PackedConv& packed,
+                      const kernels::Sink& sink) {
+  if (packed.matrix.defined()) {
+    multiply_pixels(input, packed.matrix, sink);
+  } else if (packed.weights.defined()) {
+    const TorchWindow window(shape);
+    const at::Tensor sums =
+        channels_last(at::convolution(window.padded(input, 0), packed.weights, {}, window.stride,
+                                      window.padding, window.dilation, false, {0, 0}, 1));
+    sink(0, elements<float>(sums));
+  } else if constexpr (kernels::kHasDenseConv) {
+    if (input.dtype() == at::kFloat) {
+      kernels::dense_conv(shape, elements<const float>(input), packed.panels, sink);
+    } else {
+      kernels::dense_conv(shape, elements<const Bfloat16>(input), packed.panels, sink);
+    }
+  }
+}
+
 class FloatConvStep : public Step {
  public:
-  FloatConvStep(Node node, Bounds bounds, const Runtime& runtime)
-      : Step(std::move(node)), bounds_(bounds), runtime_(runtime) {}
+  FloatConvStep(Node node, Ending ending, const Runtime& runtime)
+      : Step(std::move(node)), ending_(std::move(ending)), runtime_(runtime), backward_(runtime) {
+    if (ending_.narrow_gradients == at::kBFloat16 && runtime.cpu.bfloat16 && !runtime.cpu.amx)
+      backward_.precision = at::kBFloat16;
+  }
 
   [[nodiscard]] std::unique_ptr<const Packed> pack(std::span<const Value> inputs,
                                                    bool for_training) const override {
     const at::Tensor weights =
         channels_last(inputs[kWeights].tensor.detach().to(runtime_.precision));
     const ConvShape shape = filter_shape(node(), weights.sizes());
-    auto packed = std::make_unique<PackedConv>();
     const at::Tensor& bias = inputs[kBias].tensor;
-    packed->bias = bias.defined() ? bias.detach().contiguous() : at::zeros({shape.filters});
-    TORCH_CHECK(packed->bias.sizes() == Ints{shape.filters} && packed->bias.dtype() == at::kFloat,
-                "its bias does not fit its weights");
+    TORCH_CHECK(
+        !bias.defined() || (bias.sizes() == Ints{shape.filters} && bias.dtype() == at::kFloat),
+        "its bias does not fit its weights");
+    auto packed = std::make_unique<PackedConv>();
     if (kernels::suits_depthwise(shape)) {
       packed->taps = depthwise_taps(weights);
-    } else if (for_training && std::is_same_v<Real, float> &&
-               (is_pointwise(node(), weights.sizes()) || !runtime_.cpu.vnni)) {
-      packed->weights = is_pointwise(node(), weights.sizes()) ? weights.flatten(1).t().contiguous()
-                                                              : channels_last(weights);
+    } else if (!runtime_.cpu.vnni && shape.is_pointwise()) {
+      packed->matrix = weights.flatten(1).t().contiguous();
+    } else if (!runtime_.cpu.vnni) {
+      packed->weights = weights;
     } else if constexpr (kernels::kHasDenseConv) {
-      packed->panels = kernels::forward_panels(shape, elements<const Real>(weights));
+      packed->panels = weights.dtype() == at::kFloat
+                           ? kernels::forward_panels(shape, elements<const float>(weights))
+                           : kernels::forward_panels(shape, elements<const Bfloat16>(weights));
     }
     if (for_training)
-      packed->backward =
-          std::make_shared<ConvBackward>(shape, Value{weights}, at::Tensor(), runtime_);
+      packed->backward = std::make_shared<ConvBackward>(
+          shape, Value{weights.to(backward_.precision)}, at::Tensor(), backward_);
     return packed;
   }
 
   [[nodiscard]] std::vector<Value> run(std::span<const Value> inputs, const Packed* packing,
                                        Key key) const override {
     const auto& packed = dynamic_cast<const PackedConv&>(*packing);
-    const at::Tensor images = inputs[kImages].real();
-    TORCH_CHECK(images.dtype() == at::kFloat || images.dtype() == at::kBFloat16,
+    Value input = inputs[kImages];
+    const ConvShape shape =
+        conv_shape(node(), input.tensor.sizes(), inputs[kWeights].tensor.sizes());
+    const Layout layout(input.tensor.sizes(), 1);
+    const Tensors sources = {input.tensor, inputs[kWeights].tensor, inputs[kBias].tensor};
+    TORCH_CHECK(input.is_carried() || input.tensor.dtype() == real_type_of(input),
                 "its input is not float32");
-    const ConvShape shape = conv_shape(node(), images.sizes(), inputs[kWeights].tensor.sizes());
-    const at::Tensor input = channels_last(images.detach().to(runtime_.precision));
-    at::Tensor output = empty_channels_last(
-        {shape.batch, shape.filters, shape.rows.output, shape.columns.output}, runtime_.precision);
-    const kernels::Activation how{elements<float>(packed.bias), bounds_.floor, bounds_.ceiling};
+    Finisher finisher(
+        ending_, inputs[kOutputScale].tensor,
+        Layout({shape.batch, shape.filters, shape.rows.output, shape.columns.output}, 1), sources,
+        runtime_.precision);
+    if (sources[kBias].defined()) finisher.begin_with(sources[kBias]);
+    input.tensor = input.tensor.detach();
     if (packed.taps.defined()) {
-      kernels::depthwise_conv(shape, elements<const Real>(input), elements<float>(packed.taps), how,
-                              elements<Real>(output));
-    } else if (packed.weights.defined() && packed.weights.dim() == 2) {
-      kernels::matrix_product(
-          {elements<float>(input).data(), shape.batch * shape.input_pixels(), shape.channels,
-           shape.channels},
-          {elements<float>(packed.weights).data(), shape.channels, shape.filters, shape.filters},
-          how.bias, elements<float>(output));
-    } else if (packed.weights.defined()) {
-      const TorchWindow window(shape);
-      output = channels_last(at::convolution(window.padded(input, 0), packed.weights, packed.bias,
-                                             window.stride, window.padding, window.dilation, false,
-                                             {0, 0}, 1));
-    } else if constexpr (kernels::kHasDenseConv) {
-      kernels::dense_conv(shape, elements<const Real>(input), packed.panels, how,
-                          elements<Real>(output));
+      kernels::depthwise_conv(shape, HeldRows(layout, input), elements<float>(packed.taps),
+                              finisher.sink());
+    } else {
+      input = {dense_values(input, layout, runtime_.precision)};
+      convolve_densely(shape, input.tensor, packed, finisher.sink());
+      if (needs_gradient({sources[kWeights]}))
+        input = {dense_values(input, layout, backward_.precision)};
     }
-    const auto backward = [shape, input, key, pass = packed.backward](const at::Tensor& incoming,
+    const auto backward = [shape, input, key, pass = packed.backward](const Passed& passed,
                                                                       Wanted wanted) {
-      const at::Tensor gradient = channels_last(incoming);
-      Tensors gradients =
-          (*pass)({shape, {input}, gradient, key, wanted[kImages], wanted[kWeights]});
-      gradients.push_back(wanted[kBias] ? gradient.sum({0, 2, 3}, false, at::kFloat)
-                                        : at::Tensor());
+      Tensors gradients = (*pass)(
+          {shape, input, channels_last(passed.gradient), key, wanted[kImages], wanted[kWeights]});
+      gradients.push_back(passed.channel_sums);
       return gradients;
     };
-    return {
-        {with_backward(output, {images, inputs[kWeights].tensor, inputs[kBias].tensor}, backward)}};
+    return {finisher.finish(backward, needs_gradient({sources[kBias]}))};
   }
 
  private:
-  Bounds bounds_;
+  Ending ending_;
   Runtime runtime_;
+  Runtime backward_;  // with the precision of that pass
 };
 
 // Whether one of our kernels takes it.
-bool suits_float_conv(const Node& node, at::IntArrayRef weights, const Runtime& runtime,
-                      bool for_training) {
-  const bool in_float = runtime.precision == at::kFloat;
+bool suits_float_conv(const Node& node, at::IntArrayRef weights, const Runtime& runtime) {
   if (!runtime.device.is_cpu()) return false;
   const std::int64_t groups = node.integer("group", 1);
   if (kernels::suits_depthwise({1,
@@ -114,28 +146,24 @@ bool suits_float_conv(const Node& node, at::IntArrayRef weights, const Runtime& 
     return true;
   }
   return groups == 1 &&
-         (in_float ? for_training || runtime.cpu.vnni : runtime.cpu.bfloat16 && !runtime.cpu.amx);
+         (runtime.precision == at::kFloat || (runtime.cpu.bfloat16 && !runtime.cpu.amx));
 }
 
 }  // namespace
 
-// Its weights are packed once. It takes its activation in too, unless a backward pass will follow.
+std::unique_ptr<const Step> float_conv_step(Node node, const Ending& ending,
+                                            const Runtime& runtime) {
+  return std::make_unique<FloatConvStep>(std::move(node), ending, runtime);
+}
+
 std::unique_ptr<const Step> fuse_float_conv(const Node& node, Matcher& matcher) {
-  const Runtime& runtime = matcher.runtime;
   const at::Tensor weights = matcher.packable_filters(node);
-  if (!weights.defined() || !suits_float_conv(node, weights.sizes(), runtime, matcher.for_training))
+  if (!weights.defined() || !suits_float_conv(node, weights.sizes(), matcher.runtime))
     return nullptr;
-  const Node* next = matcher.links.sole_reader(node.outputs[0]);
-  const std::optional<Bounds> bounds =
-      bounds_of(matcher.graph, matcher.for_training ? nullptr : next);
   Node fused = node;
-  fused.name = node.label();
-  fused.inputs.resize(3);
-  if (bounds) fused.outputs = (*matcher.absorbed.insert(next).first)->outputs;
-  if (runtime.precision == at::kFloat)
-    return std::make_unique<FloatConvStep<float>>(fused, bounds.value_or(Bounds{}), runtime);
-  return std::make_unique<FloatConvStep<kernels::Bfloat16>>(fused, bounds.value_or(Bounds{}),
-                                                            runtime);
+  fused.inputs.resize(kOutputScale);
+  const Ending ending = Ending::absorb(fused, matcher);
+  return float_conv_step(fused, ending, matcher.runtime);
 }
 
 }  // namespace bitflock

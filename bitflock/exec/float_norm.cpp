@@ -18,14 +18,14 @@ class LiveNormStep : public Step {
 
   [[nodiscard]] std::vector<Value> run(std::span<const Value> inputs, const Packed* /*packed*/,
                                        Key key) const override {
-    const at::Tensor& images = inputs[kImages].tensor;
+    const at::Tensor images = inputs[kImages].real();
     const auto fits = [&](const Value& vector) {
       return vector.tensor.sizes() == Ints{images.size(1)} && vector.tensor.dtype() == at::kFloat;
     };
-    if (images.dim() == 4 && images.numel() > images.size(1) && !inputs[kImages].is_carried() &&
-        fits(inputs[kGain]) && fits(inputs[kOffset])) {
-      if (images.dtype() == at::kFloat) return fused<float>(inputs);
-      if (images.dtype() == at::kBFloat16) return fused<kernels::Bfloat16>(inputs);
+    if (images.dim() == 4 && images.numel() > images.size(1) && fits(inputs[kGain]) &&
+        fits(inputs[kOffset])) {
+      if (images.dtype() == at::kFloat) return fused<float>(images, inputs);
+      if (images.dtype() == at::kBFloat16) return fused<kernels::Bfloat16>(images, inputs);
     }
     std::vector<Value> outputs = plain_->run(inputs, nullptr, key);
     at::Tensor& result = outputs[0].tensor;
@@ -36,14 +36,15 @@ class LiveNormStep : public Step {
 
  private:
   template <class Real>
-  [[nodiscard]] std::vector<Value> fused(std::span<const Value> inputs) const {
+  [[nodiscard]] std::vector<Value> fused(const at::Tensor& images,
+                                         std::span<const Value> inputs) const {
     const auto copy_of = [&](LayerInput which) {
       const at::Tensor dense = inputs[which].tensor.detach().contiguous();
       return std::vector(elements<float>(dense).begin(), elements<float>(dense).end());
     };
     kernels::Normalization how{copy_of(kGain), copy_of(kOffset),
                                node().attribute<float>("epsilon", 1e-5F), rectifier_};
-    const at::Tensor input = channels_last(inputs[kImages].tensor.detach());
+    const at::Tensor input = channels_last(images.detach());
     const at::Tensor output = at::empty_like(input);
     kernels::batch_norm(elements<const Real>(input), how, elements<Real>(output));
     const double pixels = static_cast<double>(input.numel()) / static_cast<double>(input.size(1));
@@ -57,11 +58,10 @@ class LiveNormStep : public Step {
                                    elements<float>(results[kOffset]));
       return results;
     };
-    return {{with_backward(output,
-                           {inputs[kImages].tensor, inputs[kGain].tensor, inputs[kOffset].tensor},
-                           backward)},
-            {at::tensor(how.mean)},
-            {at::tensor(how.variance) * (pixels / (pixels - 1))}};
+    return {
+        {with_backward(output, {images, inputs[kGain].tensor, inputs[kOffset].tensor}, backward)},
+        {at::tensor(how.mean)},
+        {at::tensor(how.variance) * (pixels / (pixels - 1))}};
   }
 
   kernels::Rectifier rectifier_;

@@ -26,6 +26,10 @@ class Flow {
   }
   /// Whether anything about it, if only its shape, depends on an input.
   [[nodiscard]] bool varies(const std::string& tensor) const { return varying_.contains(tensor); }
+  /// Whether more than an input's shape goes into it.
+  [[nodiscard]] bool has_values_of_input(const std::string& tensor) const {
+    return from_input_.contains(tensor);
+  }
   [[nodiscard]] bool follows_layer(const std::string& tensor) const {
     return after_layer_.contains(tensor);
   }

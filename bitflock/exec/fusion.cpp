@@ -3,6 +3,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "bitflock/exec/coding_ops.h"
 #include "bitflock/graph/builder.h"
@@ -10,36 +11,70 @@
 namespace bitflock {
 
 // NOLINTBEGIN(readability-redundant-declaration): only in a unity build
-Fusion fuse_quantize, fuse_quantize_weights, fuse_integer_conv, fuse_integer_product,
-    fuse_integer_add, fuse_integer_max_pool, fuse_integer_global_average, fuse_float_conv,
-    fuse_transposed_conv, fuse_live_norm, fuse_gdn;
+Fusion fuse_quantize, fuse_quantize_weights, fuse_table, fuse_activation, fuse_integer_conv,
+    fuse_product, fuse_attention, fuse_binary, fuse_concat, fuse_view, fuse_integer_max_pool,
+    fuse_global_average, fuse_layer_norm, fuse_float_conv, fuse_transposed_conv, fuse_live_norm,
+    fuse_gdn;
 // NOLINTEND(readability-redundant-declaration)
 
 namespace {
 
 struct FusedStep {
-  std::string_view first_operator;
-  bool on_integer_path;
+  std::string_view first_operator;  // or any, if it is empty
+  bool in_simulation;               // too, which the others are tested against
   Fusion* fuse;
 };
 
 // The first row that matches counts.
 constexpr auto kFusedSteps = std::to_array<FusedStep>({
-    {kQuantizer, true, fuse_quantize},
-    {kQuantizer, true, fuse_quantize_weights},
-    {"Conv", true, fuse_integer_conv},
-    {"Gemm", true, fuse_integer_product},
-    {"MatMul", true, fuse_integer_product},
-    {"Add", true, fuse_integer_add},
-    {"MaxPool", true, fuse_integer_max_pool},
-    {"GlobalAveragePool", true, fuse_integer_global_average},
-    {"Conv", false, fuse_float_conv},
-    {"ConvTranspose", false, fuse_transposed_conv},
-    {kLiveBatchNorm, false, fuse_live_norm},
-    {"Mul", false, fuse_gdn},
+    {kQuantizer, false, fuse_quantize},
+    {kQuantizer, false, fuse_quantize_weights},
+    {"Conv", false, fuse_integer_conv},
+    {"Conv", true, fuse_float_conv},
+    {"ConvTranspose", true, fuse_transposed_conv},
+    {"Gemm", false, fuse_product},
+    {"MatMul", false, fuse_product},
+    {"MatMul", false, fuse_attention},
+    {"", false, fuse_table},
+    {"", false, fuse_activation},
+    {"Mul", true, fuse_gdn},
+    {"Add", false, fuse_binary},
+    {"Mul", false, fuse_binary},
+    {"Concat", false, fuse_concat},
+    {"", false, fuse_view},
+    {"MaxPool", false, fuse_integer_max_pool},
+    {"GlobalAveragePool", false, fuse_global_average},
+    {"ReduceMean", false, fuse_global_average},
+    {"LayerNormalization", false, fuse_layer_norm},
+    {kLiveBatchNorm, true, fuse_live_norm},
 });
 
+void drop_unread(Steps& steps, const Graph& graph) {
+  TensorSet read;
+  for (const Port& output : graph.outputs) read.insert(output.name);
+  for (auto& step : steps | std::views::reverse) {
+    const Node& node = step->node();
+    if (std::ranges::any_of(node.outputs, [&](const auto& name) { return read.contains(name); })) {
+      read.insert(node.inputs.begin(), node.inputs.end());
+    } else {
+      step.reset();
+    }
+  }
+  std::erase(steps, nullptr);
+}
+
 }  // namespace
+
+bool Matcher::is_fixed(const Curve& curve) const {
+  return std::ranges::all_of(curve.nodes, [&](const Node* node) {
+    return node->op == kQuantizer || std::ranges::all_of(node->inputs, [&](const auto& name) {
+             const auto found = graph.initializers.find(name);
+             return found == graph.initializers.end() ||
+                    (!changing.contains(name) && found->second.dim() <= 1 &&
+                     found->second.dtype() == at::kFloat);
+           });
+  });
+}
 
 at::Tensor Matcher::shaped_like(const std::string& weights, int depth) const {
   constexpr int kLongestChain = 100;  // a file's own may be long enough to fill the stack
@@ -71,21 +106,25 @@ at::Tensor Matcher::packable_filters(const Node& layer) const {
   return fits ? weights : at::Tensor();
 }
 
-Steps plan_steps(const Graph& graph, const Runtime& runtime, bool for_training) {
+Steps plan_steps(const Graph& graph, const Runtime& runtime, bool for_training,
+                 const TensorSet& changing) {
   // A GPU's forward pass has the gradients' format, and scores need the exact one.
   Runtime fused_in = runtime;
   if (!runtime.device.is_cpu() && !for_training) fused_in.gradients = Gradients::float32;
-  Matcher matcher{graph, fused_in, for_training};
+  Matcher matcher{graph, fused_in, for_training && runtime.integer && graph.uses(kQuantizer),
+                  changing};
   Steps steps;
   for (const Node& node : graph.nodes) {
     if (matcher.absorbed.contains(&node)) continue;
     std::unique_ptr<const Step> step;
     for (const FusedStep& row : kFusedSteps) {
-      if (!step && node.op == row.first_operator && (runtime.integer || !row.on_integer_path))
+      if (!step && (node.op == row.first_operator || row.first_operator.empty()) &&
+          (runtime.integer || row.in_simulation))
         step = row.fuse(node, matcher);
     }
     steps.push_back(step ? std::move(step) : plain_step(node, runtime));
   }
+  drop_unread(steps, graph);
   return steps;
 }
 

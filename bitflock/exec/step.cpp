@@ -3,8 +3,8 @@
 #include <ATen/ops/empty.h>
 
 #include "bitflock/device/gpu_kernels.h"
+#include "bitflock/exec/fused/layout.h"
 #include "bitflock/exec/operators.h"
-#include "bitflock/kernels/quantize.h"
 
 namespace bitflock {
 namespace {
@@ -68,16 +68,15 @@ at::Tensor empty_channels_last(at::IntArrayRef sizes, at::ScalarType type) {
 
 at::Tensor Value::real() const {
   if (!is_carried()) return tensor;
-  if (!codes.is_cpu()) return with_backward(gpu::decode(codes, gpu_scale), {tensor}, pass_through);
-  const at::Tensor values = empty_channels_last(codes.sizes(), at::kFloat);
-  kernels::dequantize(elements<std::uint8_t>(codes), static_cast<float>(zero_point), scale,
-                      elements<float>(values));
-  return with_backward(values, {tensor}, pass_through);
+  if (values.defined()) return with_backward(values.detach(), {tensor}, pass_through);
+  return with_backward(codes.is_cpu() ? dense_values(*this, Layout::of(codes), at::kFloat)
+                                      : gpu::decode(codes, gpu_scale),
+                       {tensor}, pass_through);
 }
 
 at::Tensor Value::widened() const {
-  const at::Tensor values = real();
-  return values.defined() && values.dtype() == at::kBFloat16 ? values.to(at::kFloat) : values;
+  const at::Tensor own = real();
+  return own.defined() && own.dtype() == at::kBFloat16 ? own.to(at::kFloat) : own;
 }
 
 std::unique_ptr<const Step> plain_step(Node node, const Runtime& runtime) {

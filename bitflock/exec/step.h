@@ -25,8 +25,8 @@ at::Tensor empty_channels_last(at::IntArrayRef sizes, at::ScalarType type);
 
 /// What flows between steps.
 struct Value {
-  /// The real values. For a quantized activation it is a carrier instead: a tensor of the right
-  /// shape without storage, through which autograd routes the gradient.
+  /// The real values. With `values`, or an activation's `codes`, it is a carrier instead: a tensor
+  /// of the right shape without storage, through which autograd routes the gradient.
   at::Tensor tensor;
   /// uint8 for a quantized activation, int8 for quantized weights, else undefined. A GPU has an
   /// activation's steps from its zero point instead, and those are their own carrier.
@@ -36,9 +36,16 @@ struct Value {
   at::Tensor gpu_scale;  // in place of `scale`, since reading that back would wait for the GPU
   /// The host's copy of a constant that lies on a GPU.
   at::Tensor on_host;
+  /// Of a real activation whose gradient is narrower than float32.
+  at::Tensor values;
 
   [[nodiscard]] bool is_carried() const {
-    return codes.defined() && codes.scalar_type() != at::kChar;
+    return values.defined() || (codes.defined() && codes.scalar_type() != at::kChar);
+  }
+  /// What holds its numbers.
+  [[nodiscard]] const at::Tensor& data() const {
+    if (!is_carried()) return tensor;
+    return values.defined() ? values : codes;
   }
   /// The real values, dequantized if need be.
   [[nodiscard]] at::Tensor real() const;

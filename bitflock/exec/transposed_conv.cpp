@@ -1,5 +1,6 @@
 
 #include "bitflock/exec/conv_backward.h"
+#include "bitflock/exec/fused/layout.h"
 #include "bitflock/exec/fusion.h"
 #include "bitflock/exec/window.h"
 
@@ -53,10 +54,11 @@ class TransposedConvStep : public Step {
       if constexpr (kernels::kHasDenseConv) {
         if (wanted[kImages]) {
           gradients[kImages] = empty_channels_last(input.sizes(), at::kBFloat16);
-          const std::vector<float> no_bias(shape.filters);
+          const HeldRows to(Layout(input.sizes(), 1), gradients[kImages]);
           kernels::dense_conv(shape, elements<const Bfloat16>(gradient), *packed.gathering,
-                              {no_bias, -INFINITY, INFINITY},
-                              elements<Bfloat16>(gradients[kImages]));
+                              [&](std::int64_t first, std::span<float> values) {
+                                kernels::write_rows(values, to, first);
+                              });
         }
       }
       gradients.push_back(wanted[kBias] ? gradient.sum({0, 2, 3}, false, at::kFloat)

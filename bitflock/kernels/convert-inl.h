@@ -74,6 +74,19 @@ HWY_INLINE void store_encoded(hn::Vec<D> steps, D d, CodeRange range, CodeOutput
   store(hn::IfThenElse(steps > high, hn::Set(d, kTraceClipped), trace), d, &out.traces[at]);
 }
 
+/// Calls body(tag, index) for vectors that cover so many elements, each once.
+template <class Body>
+HWY_INLINE void for_lanes(std::int64_t count, Body body) {
+  std::int64_t i = 0;
+  const auto with = [&](auto d) HWY_ATTR {
+    const auto lanes = static_cast<std::int64_t>(hn::Lanes(d));
+    for (; i + lanes <= count; i += lanes) body(d, i);
+  };
+  with(hn::ScalableTag<float>());
+  with(hn::CappedTag<float, 4>());
+  with(hn::CappedTag<float, 1>());
+}
+
 /// Calls body(tag) with the widest vectors that so many channels fill.
 template <class Body>
 HWY_INLINE void with_vectors_for(std::int64_t channels, Body body) {

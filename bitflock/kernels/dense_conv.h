@@ -9,6 +9,7 @@
 #include "bitflock/kernels/buffer.h"
 #include "bitflock/kernels/conv_shape.h"
 #include "bitflock/kernels/quantize.h"
+#include "bitflock/kernels/rows.h"
 
 namespace bitflock::kernels {
 
@@ -41,11 +42,11 @@ void dense_conv(const ConvShape& shape, std::span<const std::uint8_t> codes, int
                 const Panels& weights, const Requantization& how, CodeOutput out);
 /// The bare sums, as `integer_conv` gives them.
 void dense_conv(const ConvShape& shape, std::span<const std::uint8_t> codes, int zero_point,
-                const Panels& weights, std::span<float> sums);
+                const Panels& weights, const Sink& sink);
 /// Real is Bfloat16 or float.
 template <class Real>
 void dense_conv(const ConvShape& shape, std::span<const Real> input, const Panels& weights,
-                const Activation& how, std::span<Real> output);
+                const Sink& sink);
 
 // The backward pass in bfloat16, with sums in float.
 

@@ -1,8 +1,9 @@
 #include "bitflock/kernels/depthwise.h"
 
-#include <tuple>
+#include <utility>
+#include <vector>
 
-#include "bitflock/kernels/gather.h"
+#include "bitflock/kernels/buffer.h"
 #include "bitflock/kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -17,158 +18,260 @@ namespace bitflock::kernels::HWY_NAMESPACE {
 namespace {
 
 using std::int64_t;
-using Places = std::span<const Gather::Place>;
 
-constexpr int64_t kPixels = 4;  // at once, which share each load of weights
+// Of a line at once. It divides the usual sides, and leaves AVX2 registers for seven taps.
+constexpr int64_t kPixels = 7;
 
-// Calls finish(sum, channel, index of the result) for all vectors of one image's phase.
-template <class D, class Stored, class Finish>
-HWY_NOINLINE void sum_taps(D d, const Gather::Phase& phase, const Stored* padded, int64_t channels,
-                           const float* taps, Finish finish) {
-  const int64_t count = std::ssize(phase.places);
-  for (int64_t first = 0; first < count; first += kPixels) {
-    Gather::Place places[kPixels];
-    for (int64_t p = 0; p < kPixels; ++p) places[p] = phase.places[std::min(first + p, count - 1)];
+int64_t in_whole_tiles(int64_t pixels) { return divide_up(pixels, kPixels) * kPixels; }
+
+Buffer<float> zeros(int64_t count) {
+  Buffer<float> values = allocate<float>(count);
+  std::fill_n(values.get(), count, 0.0F);
+  return values;
+}
+
+// The lines of an image that a window is on, as padded floats. Each is converted only once.
+class Lines {
+ public:
+  // `spacing` puts zeros between the source's pixels.
+  Lines(const Rows& source, const Sweep& down, const Sweep& across, int64_t spacing = 1)
+      : source_(source),
+        height_(down.input),
+        width_(across.input),
+        spacing_(spacing),
+        first_(std::max<int64_t>(across.pad, 0)),
+        skipped_(std::max<int64_t>(-across.pad, 0)),
+        held_((down.kernel - 1) * down.dilation + 1, -1) {
+    Sweep tiled = across;
+    tiled.output = in_whole_tiles(across.output);
+    size_ = std::max(skipped_ + tiled.reach(), first_ + width_ * spacing) * source.channels;
+    values_ = zeros(size_ * std::ssize(held_));
+  }
+
+  // Null in the padding.
+  const float* line(int64_t image, int64_t y) {
+    if (y < 0 || y >= height_) return nullptr;
+    const int64_t slot = y % std::ssize(held_);
+    const int64_t channels = source_.channels;
+    float* values = &values_[slot * size_];
+    const int64_t pixel = (image * height_ + y) * width_;
+    if (std::exchange(held_[slot], pixel) != pixel)
+      read_rows(source_, pixel, width_, values + first_ * channels, spacing_ * channels);
+    return values + skipped_ * channels;
+  }
+
+ private:
+  Rows source_;
+  int64_t height_;
+  int64_t width_;
+  int64_t spacing_;
+  int64_t first_;
+  int64_t skipped_;
+  int64_t size_;
+  std::vector<int64_t> held_;
+  Buffer<float> values_;
+};
+
+// One row of a window: a line of the source, and the weights or their sums that go with it.
+struct WindowRow {
+  const float* line;
+  int64_t first_tap;
+};
+
+struct LinePass {
+  std::span<const WindowRow> rows;
+  Sweep across;
+  int64_t channels;
+};
+
+// With `Kernel` known, a loaded pixel serves all the windows that it is in. 0 takes any window.
+template <int64_t Kernel, int64_t Stride, class D>
+HWY_INLINE void add_row_of_taps(D d, const LinePass& pass, const float* from, const float* taps,
+                                hn::Vec<D> (&sums)[kPixels]) {
+  const int64_t channels = pass.channels;
+  if constexpr (Kernel == 0) {
+    for (int64_t k = 0; k < pass.across.kernel; ++k, from += pass.across.dilation * channels) {
+      const auto weights = load(d, taps + k * channels);
+      for (int64_t p = 0; p < kPixels; ++p)
+        sums[p] = hn::MulAdd(load(d, from + p * pass.across.stride * channels), weights, sums[p]);
+    }
+  } else {
+    hn::Vec<D> weights[Kernel];
+    for (int64_t k = 0; k < Kernel; ++k) weights[k] = load(d, taps + k * channels);
+#pragma GCC unroll 20
+    for (int64_t x = 0; x < (kPixels - 1) * Stride + Kernel; ++x, from += channels) {
+      const auto values = load(d, from);
+#pragma GCC unroll 7
+      for (int64_t p = 0; p < kPixels; ++p) {
+        const int64_t k = x - p * Stride;
+        if (k >= 0 && k < Kernel) sums[p] = hn::MulAdd(values, weights[k], sums[p]);
+      }
+    }
+  }
+}
+
+template <int64_t Kernel, int64_t Stride, class D>
+HWY_NOINLINE void sum_taps(D d, const LinePass pass, const float* taps, float* results) {
+  const int64_t channels = pass.channels;
+  for (int64_t x = 0; x < pass.across.output; x += kPixels) {
     for_vectors(d, channels, [&](int64_t c) HWY_ATTR {
       hn::Vec<D> sums[kPixels];
       for (hn::Vec<D>& sum : sums) sum = hn::Zero(d);
-      for (const Gather::Tap& tap : phase.taps) {
-        const auto weights = load(d, taps + tap.index * channels + c);
-        const Stored* from = padded + tap.offset * channels + c;
-        for (int64_t p = 0; p < kPixels; ++p)
-          sums[p] = hn::MulAdd(load(d, from + places[p].source * channels), weights, sums[p]);
-      }
-#pragma GCC unroll 4
-      for (int64_t p = 0; p < kPixels; ++p) finish(sums[p], c, places[p].result * channels + c);
+      for (const WindowRow& row : pass.rows)
+        add_row_of_taps<Kernel, Stride>(d, pass, row.line + x * pass.across.stride * channels + c,
+                                        taps + row.first_tap * channels + c, sums);
+#pragma GCC unroll 7
+      for (int64_t p = 0; p < kPixels; ++p) store(sums[p], d, results + (x + p) * channels + c);
     });
   }
 }
 
-// `finish_for(tag, index of an image's first result)` gives the `finish` of `sum_taps`.
-template <class Stored, class FinishFor>
-void gather_images(const ConvShape& shape, const Gather& gather, std::span<const Stored> source,
-                   int fill, std::span<const float> taps, FinishFor finish_for) {
-  const int64_t channels = shape.channels;
-  const std::vector<Gather::Phase> phases = gather.phases(1);
-  gather.for_each_image(source, channels, fill, [&](int64_t image, const Stored* padded) HWY_ATTR {
-    with_vectors_for(channels, [&](auto d) HWY_ATTR {
-      const auto finish = finish_for(d, image * gather.result_pixels() * channels);
-      for (const Gather::Phase& phase : phases)
-        sum_taps(d, phase, padded, channels, taps.data(), finish);
-    });
-  });
-}
-
-void convolve_codes(const ConvShape& shape, std::span<const std::uint8_t> codes, int zero_point,
-                    std::span<const float> taps, const Requantization& how, CodeOutput out) {
-  std::vector<float> zero_sums(shape.channels);
-  for (int64_t tap = 0; tap < shape.taps(); ++tap) {
-    for (int64_t c = 0; c < shape.channels; ++c)
-      zero_sums[c] += taps[tap * shape.channels + c] * static_cast<float>(zero_point);
-  }
-  const auto finish_for = [&](auto d, int64_t start) HWY_ATTR {
-    return [=, zeros = zero_sums.data()](auto sum, int64_t c, int64_t at) HWY_ATTR {
-      const auto steps =
-          (sum - load(d, zeros + c) + load(d, &how.bias[c])) * load(d, &how.multiplier[c]);
-      store_encoded(steps, d, how.range, out, start + at);
-    };
-  };
-  gather_images(shape, Gather::forward(shape), codes, zero_point, taps, finish_for);
-}
-
-template <class Real>
-void convolve(const ConvShape& shape, std::span<const Real> input, std::span<const float> taps,
-              const Activation& how, std::span<Real> output) {
-  const auto finish_for = [&](auto d, int64_t start) HWY_ATTR {
-    return [=](auto sum, int64_t c, int64_t at) HWY_ATTR {
-      const auto floor = hn::Set(d, how.floor);
-      const auto ceiling = hn::Set(d, how.ceiling);
-      const auto value = sum + load(d, &how.bias[c]);
-      // Unlike Min and Max, this keeps a NaN on every target.
-      store(hn::IfThenElse(value < floor, floor, hn::IfThenElse(value > ceiling, ceiling, value)),
-            d, &output[start + at]);
-    };
-  };
-  gather_images(shape, Gather::forward(shape), input, 0, taps, finish_for);
-}
-
-template <class Real>
-void input_gradient(const ConvShape& shape, std::span<const Real> output_gradient,
-                    std::span<const float> taps, std::span<Real> gradient) {
-  const auto finish_for = [&](auto d, int64_t start) HWY_ATTR {
-    return [=](auto sum, int64_t, int64_t at) HWY_ATTR { store(sum, d, &gradient[start + at]); };
-  };
-  gather_images(shape, Gather::backward(shape), output_gradient, 0, taps, finish_for);
-}
-
-// For one vector of channels, adds to the sums of three taps at a time, which share the gradient.
-template <class D, class Stored, class Real>
-HWY_NOINLINE void correlate(D d, std::span<const Gather::Tap> taps, Places places, int64_t channels,
-                            const Stored* padded, float zero_point, const Real* gradient,
+// For one vector of channels, adds to the totals of `Kernel` taps that adjoin.
+template <int64_t Kernel, int64_t Stride, class D>
+HWY_NOINLINE void correlate(D d, const LinePass pass, const float* line, const float* gradient,
                             float* totals) {
-  constexpr int64_t kTaps = 3;
-  for (int64_t first = 0; first < std::ssize(taps); first += kTaps) {
-    const int64_t count = std::min(kTaps, std::ssize(taps) - first);
-    const Stored* from[kTaps];
-    hn::Vec<D> sums[kTaps];
-    for (int64_t t = 0; t < kTaps; ++t) {
-      from[t] = padded + taps[first + std::min(t, count - 1)].offset * channels;
-      sums[t] = hn::Zero(d);
+  constexpr int64_t kSets = Kernel <= 3 ? 2 : 1;  // so that enough sums are under way at once
+  const int64_t channels = pass.channels;
+  const int64_t step = (Stride == 0 ? pass.across.stride : 1) * channels;
+  constexpr int64_t kApart = std::max<int64_t>(Stride, 1);
+  hn::Vec<D> sums[kSets * Kernel];
+  for (hn::Vec<D>& sum : sums) sum = hn::Zero(d);
+  for (int64_t first = 0; first < pass.across.output; first += kPixels) {
+    hn::Vec<D> factors[kPixels];
+    for (int64_t p = 0; p < kPixels; ++p) factors[p] = load(d, gradient + (first + p) * channels);
+    const float* from = line + first * kApart * step;
+#pragma GCC unroll 20
+    for (int64_t x = 0; x < (kPixels - 1) * kApart + Kernel; ++x, from += step) {
+      const auto values = load(d, from);
+#pragma GCC unroll 7
+      for (int64_t p = 0; p < kPixels; ++p) {
+        const int64_t k = x - p * kApart;
+        if (k < 0 || k >= Kernel) continue;
+        sums[p % kSets * Kernel + k] = hn::MulAdd(values, factors[p], sums[p % kSets * Kernel + k]);
+      }
     }
-    auto plain_sum = hn::Zero(d);
-    for (const Gather::Place place : places) {
-      const auto factor = load(d, gradient + place.result * channels);
-      plain_sum += factor;
-      for (int64_t t = 0; t < kTaps; ++t)
-        sums[t] = hn::MulAdd(load(d, from[t] + place.source * channels), factor, sums[t]);
-    }
-    for (int64_t t = 0; t < kTaps; ++t) {
-      if (t >= count) break;
-      float* total = totals + (first + t) * hn::Lanes(d);
-      store(load(d, total) + hn::NegMulAdd(plain_sum, hn::Set(d, zero_point), sums[t]), d, total);
-    }
+  }
+#pragma GCC unroll 7
+  for (int64_t k = 0; k < Kernel; ++k) {
+    float* total = totals + k * hn::Lanes(d);
+    store(load(d, total) + (kSets == 1 ? sums[k] : sums[k] + sums[(kSets - 1) * Kernel + k]), d,
+          total);
   }
 }
 
-template <class Stored, class Real>
-void weight_gradient(const ConvShape& shape, const ScaledInput<Stored>& input,
-                     std::span<const Real> output_gradient, std::span<float> gradient) {
-  constexpr int64_t kPlacesAtOnce = 64;
-  const int64_t channels = shape.channels;
-  const Gather gather = Gather::forward(shape);
-  const Gather::Phase phase = std::move(gather.phases(1).front());
-  const int64_t count = std::ssize(phase.places);
-  with_vectors_for(channels, [&](auto d) HWY_ATTR {
-    const auto lanes = static_cast<int64_t>(hn::Lanes(d));
-    // As [vectors][taps][lanes], since vectors may overlap.
-    std::vector<float> totals(divide_up(channels, lanes) * shape.taps() * lanes);
-    const auto totals_of = [&](int64_t c) {
-      return &totals[divide_up(c, lanes) * shape.taps() * lanes];
-    };
-    const auto add_image = [&](int64_t image, const Stored* padded) HWY_ATTR {
-      for (int64_t first = 0; first < count; first += kPlacesAtOnce) {
-        const Places places(&phase.places[first], std::min(kPlacesAtOnce, count - first));
-        for_vectors(d, channels, [&](int64_t c) HWY_ATTR {
-          correlate(d, phase.taps, places, channels, padded + c,
-                    static_cast<float>(input.zero_point),
-                    &output_gradient[image * count * channels + c], totals_of(c));
-        });
-      }
-    };
-    gather.for_each_image(input.values, channels, input.zero_point, add_image);
-    for_vectors(d, channels, [&](int64_t c) HWY_ATTR {
-      for (int64_t i = 0; i < shape.taps() * lanes; ++i)
-        gradient[(c + i % lanes) * shape.taps() + i / lanes] = totals_of(c)[i] * input.scale;
+// Calls body(tag, kernel, stride), the last two as constants that are 0 for an unusual window.
+template <class Body>
+HWY_INLINE void with_window(const Sweep& across, int64_t channels, Body body) {
+  const hn::ScalableTag<float> widest;
+  const auto attempt = [&]<int64_t Kernel, int64_t Stride>() HWY_ATTR {
+    const bool fits = across.kernel == Kernel && across.stride == Stride && across.dilation == 1 &&
+                      channels >= static_cast<int64_t>(hn::Lanes(widest));
+    if (fits)
+      body(widest, std::integral_constant<int64_t, Kernel>(),
+           std::integral_constant<int64_t, Stride>());
+    return fits;
+  };
+  if (attempt.template operator()<3, 1>() || attempt.template operator()<3, 2>() ||
+      attempt.template operator()<5, 1>() || attempt.template operator()<5, 2>() ||
+      attempt.template operator()<7, 1>())
+    return;
+  const std::integral_constant<int64_t, 0> any;
+  with_vectors_for(channels, [&](auto d) HWY_ATTR { body(d, any, any); });
+}
+
+// `line_at(image, y)` gives the line at a place on the swept axis.
+template <class LineAt>
+void list_rows(const ConvShape& shape, int64_t line, LineAt line_at, std::vector<WindowRow>& rows) {
+  rows.clear();
+  for (int64_t tap = 0; tap < shape.rows.kernel; ++tap) {
+    const float* own =
+        line_at(line / shape.rows.output, shape.rows.source(line % shape.rows.output, tap));
+    if (own != nullptr) rows.push_back({own, tap * shape.columns.kernel});
+  }
+}
+
+template <class LineAt>
+void convolve_lines(const ConvShape& shape, LineAt line_at, const float* taps, const Sink& sink) {
+  const int64_t width = shape.columns.output;
+  const Buffer<float> results = allocate<float>(in_whole_tiles(width) * shape.channels);
+  std::vector<WindowRow> rows;
+  for (int64_t line = 0; line < shape.batch * shape.rows.output; ++line) {
+    list_rows(shape, line, line_at, rows);
+    with_window(shape.columns, shape.channels, [&](auto d, auto kernel, auto stride) HWY_ATTR {
+      sum_taps<kernel, stride>(d, {rows, shape.columns, shape.channels}, taps, results.get());
     });
+    sink(line * width, std::span(results.get(), width * shape.channels));
+  }
+}
+
+void convolve(const ConvShape& shape, const Rows& input, std::span<const float> taps,
+              const Sink& sink) {
+  Lines lines(input, shape.rows, shape.columns);
+  convolve_lines(shape, std::bind_front(&Lines::line, &lines), taps.data(), sink);
+}
+
+// It is a convolution by the mirrored taps, of the gradient with zeros where the strides skipped.
+void input_gradient(const ConvShape& shape, const Rows& output_gradient,
+                    std::span<const float> taps, const Rows& gradient) {
+  ConvShape back = shape;
+  for (Sweep* sweep : {&back.rows, &back.columns}) {
+    *sweep = {sweep->output,   sweep->input,
+              sweep->kernel,   1,
+              sweep->dilation, (sweep->kernel - 1) * sweep->dilation - sweep->pad};
+  }
+  const int64_t channels = shape.channels;
+  const Buffer<float> mirrored = allocate<float>(std::ssize(taps));
+  for (int64_t tap = 0; tap < shape.taps(); ++tap)
+    std::copy_n(&taps[tap * channels], channels, &mirrored[(shape.taps() - 1 - tap) * channels]);
+  Lines lines(output_gradient, back.rows, back.columns, shape.columns.stride);
+  const auto line_at = [&, stride = shape.rows.stride](int64_t image, int64_t y) {
+    return y % stride == 0 ? lines.line(image, y / stride) : nullptr;
+  };
+  convolve_lines(back, line_at, mirrored.get(), [&](int64_t first, std::span<float> values) {
+    write_rows(values, gradient, first);
   });
 }
 
-// Highway dispatches no templates, so it dispatches this list of them.
-auto kernel_list() {
-  return std::tuple(&convolve_codes, &convolve<float>, &convolve<Bfloat16>, &input_gradient<float>,
-                    &input_gradient<Bfloat16>, &weight_gradient<std::uint8_t, float>,
-                    &weight_gradient<std::uint8_t, Bfloat16>, &weight_gradient<Bfloat16, Bfloat16>,
-                    &weight_gradient<float, float>);
+template <int64_t Kernel, int64_t Stride, class D>
+void weight_gradient_with(D d, const ConvShape& shape, const Rows& input,
+                          const Rows& output_gradient, std::span<float> gradient) {
+  const int64_t channels = shape.channels;
+  const int64_t width = shape.columns.output;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  // As [vectors][taps][lanes], since vectors may overlap.
+  const Buffer<float> totals = zeros(divide_up(channels, lanes) * shape.taps() * lanes);
+  const auto total_of = [&](int64_t c, int64_t tap) {
+    return &totals[(divide_up(c, lanes) * shape.taps() + tap) * lanes];
+  };
+  const Buffer<float> factors = zeros(in_whole_tiles(width) * channels);
+  Lines lines(input, shape.rows, shape.columns);
+  std::vector<WindowRow> rows;
+  for (int64_t line = 0; line < shape.batch * shape.rows.output; ++line) {
+    list_rows(shape, line, std::bind_front(&Lines::line, &lines), rows);
+    read_rows(output_gradient, line * width, width, factors.get(), channels);
+    const LinePass pass{rows, shape.columns, channels};
+    for_vectors(d, channels, [&](int64_t c) HWY_ATTR {
+      constexpr int64_t kAtOnce = std::max<int64_t>(Kernel, 1);
+      for (const WindowRow& row : rows) {
+        for (int64_t k = 0; k < shape.columns.kernel; k += kAtOnce)
+          correlate<kAtOnce, Stride>(d, pass, row.line + k * shape.columns.dilation * channels + c,
+                                     &factors[c], total_of(c, row.first_tap + k));
+      }
+    });
+  }
+  for_vectors(d, channels, [&](int64_t c) HWY_ATTR {
+    for (int64_t tap = 0; tap < shape.taps(); ++tap) {
+      for (int64_t i = 0; i < lanes; ++i)
+        gradient[(c + i) * shape.taps() + tap] = total_of(c, tap)[i];
+    }
+  });
+}
+
+void weight_gradient(const ConvShape& shape, const Rows& input, const Rows& output_gradient,
+                     std::span<float> gradient) {
+  with_window(shape.columns, shape.channels, [&](auto d, auto kernel, auto stride) HWY_ATTR {
+    weight_gradient_with<kernel, stride>(d, shape, input, output_gradient, gradient);
+  });
 }
 
 }  // namespace
@@ -178,56 +281,24 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace bitflock::kernels {
 
-HWY_EXPORT(kernel_list);
+HWY_EXPORT(convolve);
+HWY_EXPORT(input_gradient);
+HWY_EXPORT(weight_gradient);
 
-namespace {
-
-// Calls this CPU's kernel with the signature of the public function.
-template <class... Parameters, class... Arguments>
-void dispatch(void (* /*like*/)(Parameters...), const Arguments&... arguments) {
-  std::get<void (*)(Parameters...)>(HWY_DYNAMIC_DISPATCH(kernel_list)())(arguments...);
+void depthwise_conv(const ConvShape& shape, const Rows& input, std::span<const float> taps,
+                    const Sink& sink) {
+  HWY_DYNAMIC_DISPATCH(convolve)(shape, input, taps, sink);
 }
 
-}  // namespace
-
-void depthwise_conv(const ConvShape& shape, std::span<const std::uint8_t> codes, int zero_point,
-                    std::span<const float> taps, const Requantization& how, CodeOutput out) {
-  std::get<0>(HWY_DYNAMIC_DISPATCH(kernel_list)())(shape, codes, zero_point, taps, how, out);
+void depthwise_input_gradient(const ConvShape& shape, const Rows& output_gradient,
+                              std::span<const float> taps, const Rows& gradient) {
+  HWY_DYNAMIC_DISPATCH(input_gradient)(shape, output_gradient, taps, gradient);
 }
 
-template <class Real>
-void depthwise_conv(const ConvShape& shape, std::span<const Real> input,
-                    std::span<const float> taps, const Activation& how, std::span<Real> output) {
-  dispatch(depthwise_conv<Real>, shape, input, taps, how, output);
+void depthwise_weight_gradient(const ConvShape& shape, const Rows& input,
+                               const Rows& output_gradient, std::span<float> gradient) {
+  HWY_DYNAMIC_DISPATCH(weight_gradient)(shape, input, output_gradient, gradient);
 }
-
-template <class Real>
-void depthwise_input_gradient(const ConvShape& shape, std::span<const Real> output_gradient,
-                              std::span<const float> taps, std::span<Real> gradient) {
-  dispatch(depthwise_input_gradient<Real>, shape, output_gradient, taps, gradient);
-}
-
-template <class Stored, class Real>
-void depthwise_weight_gradient(const ConvShape& shape, const ScaledInput<Stored>& input,
-                               std::span<const Real> output_gradient, std::span<float> gradient) {
-  dispatch(depthwise_weight_gradient<Stored, Real>, shape, input, output_gradient, gradient);
-}
-
-using Floats = std::span<const float>;
-using Halves = std::span<const Bfloat16>;
-template void depthwise_conv(const ConvShape&, Floats, Floats, const Activation&, std::span<float>);
-template void depthwise_conv(const ConvShape&, Halves, Floats, const Activation&,
-                             std::span<Bfloat16>);
-template void depthwise_input_gradient(const ConvShape&, Floats, Floats, std::span<float>);
-template void depthwise_input_gradient(const ConvShape&, Halves, Floats, std::span<Bfloat16>);
-template void depthwise_weight_gradient(const ConvShape&, const ScaledInput<std::uint8_t>&, Floats,
-                                        std::span<float>);
-template void depthwise_weight_gradient(const ConvShape&, const ScaledInput<std::uint8_t>&, Halves,
-                                        std::span<float>);
-template void depthwise_weight_gradient(const ConvShape&, const ScaledInput<float>&, Floats,
-                                        std::span<float>);
-template void depthwise_weight_gradient(const ConvShape&, const ScaledInput<Bfloat16>&, Halves,
-                                        std::span<float>);
 
 }  // namespace bitflock::kernels
 #endif

@@ -21,13 +21,6 @@ struct Requantization {
   CodeRange range;
 };
 
-/// The end of a float layer: its bias, then a Relu or Clip.
-struct Activation {
-  std::span<const float> bias;
-  float floor;
-  float ceiling;
-};
-
 /// A layer's input, which means (values - zero_point) * scale.
 template <class Stored>
 struct ScaledInput {

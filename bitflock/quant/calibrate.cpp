@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <ATen/ops/linspace.h>
-#include "bitflock/quant/curves.h"
+#include "bitflock/exec/curves.h"
 #include "bitflock/quant/observer.h"
 #include "bitflock/train/sweep.h"
 
@@ -67,7 +67,7 @@ Histogram with_response(Histogram histogram, const ScaleGroup& group, const Grap
     return histogram;
   const at::Tensor edges =
       at::linspace(histogram.extent.min, histogram.extent.max, std::ssize(histogram.counts) + 1);
-  const at::Tensor response = curve->of(graph, edges).to(at::kDouble);
+  const at::Tensor response = curve->formula(graph)(edges).to(at::kDouble);
   if (response.isfinite().all().item<bool>())
     histogram.response.assign(response.const_data_ptr<double>(),
                               response.const_data_ptr<double>() + response.numel());

@@ -6,9 +6,9 @@
 #include <ATen/ops/scalar_tensor.h>
 
 #include "bitflock/base/activity.h"
+#include "bitflock/exec/curves.h"
 #include "bitflock/exec/quantizer.h"
 #include "bitflock/graph/builder.h"
-#include "bitflock/quant/curves.h"
 #include "bitflock/quant/precision.h"
 
 namespace bitflock {
@@ -83,7 +83,7 @@ at::Tensor error_at(const Site& site, const at::Tensor& values, const at::Tensor
                     const Graph& exact, const Graph& twin) {
   if (site.is_weights) return to_device(site.weights_error, weighed.device());
   const at::Tensor rounded = rounded_at(site, values, twin);
-  return (site.curve ? site.curve->of(exact, rounded) : rounded) - weighed;
+  return (site.curve ? site.curve->formula(exact)(rounded) : rounded) - weighed;
 }
 
 // With random signs, the square of one sum of the stakes is on average the sum of all their

@@ -1,6 +1,6 @@
 #include "bitflock/quant/timetable.h"
 
-#include "bitflock/quant/curves.h"
+#include "bitflock/exec/curves.h"
 #include "bitflock/quant/placement.h"
 
 namespace bitflock {
@@ -296,7 +296,7 @@ double Timetable::share_of_time(const TensorSet& integer) const {
   double sum = 0;
   for (const CostTable& costs : target_.costs) {
     const double share = milliseconds(integer, costs) / milliseconds({}, costs);
-    if (share > 1) return share;
+    if (share > 1 && !target_.trades_between_cpus) return share;
     sum += share;
   }
   return sum / static_cast<double>(target_.costs.size());

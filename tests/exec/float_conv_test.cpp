@@ -44,13 +44,12 @@ Tensors trained(const ConvNetwork& network, const Runtime& runtime) {
   return results;
 }
 
-TEST(FloatConv, WithoutABackwardPassTakesItsActivationIn) {
+TEST(FloatConv, TakesItsActivationIn) {
   const ConvNetwork network("Relu");
-  const at::Tensor expected = trained(network, {}).front();
+  const at::Tensor expected = trained(network, {.integer = false}).front();
   const Runtime runtime{.cpu = kernels::this_cpu()};
   EXPECT_LT(relative_error(run_graph(network.graph, images(), runtime), expected), 1e-6);
-  EXPECT_THAT(Executor(network.graph, runtime).image_steps(),
-              testing::Contains("Relu").Times(runtime.cpu.vnni ? 0 : 1));
+  EXPECT_THAT(Executor(network.graph, runtime).image_steps(), testing::Contains("Relu").Times(0));
   EXPECT_TRUE(run_graph(network.graph, images() * NAN, runtime).isnan().all().item<bool>());
 }
 

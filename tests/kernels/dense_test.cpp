@@ -81,16 +81,13 @@ struct Layer {
     }
   }
 
-  template <class Real, class Convolve>
-  void expect_values(Convolve convolve, double most) const {
-    const Activation how{bias, -20000, 30000};
-    Doubles expected;
-    for (const double sum : sums)
-      expected.push_back(
-          std::clamp<double>(sum + bias[expected.size() % bias.size()], how.floor, how.ceiling));
-    std::vector<Real> out = poisoned<Real>(sums.size());
-    convolve(narrowed<Real>(input), how, out);
-    EXPECT_LT(error_of(out, expected), most);
+  template <class Convolve>
+  void expect_sums(Convolve convolve) const {
+    std::vector<float> out = poisoned<float>(sums.size());
+    convolve([&](std::int64_t first, std::span<float> values) {
+      std::ranges::copy(values, out.begin() + first * shape.filters);
+    });
+    EXPECT_LT(error_of(out, sums), kFloatError);
   }
 
   ConvShape shape;
@@ -131,13 +128,16 @@ TEST(DenseConv, GivesTheCodesAndValuesOfTheDefinition) {
       dense_conv(shape, layer.codes, layer.zero_point,
                  forward_panels<std::int8_t>(shape, layer.filters), how, out);
     });
-    const auto convolve = [&]<class Real>(const std::vector<Real>& input, const Activation& how,
-                                          std::vector<Real>& out) {
-      dense_conv<Real>(shape, input,
-                       forward_panels<Real>(shape, narrowed<Real>(layer.real_filters)), how, out);
+    layer.expect_sums([&](const Sink& sink) {
+      dense_conv(shape, layer.codes, layer.zero_point,
+                 forward_panels<std::int8_t>(shape, layer.filters), sink);
+    });
+    const auto convolve = [&]<class Real>(Real /*type*/, const Sink& sink) {
+      dense_conv<Real>(shape, narrowed<Real>(layer.input),
+                       forward_panels<Real>(shape, narrowed<Real>(layer.real_filters)), sink);
     };
-    layer.template expect_values<float>(convolve, kFloatError);
-    if (this_cpu().bfloat16) layer.template expect_values<Bfloat16>(convolve, kBfloat16Error);
+    layer.expect_sums(std::bind_front(convolve, float{}));
+    if (this_cpu().bfloat16) layer.expect_sums(std::bind_front(convolve, Bfloat16{}));
   });
 }
 
@@ -185,18 +185,24 @@ TEST(DenseConv, Int8GradientsAreNoisyButTheirMeanIsRight) {
 }
 
 template <class Real>
-void expect_depthwise(const Layer& layer, const std::vector<float>& taps, double most) {
-  layer.expect_values<Real>(
-      [&](const std::vector<Real>& input, const Activation& how, std::vector<Real>& out) {
-        depthwise_conv<Real>(layer.shape, input, taps, how, out);
-      },
-      most);
-  const auto gradient = narrowed<Real>(layer.gradient);
+void expect_depthwise(Layer layer, const std::vector<float>& taps, double most) {
+  const std::int64_t channels = layer.shape.channels;
+  const auto rows_of = [&](std::vector<Real>& values) {
+    return Rows{values.data(), sizeof(Real) == 2 ? Rows::Format::bfloat16 : Rows::Format::float32,
+                channels, channels};
+  };
+  Rows codes{layer.codes.data(), Rows::Format::bytes, channels, channels,
+             static_cast<float>(layer.zero_point)};
+  auto input = narrowed<Real>(layer.input);
+  for (const Rows& rows : {codes, rows_of(input)})
+    layer.expect_sums([&](const Sink& sink) { depthwise_conv(layer.shape, rows, taps, sink); });
+  auto gradient = narrowed<Real>(layer.gradient);
   auto for_input = poisoned<Real>(layer.input.size());
-  depthwise_input_gradient<Real>(layer.shape, gradient, taps, for_input);
+  depthwise_input_gradient(layer.shape, rows_of(gradient), taps, rows_of(for_input));
   EXPECT_LT(error_of(for_input, layer.input_gradient), most);
   auto for_weights = poisoned<float>(layer.filters.size());
-  depthwise_weight_gradient<std::uint8_t, Real>(layer.shape, layer.coded(), gradient, for_weights);
+  codes.scale = 0.5F;
+  depthwise_weight_gradient(layer.shape, codes, rows_of(gradient), for_weights);
   EXPECT_LT(error_of(for_weights, layer.weight_gradient), kFloatError);
 }
 
@@ -205,15 +211,16 @@ TEST(Depthwise, GivesTheResultsAndGradientsOfTheDefinition) {
     SCOPED_TRACE(seed);
     Random random{Key(seed)};
     const std::int64_t channels = 1 + seed;
-    const Layer layer(
-        {1 + seed % 3, channels, channels, channels, any_sweep(random), any_sweep(random)}, random);
+    // Every other one has a window that the kernels are tuned for.
+    const auto sweep = [&] {
+      return seed % 2 == 0 ? any_sweep(random)
+                           : random_sweep(random, 3 + seed / 2 % 3 * 2, 1 + seed / 6 % 2, 1);
+    };
+    const Layer layer({1 + seed % 3, channels, channels, channels, sweep(), sweep()}, random);
     std::vector<float> taps(layer.filters.size());
     for (std::int64_t i = 0; i < std::ssize(taps); ++i)
       taps[i] = layer.filters[i % channels * layer.shape.taps() + i / channels];
     on_every_target([&] {
-      layer.expect_codes([&](const Requantization& how, CodeOutput out) {
-        depthwise_conv(layer.shape, layer.codes, layer.zero_point, taps, how, out);
-      });
       expect_depthwise<float>(layer, taps, kFloatError);
       expect_depthwise<Bfloat16>(layer, taps, kBfloat16Error);
     });

@@ -1,4 +1,4 @@
-#include "bitflock/quant/curves.h"
+#include "bitflock/exec/curves.h"
 
 #include <ATen/ops/silu.h>
 
@@ -14,7 +14,7 @@ TEST(Curve, IsAllThatReadsATensorValueByValue) {
   const Graph graph = silu.finish(silu.node("Softmax", {gated}));
   const Curve curve = Curve::after(graph, Links(graph), "x").value_or(Curve{});
   ASSERT_EQ(curve.nodes.size(), 2);
-  EXPECT_TRUE(curve.of(graph, noise({99}, 1)).allclose(at::silu(noise({99}, 1))));
+  EXPECT_TRUE(curve.formula(graph)(noise({99}, 1)).allclose(at::silu(noise({99}, 1))));
 
   TestGraph mixed;
   const Graph other =

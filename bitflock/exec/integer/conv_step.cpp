@@ -23,10 +23,9 @@ struct PackedConv : Packed {
   std::shared_ptr<const ConvBackward> backward;
 };
 
-// A few images at a time, so that their sums are encoded before they leave the cache.
+// A few images at a time, so that their sums are taken before they leave the cache.
 void convolve_portably(const ConvShape& shape, const Value& input,
-                       const kernels::PackedFilters& filters, const kernels::Requantization& how,
-                       kernels::CodeOutput out) {
+                       const kernels::PackedFilters& filters, const kernels::Sink& sink) {
   const std::int64_t image_sums = shape.output_pixels() * shape.filters;
   const std::int64_t at_once = kernels::images_at_once(shape);
   const at::Tensor storage = at::empty({at_once * image_sums}, at::kFloat);
@@ -37,23 +36,37 @@ void convolve_portably(const ConvShape& shape, const Value& input,
     const auto codes =
         elements<std::uint8_t>(input.codes).subspan(first * shape.input_pixels() * shape.channels);
     kernels::integer_conv(part, codes, input.zero_point, filters, sums);
-    const std::int64_t at = first * image_sums;
-    kernels::requantize(
-        sums, how,
-        {out.codes.subspan(at), out.traces.empty() ? out.traces : out.traces.subspan(at)});
+    sink(first * shape.output_pixels(), sums);
   }
 }
 
-at::Tensor real_result(const ConvShape& shape, const Value& input, const PackedConv& packed,
-                       const Ints& sizes) {
-  const at::Tensor sums = empty_channels_last(sizes, at::kFloat);
-  const auto codes = elements<std::uint8_t>(input.codes);
-  if (!packed.panels.values) {
-    kernels::integer_conv(shape, codes, input.zero_point, packed.portable, elements<float>(sums));
+void sum_products(const ConvShape& shape, const Value& input, const PackedConv& packed,
+                  const kernels::Sink& sink) {
+  if (packed.taps.defined()) {
+    const HeldRows steps(Layout(input.codes.sizes(), 1), input.codes,
+                         static_cast<float>(input.zero_point));
+    kernels::depthwise_conv(shape, steps, elements<float>(packed.taps), sink);
+  } else if (!packed.panels.values) {
+    convolve_portably(shape, input, packed.portable, sink);
   } else if constexpr (kernels::kHasDenseConv) {
-    kernels::dense_conv(shape, codes, input.zero_point, packed.panels, elements<float>(sums));
+    kernels::dense_conv(shape, elements<std::uint8_t>(input.codes), input.zero_point, packed.panels,
+                        sink);
   }
-  return sums.add_(packed.bias.view({-1, 1, 1})).mul_(packed.multiplier.view({-1, 1, 1}));
+}
+
+// Straight from sums to codes.
+void requantize(const ConvShape& shape, const Value& input, const PackedConv& packed,
+                const Finisher& finisher) {
+  const kernels::Requantization how{elements<float>(packed.bias),
+                                    elements<float>(packed.multiplier), finisher.range()};
+  if (!packed.panels.values) {
+    sum_products(shape, input, packed, [&](std::int64_t first, std::span<float> sums) {
+      kernels::requantize(sums, how, finisher.output(first));
+    });
+  } else if constexpr (kernels::kHasDenseConv) {
+    kernels::dense_conv(shape, elements<std::uint8_t>(input.codes), input.zero_point, packed.panels,
+                        how, finisher.output());
+  }
 }
 
 at::Tensor steps_of(const at::Tensor& bias, const at::Tensor& step) {
@@ -68,8 +81,8 @@ at::Tensor steps_of(const at::Tensor& bias, const at::Tensor& step) {
 
 class ConvStep : public Step {
  public:
-  ConvStep(Node node, const std::optional<Encoding>& encoding, const Runtime& runtime)
-      : Step(std::move(node)), encoding_(encoding), runtime_(runtime) {}
+  ConvStep(Node node, Ending ending, const Runtime& runtime)
+      : Step(std::move(node)), ending_(std::move(ending)), runtime_(runtime) {}
 
   [[nodiscard]] std::unique_ptr<const Packed> pack(std::span<const Value> inputs,
                                                    bool for_training) const override {
@@ -79,11 +92,11 @@ class ConvStep : public Step {
     const at::Tensor step = inputs[kInputScale].tensor.detach() * scales;
     packed->bias = steps_of(inputs[kBias].tensor, step);
     packed->multiplier =
-        (encoding_ ? step / inputs[kOutputScale].tensor.detach() : step).contiguous();
+        (requantizes() ? step / inputs[kOutputScale].tensor.detach() : step).contiguous();
 
     const ConvShape shape = filter_shape(node(), codes.sizes());
     const auto weights = elements<const std::int8_t>(codes);
-    if (kernels::suits_depthwise(shape) && encoding_) {
+    if (kernels::suits_depthwise(shape)) {
       packed->taps = depthwise_taps(codes);
     } else if (!runtime_.cpu.vnni || shape.groups > 1) {
       packed->portable = kernels::pack_filters(shape, weights);
@@ -100,63 +113,49 @@ class ConvStep : public Step {
   [[nodiscard]] std::vector<Value> run(std::span<const Value> inputs, const Packed* packing,
                                        Key key) const override {
     const auto& packed = dynamic_cast<const PackedConv&>(*packing);
-    const Value& input = inputs[kImages];
-    const ConvShape shape = conv_shape(node(), input.codes.sizes(), inputs[kWeights].codes.sizes());
-    const Ints sizes = {shape.batch, shape.filters, shape.rows.output, shape.columns.output};
-    const Tensors sources = {input.tensor, inputs[kWeights].tensor, inputs[kBias].tensor};
+    const Value& given = inputs[kImages];
+    const ConvShape shape = conv_shape(node(), given.codes.sizes(), inputs[kWeights].codes.sizes());
     // Of the input, only its 8-bit codes are kept.
-    const Value kept{{}, input.codes, input.scale, input.zero_point};
-    const auto backward = [shape, kept, key, pass = packed.backward](const Passed& passed,
-                                                                     Wanted wanted) {
-      Tensors gradients =
-          (*pass)({shape, kept, passed.gradient, key, wanted[kImages], wanted[kWeights]});
+    const Value input{{}, channels_last(given.codes), given.scale, given.zero_point};
+    Finisher finisher(
+        ending_, inputs[kOutputScale].tensor,
+        Layout({shape.batch, shape.filters, shape.rows.output, shape.columns.output}, 1),
+        {given.tensor, inputs[kWeights].tensor, inputs[kBias].tensor});
+    if (requantizes()) {
+      requantize(shape, input, packed, finisher);
+    } else {
+      finisher.begin_with(packed.bias, packed.multiplier);
+      sum_products(shape, input, packed, finisher.sink());
+    }
+    const auto backward = [shape, input, key, pass = packed.backward](const Passed& passed,
+                                                                      Wanted wanted) {
+      Tensors gradients = (*pass)(
+          {shape, input, channels_last(passed.gradient), key, wanted[kImages], wanted[kWeights]});
       gradients.push_back(passed.channel_sums);
       return gradients;
     };
-    if (!encoding_) {
-      const auto from_real = [backward, type = runtime_.gradient_type()](const at::Tensor& gradient,
-                                                                         Wanted wanted) {
-        return backward({channels_last(gradient.to(type)),
-                         wanted[kBias] ? gradient.sum({0, 2, 3}) : at::Tensor()},
-                        wanted);
-      };
-      return {{with_backward(real_result(shape, input, packed, sizes), sources, from_real)}};
-    }
-    const Encoder encoder(*encoding_, inputs[kOutputScale].tensor, sizes, sources);
-    const kernels::Requantization how{elements<float>(packed.bias),
-                                      elements<float>(packed.multiplier), encoder.range()};
-    const auto codes = elements<std::uint8_t>(input.codes);
-    if (packed.taps.defined()) {
-      kernels::depthwise_conv(shape, codes, input.zero_point, elements<float>(packed.taps), how,
-                              encoder.output());
-    } else if (!packed.panels.values) {
-      convolve_portably(shape, input, packed.portable, how, encoder.output());
-    } else if constexpr (kernels::kHasDenseConv) {
-      kernels::dense_conv(shape, codes, input.zero_point, packed.panels, how, encoder.output());
-    }
-    return {encoder.finish(backward, needs_gradient({inputs[kBias].tensor}))};
+    return {finisher.finish(backward, needs_gradient({inputs[kBias].tensor}))};
   }
 
  private:
-  std::optional<Encoding> encoding_;
+  [[nodiscard]] bool requantizes() const { return ending_.encoding && !ending_.activates(); }
+
+  Ending ending_;
   Runtime runtime_;
 };
 
 }  // namespace
 
-std::unique_ptr<const Step> conv_step(Node node, const std::optional<Encoding>& encoding,
-                                      const Runtime& runtime) {
-  if (!runtime.device.is_cpu()) return gpu::conv_step(std::move(node), encoding, runtime);
-  return std::make_unique<ConvStep>(std::move(node), encoding, runtime);
+std::unique_ptr<const Step> conv_step(Node node, const Ending& ending, const Runtime& runtime) {
+  if (!runtime.device.is_cpu()) return gpu::conv_step(std::move(node), ending.encoding, runtime);
+  return std::make_unique<ConvStep>(std::move(node), ending, runtime);
 }
 
 std::unique_ptr<const Step> fuse_integer_conv(const Node& node, Matcher& matcher) {
-  const std::optional<Node> fused = integer_layer(node, 4, matcher);
+  std::optional<Node> fused = integer_layer(node, 4, matcher);
   if (!fused) return nullptr;
-  const std::optional<Epilogue> epilogue = Epilogue::of(node, matcher);
-  return epilogue
-             ? conv_step(epilogue->absorb(*fused, matcher), epilogue->encoding, matcher.runtime)
-             : conv_step(*fused, std::nullopt, matcher.runtime);
+  const Ending ending = Ending::absorb(*fused, matcher);
+  return conv_step(*fused, ending, matcher.runtime);
 }
 
 }  // namespace bitflock

@@ -11,8 +11,6 @@
 namespace bitflock::gpu {
 namespace {
 
-using StepBackward = std::function<Tensors(const Passed&, Wanted)>;
-
 // `encode` runs the kernel, and `backward` gives the gradients of `inputs`.
 Value encoded(const Encoding& encoding, const at::Tensor& scale, Tensors inputs,
               const std::function<Coded(const Coding&)>& encode, StepBackward backward,

@@ -2,13 +2,6 @@
 
 namespace bitflock {
 
-bool quantizes_activation(const Node* node, const Matcher& matcher) {
-  if (node == nullptr || node->op != kQuantizer) return false;
-  const at::Tensor scale = matcher.graph.constant(*node, 1);
-  return QuantizerSpec::of(*node).bits() <= 8 && scale.defined() && scale.numel() == 1 &&
-         matcher.flow.varies(node->inputs[0]);
-}
-
 bool quantizes_weights(const Node* node, const Matcher& matcher) {
   if (node == nullptr || node->op != kQuantizer) return false;
   const QuantizerSpec spec = QuantizerSpec::of(*node);
@@ -17,43 +10,6 @@ bool quantizes_weights(const Node* node, const Matcher& matcher) {
          (spec.axis == 0 || (spec.axis == 1 && weights.dim() == 2)) &&
          weights.scalar_type() == at::kFloat && weights.dim() > 1 && weights.numel() > 0 &&
          matcher.graph.constant(*node, 1).defined();
-}
-
-const Node* codes_in(const Node& node, std::size_t input, const Matcher& matcher) {
-  const Node* source = node.has_input(input) ? matcher.links.producer(node.inputs[input]) : nullptr;
-  return quantizes_activation(source, matcher) ? source : nullptr;
-}
-
-// Signed codes are carried as unsigned ones around a higher zero point.
-Encoding encoding_of(const Node& quantizer, const Runtime& runtime) {
-  const QuantizerSpec spec = QuantizerSpec::of(quantizer);
-  const std::int64_t shift = spec.low < 0 ? 128 : 0;
-  return {.spec = {spec.low + shift, spec.high + shift, spec.zero_point + shift},
-          .gradient_type = runtime.gradient_type()};
-}
-
-Node as_integer(Node node) {
-  node.name = node.label();
-  node.op = node.op == kQuantizer ? "Quantize" : "Integer" + node.op;
-  return node;
-}
-
-std::optional<Epilogue> Epilogue::of(const Node& node, const Matcher& matcher) {
-  const Node* next = matcher.links.sole_reader(node.outputs[0]);
-  const std::optional<Bounds> bounds = bounds_of(matcher.graph, next);
-  const Node* last = bounds ? matcher.links.sole_reader(next->outputs[0]) : next;
-  if (codes_in(node, 0, matcher) == nullptr || !quantizes_activation(last, matcher))
-    return std::nullopt;
-  Epilogue epilogue{bounds ? next : nullptr, last, encoding_of(*last, matcher.runtime)};
-  epilogue.encoding.bounds = bounds.value_or(Bounds{});
-  return epilogue;
-}
-
-Node Epilogue::absorb(Node fused, Matcher& matcher) const {
-  matcher.absorbed.insert({activation, quantizer});
-  fused.inputs.push_back(quantizer->inputs[1]);
-  fused.outputs = quantizer->outputs;
-  return fused;
 }
 
 std::optional<Node> integer_layer(const Node& layer, std::int64_t rank, const Matcher& matcher) {

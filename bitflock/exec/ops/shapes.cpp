@@ -263,7 +263,7 @@ std::vector<Operator> shape_operators() {
        kGivesIntegers | kReadsOnlyShape | kOnHost},
       {"Slice", 3, slice, kMovesValues | kTakesNumbers | kTakesBfloat16 | kInOpset11},
       {"SpaceToDepth", 1, space_to_depth, kMovesValues},
-      {"Split", 1, split, kMovesValues | kTakesNumbers | kInOpset11, kAnyNumber},
+      {"Split", 1, split, kMovesValues | kTakesNumbers | kTakesBfloat16 | kInOpset11, kAnyNumber},
       {"Squeeze", 1, squeeze, kMovesValues | kReshapes | kRelays | kTakesNumbers | kInOpset11},
       {"Tile", 2, [](Call call) { return Tensors{call[0].repeat(to_ints(call[1]))}; },
        kMovesValues | kTakesNumbers},

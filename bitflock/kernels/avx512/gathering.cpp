@@ -35,7 +35,8 @@ struct Finished {
   int64_t first_pixel;  // from which the places count
   int64_t channel;
   Mask mask;
-  __m512i zero_sums;  // what the source's `fill` has added to integers
+  __m512i zero_sums;                     // what the source's `fill` has added to integers
+  std::span<const Gather::Place> block;  // that the places are a part of
 };
 
 class Gathering {
@@ -49,6 +50,11 @@ class Gathering {
         channels_(result_channels) {}
 
   [[nodiscard]] const Gather& gather() const { return gather_; }
+
+  // A block of pixels is finished in all its channels before the next one begins.
+  [[nodiscard]] int64_t most_in_block(int64_t pixel_bytes) const {
+    return std::max(kPixelsPerPass * 3 / 2, kBlockBytes / (pixel_bytes + 2 * channels_));
+  }
 
   template <class Finish>
   void run(const Source& source, Finish finish) const {
@@ -120,8 +126,7 @@ class Gathering {
   template <class Finish>
   void run_phase(const Pass& pass, std::span<const Gather::Place> places, Finish& finish) const {
     const int64_t total = std::ssize(places);
-    const int64_t most =
-        std::max(kPixelsPerPass * 3 / 2, kBlockBytes / (pass.source.pixel_bytes + 2 * channels_));
+    const int64_t most = most_in_block(pass.source.pixel_bytes);
     const int64_t block = divide_up(even_part(total, most), kTileRows) * kTileRows;
     for (int64_t first = 0; first < total; first += block) {
       for (int64_t vector = 0; vector < panels_.vectors;) {
@@ -145,7 +150,8 @@ class Gathering {
                  .first_pixel = pass.first_pixel,
                  .channel = vector * kLanes,
                  .mask = first_lanes(channels_ - vector * kLanes),
-                 .zero_sums = zero_sums(pass, vector)};
+                 .zero_sums = zero_sums(pass, vector),
+                 .block = places};
     }
     const int64_t pixel_bytes = pass.source.pixel_bytes;
     for (int64_t first = 0; first < std::ssize(places); first += kTileRows) {
@@ -209,6 +215,27 @@ BITFLOCK_AVX512 inline void store_rows(const Finished done, int64_t channels, Re
   }
 }
 
+// Collects the sums of each block of a forward pass, whose results adjoin.
+void sink_blocks(const ConvShape& shape, const Panels& weights, Words words, const Source& source,
+                 const Sink& sink) {
+  const int64_t filters = shape.filters;
+  const Gathering gathering(shape, Gather::forward(shape), weights, words, filters);
+  const Buffer<float> room =
+      allocate<float>(filters * std::min(gathering.most_in_block(source.pixel_bytes) + kTileRows,
+                                         shape.batch * shape.output_pixels()));
+  gathering.run(source, [&](const Finished& done) BITFLOCK_AVX512 {
+    const Finished own = done;
+    const int64_t first = own.places - own.block.data();
+    float* to = &room[first * filters + own.channel];
+    for (int64_t row = 0; row < own.count; ++row, to += filters)
+      store(words == Words::unsigned_left ? integer_sums(own, row) : _mm512_load_ps(own.sums[row]),
+            to, own.mask);
+    if (first + own.count == std::ssize(own.block) && own.channel + kLanes >= filters)
+      sink(own.first_pixel + own.block[0].result,
+           std::span(room.get(), own.block.size() * filters));
+  });
+}
+
 // One image's gradient as unsigned bytes, into the padded room. Returns the size of a step.
 BITFLOCK_AVX512 float round_image(const ConvShape& shape, const NoisyGradient& gradient,
                                   std::span<const float> scales, int64_t image,
@@ -245,36 +272,20 @@ void dense_conv(const ConvShape& shape, std::span<const std::uint8_t> codes, int
 }
 
 void dense_conv(const ConvShape& shape, std::span<const std::uint8_t> codes, int zero_point,
-                const Panels& weights, std::span<float> sums) {
-  const auto finish = [&](const Finished& done) BITFLOCK_AVX512 {
-    store_rows(done, shape.filters, sums.data(),
-               [&](int64_t row) BITFLOCK_AVX512 { return integer_sums(done, row); });
-  };
-  Gathering(shape, Gather::forward(shape), weights, Words::unsigned_left, shape.filters)
-      .run({codes.data(), shape.channels, zero_point}, finish);
+                const Panels& weights, const Sink& sink) {
+  sink_blocks(shape, weights, Words::unsigned_left, {codes.data(), shape.channels, zero_point},
+              sink);
 }
 
 template <class Real>
 void dense_conv(const ConvShape& shape, std::span<const Real> input, const Panels& weights,
-                const Activation& how, std::span<Real> output) {
-  const auto finish = [&](const Finished& done) BITFLOCK_AVX512 {
-    const __m512 bias = load(&how.bias[done.channel], done.mask);
-    const __m512 floor = _mm512_set1_ps(how.floor);
-    const __m512 ceiling = _mm512_set1_ps(how.ceiling);
-    store_rows(done, shape.filters, output.data(), [&](int64_t row) BITFLOCK_AVX512 {
-      // In this order, a NaN stays one.
-      return _mm512_min_ps(ceiling, _mm512_max_ps(floor, _mm512_load_ps(done.sums[row]) + bias));
-    });
-  };
-  constexpr Words kWords = std::is_same_v<Real, float> ? Words::float32 : Words::bfloat16;
-  Gathering(shape, Gather::forward(shape), weights, kWords, shape.filters)
-      .run({input.data(), shape.channels * int64_t{sizeof(Real)}}, finish);
+                const Sink& sink) {
+  sink_blocks(shape, weights, std::is_same_v<Real, float> ? Words::float32 : Words::bfloat16,
+              {input.data(), shape.channels * int64_t{sizeof(Real)}}, sink);
 }
 
-template void dense_conv(const ConvShape&, std::span<const Bfloat16>, const Panels&,
-                         const Activation&, std::span<Bfloat16>);
-template void dense_conv(const ConvShape&, std::span<const float>, const Panels&, const Activation&,
-                         std::span<float>);
+template void dense_conv(const ConvShape&, std::span<const Bfloat16>, const Panels&, const Sink&);
+template void dense_conv(const ConvShape&, std::span<const float>, const Panels&, const Sink&);
 
 void dense_input_gradient(const ConvShape& shape, std::span<const Bfloat16> output_gradient,
                           const Panels& weights, std::span<Bfloat16> gradient) {

@@ -1,0 +1,130 @@
+// Activation functions that no layer has taken in.
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/ones_like.h>
+#include <c10/core/GradMode.h>
+
+#include "bitflock/exec/fused/ended_step.h"
+
+namespace bitflock {
+namespace {
+
+struct PackedTable : Packed {
+  kernels::ByteTable codes;
+  std::shared_ptr<Trail::Tables> backward = std::make_shared<Trail::Tables>();
+  float slope_unit = 1;
+};
+
+// Between two quantizers, any function has only 256 arguments. Its inputs are the codes, their
+// scale, the scales of the quantizers inside it, which do not train, and the result's scale.
+class TableStep : public Step {
+ public:
+  TableStep(Node node, Formula formula, const Encoding& from, const Encoding& to)
+      : Step(std::move(node)), formula_(std::move(formula)), from_(from), to_(to) {}
+
+  [[nodiscard]] std::unique_ptr<const Packed> pack(Inputs inputs,
+                                                   bool for_training) const override {
+    const c10::AutoGradMode differentiates(for_training);
+    Formula formula = formula_;
+    for (std::size_t i = 2; i < inputs.size(); ++i)
+      formula.constants[node().inputs[i]] = inputs[i].tensor.detach();
+    const at::Tensor arguments =
+        ((at::arange(256, at::kFloat) - from_.spec.zero_point) * inputs[1].tensor.item<float>())
+            .requires_grad_(for_training);
+    const at::Tensor results = formula(arguments);
+    auto packed = std::make_unique<PackedTable>();
+    const auto scale = inputs.back().tensor.item<float>();
+    kernels::quantize(
+        elements<float>(results), scale, to_.limits().range_at(scale),
+        {packed->codes, {reinterpret_cast<std::int8_t*>(packed->backward->traces.data()), 256}});
+    if (!for_training) return packed;
+    const at::Tensor slopes =
+        gradients_of(results, at::ones_like(results), {arguments}).front().nan_to_num(0, 0, 0);
+    // A whole number of steps in 1, where there can be, keeps that slope exact.
+    const float steps = 127 / std::max(slopes.abs().max().item<float>(), 1e-20F);
+    packed->slope_unit = 1 / (steps < 32 ? steps : std::floor(steps));
+    const at::Tensor dense = slopes.contiguous();
+    kernels::write_rows(elements<float>(dense),
+                        {packed->backward->slopes.data(), kernels::Rows::Format::bytes, 256, 256,
+                         kSlopeZero, packed->slope_unit},
+                        0);
+    return packed;
+  }
+
+  [[nodiscard]] std::vector<Value> run(Inputs inputs, const Packed* packing,
+                                       Key /*key*/) const override {
+    const auto& packed = dynamic_cast<const PackedTable&>(*packing);
+    const Layout layout = Layout::of(inputs[0].codes);
+    const at::Tensor arguments = layout.dense(inputs[0].codes);
+    const at::Tensor codes = layout.empty(at::kByte);
+    kernels::look_up(packed.codes, elements<std::uint8_t>(arguments),
+                     elements<std::uint8_t>(codes).data());
+    const at::Tensor& scale = inputs.back().tensor;
+    const Trail trail{layout,         arguments,  to_.limits().slopes_at(scale.item<float>()),
+                      arguments,      kSlopeZero, packed.slope_unit,
+                      packed.backward};
+    const auto backward = [trail, sizes = scale.sizes().vec()](const at::Tensor& gradient, Wanted) {
+      const auto [passed, for_scale] = trail.pass(gradient, false);
+      return Tensors{passed.gradient, at::full(sizes, for_scale, at::kFloat)};
+    };
+    return {{with_backward(carrier(layout.sizes(), to_.gradient_type), {inputs[0].tensor, scale},
+                           backward),
+             codes, scale.item<float>(), static_cast<int>(to_.spec.zero_point)}};
+  }
+
+ private:
+  static constexpr float kSlopeZero = 128;
+
+  Formula formula_;
+  Encoding from_;
+  Encoding to_;
+};
+
+// The first of the node's inputs that comes from the images, or their count.
+std::size_t argument_of(const Node& node, const Matcher& matcher) {
+  return std::ranges::find_if(node.inputs,
+                              [&](const std::string& name) { return matcher.flow.varies(name); }) -
+         node.inputs.begin();
+}
+
+}  // namespace
+
+std::unique_ptr<const Step> fuse_table(const Node& node, Matcher& matcher) {
+  const Node* source = codes_in(node, argument_of(node, matcher), matcher);
+  if (source == nullptr || !has_trait(node, kUnary | kBinary) || !matcher.runtime.device.is_cpu())
+    return nullptr;
+  for (Curve curve : Curve::all_after(matcher.graph, matcher.links, source->outputs[0], true)) {
+    const Node* last = curve.nodes.back();
+    if (curve.nodes.front() != &node || !matcher.is_fixed(curve)) return nullptr;
+    if (!quantizes_activation(last, matcher)) continue;
+    matcher.absorbed.insert(curve.nodes.begin(), curve.nodes.end());
+    Node fused{"Table", node.label(), {curve.input, source->inputs[1]}, last->outputs};
+    for (const Node* part : curve.nodes) {
+      if (part->op == kQuantizer) fused.inputs.push_back(part->inputs[1]);
+    }
+    curve.nodes.pop_back();
+    return std::make_unique<TableStep>(fused, curve.formula(matcher.graph),
+                                       Encoding::of(*source, matcher.runtime),
+                                       Encoding::of(*last, matcher.runtime));
+  }
+  return nullptr;
+}
+
+std::unique_ptr<const Step> fuse_activation(const Node& node, Matcher& matcher) {
+  const std::size_t argument = argument_of(node, matcher);
+  if (!node.has_input(argument) || !has_trait(node, kUnary | kBinary) ||
+      !matcher.runtime.device.is_cpu())
+    return nullptr;
+  const std::string& input = node.inputs[argument];
+  const std::vector<const Node*> nodes = activation_after(input, matcher);
+  if (nodes.empty() || nodes.front() != &node) return nullptr;
+  Node fused{node.op, node.label(), {input}, {input}};
+  const Ending ending = Ending::absorb(fused, matcher);
+  return simple_step(fused, [ending](const Node&, Inputs inputs) {
+    return finished(ending, inputs[0], inputs[1].tensor);
+  });
+}
+
+}  // namespace bitflock
