@@ -83,7 +83,7 @@ class Reader {
                   &block_[i * size]);
     std::vector<float> products(length_ * length_);
     const kernels::Strided rows{block_.data(), length_, filters_, filters_};
-    kernels::matrix_product(rows, rows.transposed(), {}, products);
+    kernels::matrix_product(rows, rows.transposed(), products);
     return products;
   }
 

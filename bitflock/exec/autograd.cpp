@@ -15,23 +15,23 @@ using torch::autograd::AutogradContext;
 bool takes_gradient(const at::Tensor& tensor) { return tensor.defined() && tensor.requires_grad(); }
 
 struct Recording : torch::CustomClassHolder {
-  at::Tensor output;
+  Tensors outputs;
   std::vector<bool> wanted;
-  Backward backward;
+  JointBackward backward;
 };
 
 struct Recorded : torch::autograd::Function<Recorded> {
-  static at::Tensor forward(AutogradContext* context, at::TensorList /*inputs*/,
-                            const c10::intrusive_ptr<Recording>& recording) {
+  static Tensors forward(AutogradContext* context, at::TensorList /*inputs*/,
+                         const c10::intrusive_ptr<Recording>& recording) {
     context->saved_data["recording"] = c10::IValue::make_capsule(recording);
-    return std::exchange(recording->output, at::Tensor());
+    return std::exchange(recording->outputs, {});
   }
 
-  static Tensors backward(AutogradContext* context, const Tensors& gradient) {
+  static Tensors backward(AutogradContext* context, const Tensors& gradients) {
     const auto recording =
         c10::static_intrusive_pointer_cast<Recording>(context->saved_data["recording"].toCapsule());
     // Taking the function frees the activations that it saved as the backward pass goes.
-    const Tensors all = std::exchange(recording->backward, nullptr)(gradient[0], recording->wanted);
+    const Tensors all = std::exchange(recording->backward, nullptr)(gradients, recording->wanted);
     Tensors wanted;
     for (std::size_t i = 0; i < recording->wanted.size(); ++i) {
       if (recording->wanted[i]) wanted.push_back(all.at(i));
@@ -49,8 +49,16 @@ bool needs_gradient(const Tensors& tensors) {
 
 at::Tensor with_backward(at::Tensor output, const Tensors& inputs, Backward backward) {
   if (!needs_gradient(inputs)) return output;
+  const auto joint = [own = std::move(backward)](const Tensors& gradients, Wanted wanted) {
+    return own(gradients[0], wanted);
+  };
+  return with_joint_backward({std::move(output)}, inputs, joint).front();
+}
+
+Tensors with_joint_backward(Tensors outputs, const Tensors& inputs, JointBackward backward) {
+  if (!needs_gradient(inputs)) return outputs;
   const auto recording = c10::make_intrusive<Recording>();
-  recording->output = std::move(output);
+  recording->outputs = std::move(outputs);
   recording->backward = std::move(backward);
   Tensors tracked;
   for (const at::Tensor& input : inputs) {

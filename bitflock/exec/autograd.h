@@ -24,6 +24,10 @@ bool needs_gradient(const Tensors& tensors);
 /// `output`, recorded as a function of `inputs` with this derivative. `backward` runs at most once.
 at::Tensor with_backward(at::Tensor output, const Tensors& inputs, Backward backward);
 
+/// The same for several outputs. One that nothing reads has a gradient of zeros.
+using JointBackward = std::function<Tensors(const Tensors& gradients, Wanted wanted)>;
+Tensors with_joint_backward(Tensors outputs, const Tensors& inputs, JointBackward backward);
+
 /// The gradients of `leaves`, given that of `output`; zeros for those that it does not depend on.
 Tensors gradients_of(const at::Tensor& output, const at::Tensor& output_gradient,
                      const Tensors& leaves);

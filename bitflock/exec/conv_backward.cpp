@@ -138,17 +138,17 @@ Tensors ConvBackward::pointwise(const Call& call) const {
   const kernels::Strided gradient = matrix(wide, pixels, shape.filters);
   Tensors results = room_for(call, at::kFloat);
   if (call.of_input)
-    kernels::matrix_product(gradient, matrix(weights_, shape.filters, shape.channels), {},
+    kernels::matrix_product(gradient, matrix(weights_, shape.filters, shape.channels),
                             elements<float>(results[kOfInput]));
   if (!call.of_weights) return results;
   // Vectors run along the right matrix's rows, so that should be the wider one.
   const kernels::Strided input = matrix(call.input.tensor, pixels, shape.channels);
   if (shape.channels >= shape.filters) {
-    kernels::matrix_product(gradient.transposed(), input, {}, elements<float>(results[kOfWeights]));
+    kernels::matrix_product(gradient.transposed(), input, elements<float>(results[kOfWeights]));
     return results;
   }
   const at::Tensor by_channel = empty_channels_last({shape.channels, shape.filters}, at::kFloat);
-  kernels::matrix_product(input.transposed(), gradient, {}, elements<float>(by_channel));
+  kernels::matrix_product(input.transposed(), gradient, elements<float>(by_channel));
   results[kOfWeights].view({shape.filters, shape.channels}).copy_(by_channel.t());
   return results;
 }

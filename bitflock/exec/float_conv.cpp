@@ -6,7 +6,8 @@
 #include "bitflock/exec/fused/finisher.h"
 #include "bitflock/exec/window.h"
 #include "bitflock/kernels/depthwise.h"
-#include "bitflock/kernels/matrix_product.h"
+#include "bitflock/kernels/float_backward.h"
+#include "bitflock/kernels/winograd_conv.h"
 
 namespace bitflock {
 namespace {
@@ -15,33 +16,41 @@ using kernels::Bfloat16;
 using kernels::ConvShape;
 
 struct PackedConv : Packed {
-  // One of these four.
+  // One of these five.
   at::Tensor taps;
   kernels::Panels panels;
-  at::Tensor matrix;   // [channels][filters]
+  kernels::WinogradFilters transformed;
+  kernels::PackedMatrix matrix;
   at::Tensor weights;  // for LibTorch
   std::shared_ptr<const ConvBackward> backward;
 };
 
-void multiply_pixels(const at::Tensor& input, const at::Tensor& matrix, const kernels::Sink& sink) {
-  constexpr std::int64_t kPixelsAtOnce = 384;
-  const std::int64_t channels = matrix.size(0);
-  const std::int64_t filters = matrix.size(1);
-  const std::int64_t pixels = input.numel() / channels;
-  const auto room = kernels::allocate<float>(std::min(pixels, kPixelsAtOnce) * filters);
+// Larger filters would take too much memory, and longer to read than they save.
+bool takes_winograd(const ConvShape& shape, const at::Tensor& weights) {
+  return weights.dtype() == at::kFloat && kernels::suits_winograd(shape) &&
+         shape.channels * shape.filters <= 256 * 256;
+}
+
+void multiply_pixels(const HeldRows& input, std::int64_t pixels,
+                     const kernels::PackedMatrix& matrix, const kernels::Sink& sink) {
+  constexpr std::int64_t kPixelsAtOnce = 192;
+  const auto room = kernels::allocate<float>(std::min(pixels, kPixelsAtOnce) * matrix.columns);
   for (std::int64_t first = 0; first < pixels; first += kPixelsAtOnce) {
     const std::int64_t count = std::min(kPixelsAtOnce, pixels - first);
-    const std::span<float> sums(room.get(), count * filters);
-    kernels::matrix_product({&elements<float>(input)[first * channels], count, channels, channels},
-                            {elements<float>(matrix).data(), channels, filters, filters}, {}, sums);
-    sink(first, sums);
+    kernels::matrix_product({static_cast<const float*>(input.data) + first * input.step, count,
+                             input.channels, input.step},
+                            matrix, room.get());
+    sink(first, std::span(room.get(), count * matrix.columns));
   }
 }
 
 void convolve_densely(const ConvShape& shape, const at::Tensor& input, const PackedConv& packed,
                       const kernels::Sink& sink) {
-  if (packed.matrix.defined()) {
-    multiply_pixels(input, packed.matrix, sink);
+  const Layout layout(input.sizes(), 1);
+  if (!packed.transformed.empty()) {
+    kernels::winograd_conv(shape, HeldRows(layout, input), packed.transformed, sink);
+  } else if (packed.matrix.values) {
+    multiply_pixels(HeldRows(layout, input), layout.rows(), packed.matrix, sink);
   } else if (packed.weights.defined()) {
     const TorchWindow window(shape);
     const at::Tensor sums =
@@ -77,8 +86,11 @@ class FloatConvStep : public Step {
     auto packed = std::make_unique<PackedConv>();
     if (kernels::suits_depthwise(shape)) {
       packed->taps = depthwise_taps(weights);
+    } else if (takes_winograd(shape, weights)) {
+      packed->transformed = kernels::winograd_filters(shape, elements<float>(weights));
     } else if (!runtime_.cpu.vnni && shape.is_pointwise()) {
-      packed->matrix = weights.flatten(1).t().contiguous();
+      packed->matrix = kernels::pack_matrix(
+          {elements<float>(weights).data(), shape.channels, shape.filters, 1, shape.channels});
     } else if (!runtime_.cpu.vnni) {
       packed->weights = weights;
     } else if constexpr (kernels::kHasDenseConv) {

@@ -13,8 +13,8 @@ namespace bitflock {
 // NOLINTBEGIN(readability-redundant-declaration): only in a unity build
 Fusion fuse_quantize, fuse_quantize_weights, fuse_table, fuse_activation, fuse_integer_conv,
     fuse_product, fuse_attention, fuse_binary, fuse_concat, fuse_view, fuse_integer_max_pool,
-    fuse_global_average, fuse_layer_norm, fuse_float_conv, fuse_transposed_conv, fuse_live_norm,
-    fuse_gdn;
+    fuse_global_average, fuse_layer_norm, fuse_softmax, fuse_float_conv, fuse_transposed_conv,
+    fuse_live_norm, fuse_gdn;
 // NOLINTEND(readability-redundant-declaration)
 
 namespace {
@@ -46,6 +46,7 @@ constexpr auto kFusedSteps = std::to_array<FusedStep>({
     {"GlobalAveragePool", false, fuse_global_average},
     {"ReduceMean", false, fuse_global_average},
     {"LayerNormalization", false, fuse_layer_norm},
+    {"Softmax", false, fuse_softmax},
     {kLiveBatchNorm, true, fuse_live_norm},
 });
 

@@ -59,6 +59,9 @@ class PlainStep : public Step {
 }  // namespace
 
 at::Tensor channels_last(const at::Tensor& tensor) {
+  const bool is_part_of_rows = tensor.dim() == 4 && tensor.is_cpu() && !tensor.requires_grad() &&
+                               !tensor.is_non_overlapping_and_dense() && tensor.stride(1) == 1;
+  if (is_part_of_rows) return Layout(tensor.sizes(), 1).dense(tensor);
   return tensor.contiguous(layout_for(tensor.sizes().size()));
 }
 

@@ -19,6 +19,9 @@ namespace bitflock::kernels::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+/// What is prefetched, since the passes between two blocks would otherwise leave the memory idle.
+inline constexpr std::int64_t kValuesAhead = 2048;
+
 template <class D>
 HWY_INLINE hn::Vec<D> load(D d, const float* from) {
   return hn::LoadU(d, from);

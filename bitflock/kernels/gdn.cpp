@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "bitflock/kernels/matrix_product.h"
+#include "bitflock/kernels/rows.h"
 #include "bitflock/kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -20,16 +21,6 @@ namespace {
 using std::int64_t;
 constexpr int64_t kBlockPixels = 256;
 
-// Calls body(tag, index) for each value once.
-template <class Body>
-HWY_INLINE void for_values(int64_t count, Body body) {
-  const hn::ScalableTag<float> wide;
-  const auto lanes = static_cast<int64_t>(hn::Lanes(wide));
-  int64_t i = 0;
-  for (; i + lanes <= count; i += lanes) body(wide, i);
-  for (; i < count; ++i) body(hn::CappedTag<float, 1>(), i);
-}
-
 Strided rows_of(const float* values, int64_t count, int64_t channels) {
   return {values, count / channels, channels, channels};
 }
@@ -43,14 +34,15 @@ void forward(const Gdn& layer, std::span<const Real> input, std::span<Real> outp
   std::vector<float> norms(block);
   for (int64_t first = 0; first < std::ssize(input); first += block) {
     const int64_t count = std::min(block, std::ssize(input) - first);
-    for_values(count, [&](auto d, int64_t i) {
+    for_lanes(count, [&](auto d, int64_t i) {
       const auto x = load(d, &input[first + i]);
       store(x * x, d, &squares[i]);
     });
     matrix_product(rows_of(squares.data(), count, channels),
-                   rows_of(layer.transposed.data(), channels * channels, channels), layer.beta,
-                   norms);
-    for_values(count, [&](auto d, int64_t i) {
+                   rows_of(layer.transposed.data(), channels * channels, channels), norms);
+    for (int64_t at = 0; at < count; at += channels)
+      add_to(std::span(norms).subspan(at, channels), layer.beta.data());
+    for_lanes(count, [&](auto d, int64_t i) {
       const auto root = hn::Sqrt(load(d, &norms[i]));
       const auto factor = layer.inverse ? root : hn::Set(d, 1) / root;
       store(load(d, &input[first + i]) * factor, d, &output[first + i]);
@@ -69,7 +61,7 @@ void backward(const Gdn& layer, const GdnPass<Real>& pass) {
   std::vector<float> of_gamma(channels * channels);
   for (int64_t first = 0; first < std::ssize(pass.input); first += block) {
     const int64_t count = std::min(block, std::ssize(pass.input) - first);
-    for_values(count, [&](auto d, int64_t i) {
+    for_lanes(count, [&](auto d, int64_t i) {
       const auto x = load(d, &pass.input[first + i]);
       const auto factor = load(d, &pass.factors[first + i]);
       const auto slope =
@@ -78,14 +70,13 @@ void backward(const Gdn& layer, const GdnPass<Real>& pass) {
       store(load(d, &pass.gradient[first + i]) * x * slope, d, &of_norms[i]);
     });
     const Strided norms = rows_of(of_norms.data(), count, channels);
-    matrix_product(norms, rows_of(layer.gamma.data(), channels * channels, channels), {},
-                   of_squares);
-    matrix_product(norms.transposed(), rows_of(squares.data(), count, channels), {}, of_gamma);
+    matrix_product(norms, rows_of(layer.gamma.data(), channels * channels, channels), of_squares);
+    matrix_product(norms.transposed(), rows_of(squares.data(), count, channels), of_gamma);
     for (int64_t i = 0; i < channels * channels; ++i) pass.of_gamma[i] += of_gamma[i];
     for (int64_t row = 0; row < count; row += channels) {
       for (int64_t c = 0; c < channels; ++c) pass.of_beta[c] += of_norms[row + c];
     }
-    for_values(count, [&](auto d, int64_t i) {
+    for_lanes(count, [&](auto d, int64_t i) {
       const auto x = load(d, &pass.input[first + i]);
       const auto direct = load(d, &pass.gradient[first + i]) * load(d, &pass.factors[first + i]);
       store(hn::MulAdd(x + x, load(d, &of_squares[i]), direct), d, &pass.of_input[first + i]);

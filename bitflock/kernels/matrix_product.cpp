@@ -23,7 +23,7 @@ constexpr int64_t kRowsAtOnce = 384;
 struct Block {
   Strided left;
   const float* panel;  // [depth][whole vectors]
-  const float* start;  // whole vectors that each row starts from; null to add to the product
+  bool is_first;       // else it adds to the product
   float* product;
   int64_t product_step;
   int64_t columns;
@@ -41,9 +41,7 @@ HWY_NOINLINE void multiply_rows(D d, Block block) {
                                   block.product += Rows * block.product_step) {
     hn::Vec<D> sums[Rows * Vectors];
 #pragma GCC unroll 24
-    for (int64_t i = 0; i < Rows * Vectors; ++i)
-      sums[i] =
-          block.start != nullptr ? hn::Load(d, block.start + i % Vectors * kLanes) : hn::Zero(d);
+    for (int64_t i = 0; i < Rows * Vectors; ++i) sums[i] = hn::Zero(d);
     const float* column = block.left.values;
     for (const float* row = block.panel; row != block.panel + depth * Vectors * kLanes;
          row += Vectors * kLanes, column += column_step) {
@@ -56,8 +54,8 @@ HWY_NOINLINE void multiply_rows(D d, Block block) {
     for (int64_t i = 0; i < Rows * Vectors; ++i) {
       float* to = block.product + i / Vectors * block.product_step + i % Vectors * kLanes;
       if (i % Vectors < Vectors - 1 || last_columns == kLanes) {
-        hn::StoreU(block.start != nullptr ? sums[i] : sums[i] + hn::LoadU(d, to), d, to);
-      } else if (block.start != nullptr) {
+        hn::StoreU(block.is_first ? sums[i] : sums[i] + hn::LoadU(d, to), d, to);
+      } else if (block.is_first) {
         hn::BlendedStore(sums[i], hn::FirstN(d, last_columns), d, to);
       } else {
         HWY_ALIGN float spare[kLanes];
@@ -71,46 +69,49 @@ HWY_NOINLINE void multiply_rows(D d, Block block) {
   }
 }
 
+// Three vectors, or two where a single one would be left.
 template <class D>
-// NOLINTNEXTLINE(readability-function-cognitive-complexity): a loop for each level of blocking
-void multiply_with(D d, const Strided& left, const Strided& right, std::span<const float> bias,
-                   std::span<float> product) {
+int64_t panel_columns(D d, int64_t left) {
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  return std::min(left, hwy::DivCeil(left, lanes) == 4 ? 2 * lanes : 3 * lanes);
+}
+
+template <class D>
+void pack_panel(D d, const Strided& right, int64_t first, int64_t columns, float* panel) {
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  const int64_t width = hwy::DivCeil(columns, lanes) * lanes;
+  if (columns < width) std::fill_n(panel, right.rows * width, 0.0F);
+  for (int64_t k = 0; k < right.rows; ++k) {
+    const float* from = right.values + k * right.row_step + first * right.column_step;
+    int64_t c = 0;
+    for (; right.column_step == 1 && c + lanes <= columns; c += lanes)
+      hn::Store(hn::LoadU(d, from + c), d, panel + k * width + c);
+    for (; c < columns; ++c) panel[k * width + c] = from[c * right.column_step];
+  }
+}
+
+// `panel_at(first row, rows, first column, columns)` gives that part of the right-hand matrix.
+template <class D, class PanelAt>
+void multiply_with(D d, const Strided& left, int64_t all_columns, PanelAt panel_at,
+                   float* product) {
   constexpr auto kLanes = static_cast<int64_t>(hn::MaxLanes(D()));
-  constexpr int64_t kRows =
-      kLanes == 16 ? 8 : 4;  // by three vectors, as many sums as there are registers for
-  constexpr int64_t kColumns = 3 * kLanes;
-  HWY_ALIGN float panel[kDepthAtOnce * kColumns];
-  HWY_ALIGN float start[kColumns];
+  constexpr int64_t kRows = kLanes == 16 ? 8 : 4;  // as many sums as there are registers for
+  const int64_t depth_at_once = even_part(left.columns, kDepthAtOnce);
   for (int64_t top = 0; top < left.rows; top += kRowsAtOnce) {
-    for (int64_t deep = 0; deep < left.columns; deep += kDepthAtOnce) {
+    for (int64_t deep = 0; deep < left.columns; deep += depth_at_once) {
       const Strided part = {left.values + top * left.row_step + deep * left.column_step,
                             std::min(kRowsAtOnce, left.rows - top),
-                            std::min(kDepthAtOnce, left.columns - deep), left.row_step,
+                            std::min(depth_at_once, left.columns - deep), left.row_step,
                             left.column_step};
-      for (int64_t first = 0; first < right.columns; first += kColumns) {
-        const int64_t columns = std::min(kColumns, right.columns - first);
-        const int64_t width = hwy::DivCeil(columns, kLanes) * kLanes;
-        if (columns < width) std::fill_n(panel, part.columns * width, 0.0F);
-        for (int64_t k = 0; k < part.columns; ++k) {
-          const float* from =
-              right.values + (deep + k) * right.row_step + first * right.column_step;
-          int64_t c = 0;
-          for (; right.column_step == 1 && c + kLanes <= columns; c += kLanes)
-            hn::Store(hn::LoadU(d, from + c), d, panel + k * width + c);
-          for (; c < columns; ++c) panel[k * width + c] = from[c * right.column_step];
-        }
-        for (int64_t c = 0; c < width; ++c)
-          start[c] = c < columns && !bias.empty() ? bias[first + c] : 0;
-        const Block block = {part,
-                             panel,
-                             deep == 0 ? start : nullptr,
-                             &product[top * right.columns + first],
-                             right.columns,
-                             columns};
-        if (width == kLanes) {
+      for (int64_t first = 0, columns = 0; first < all_columns; first += columns) {
+        columns = panel_columns(d, all_columns - first);
+        const Block block = {part,        panel_at(deep, part.columns, first, columns),
+                             deep == 0,   product + top * all_columns + first,
+                             all_columns, columns};
+        if (columns <= kLanes) {
           multiply_rows<8, 1>(d, block);
-        } else if (width == 2 * kLanes) {
-          multiply_rows<kRows, 2>(d, block);
+        } else if (columns <= 2 * kLanes) {
+          multiply_rows<kLanes == 16 ? 8 : 6, 2>(d, block);
         } else {
           multiply_rows<kRows, 3>(d, block);
         }
@@ -119,16 +120,52 @@ void multiply_with(D d, const Strided& left, const Strided& right, std::span<con
   }
 }
 
-void multiply_matrices(const Strided& left, const Strided& right, std::span<const float> bias,
-                       std::span<float> product) {
+// Calls body(tag) with vectors that are not much wider than so many columns.
+template <class Body>
+HWY_INLINE void with_tag_for(int64_t columns, Body body) {
   // NOLINTNEXTLINE(bugprone-branch-clone): they differ only where vectors are wide
-  if (right.columns <= 4) {
-    multiply_with(hn::CappedTag<float, 4>(), left, right, bias, product);
-  } else if (right.columns <= 8) {
-    multiply_with(hn::CappedTag<float, 8>(), left, right, bias, product);
+  if (columns <= 4) {
+    body(hn::CappedTag<float, 4>());
+  } else if (columns <= 8) {
+    body(hn::CappedTag<float, 8>());
   } else {
-    multiply_with(hn::ScalableTag<float>(), left, right, bias, product);
+    body(hn::ScalableTag<float>());
   }
+}
+
+void multiply_matrices(const Strided& left, const Strided& right, float* product) {
+  with_tag_for(right.columns, [&](auto d) HWY_ATTR {
+    HWY_ALIGN float panel[kDepthAtOnce * 3 * hn::MaxLanes(decltype(d)())];
+    const auto panel_at = [&](int64_t deep, int64_t rows, int64_t first, int64_t columns) HWY_ATTR {
+      pack_panel(d,
+                 {right.values + deep * right.row_step, rows, 0, right.row_step, right.column_step},
+                 first, columns, panel);
+      return panel;
+    };
+    multiply_with(d, left, right.columns, panel_at, product);
+  });
+}
+
+PackedMatrix pack_panels(const Strided& right) {
+  PackedMatrix packed{allocate<float>(right.rows * hwy::DivCeil(right.columns, 16) * 16),
+                      right.columns};
+  with_tag_for(right.columns, [&](auto d) HWY_ATTR {
+    for (int64_t first = 0, columns = 0; first < right.columns; first += columns) {
+      columns = panel_columns(d, right.columns - first);
+      pack_panel(d, right, first, columns, &packed.values[first * right.rows]);
+    }
+  });
+  return packed;
+}
+
+void multiply_packed(const Strided& left, const PackedMatrix& right, float* product) {
+  with_tag_for(right.columns, [&](auto d) HWY_ATTR {
+    const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+    const auto panel_at = [&](int64_t deep, int64_t /*rows*/, int64_t first, int64_t columns) {
+      return &right.values[first * left.columns + deep * hwy::DivCeil(columns, lanes) * lanes];
+    };
+    multiply_with(d, left, right.columns, panel_at, product);
+  });
 }
 
 }  // namespace
@@ -139,10 +176,17 @@ HWY_AFTER_NAMESPACE();
 namespace bitflock::kernels {
 
 HWY_EXPORT(multiply_matrices);
+HWY_EXPORT(pack_panels);
+HWY_EXPORT(multiply_packed);
 
-void matrix_product(const Strided& left, const Strided& right, std::span<const float> bias,
-                    std::span<float> product) {
-  HWY_DYNAMIC_DISPATCH(multiply_matrices)(left, right, bias, product);
+PackedMatrix pack_matrix(const Strided& right) { return HWY_DYNAMIC_DISPATCH(pack_panels)(right); }
+
+void matrix_product(const Strided& left, const Strided& right, std::span<float> product) {
+  HWY_DYNAMIC_DISPATCH(multiply_matrices)(left, right, product.data());
+}
+
+void matrix_product(const Strided& left, const PackedMatrix& right, float* product) {
+  HWY_DYNAMIC_DISPATCH(multiply_packed)(left, right, product);
 }
 
 }  // namespace bitflock::kernels

@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <span>
 
+#include "bitflock/kernels/buffer.h"
+
 namespace bitflock::kernels {
 
 /// A matrix in any layout.
@@ -21,8 +23,16 @@ struct Strided {
   }
 };
 
-/// product = left right + bias, row by row. `bias` is empty, or has a value for each column.
-void matrix_product(const Strided& left, const Strided& right, std::span<const float> bias,
-                    std::span<float> product);
+/// A right-hand matrix in the order in which this CPU's product reads it.
+struct PackedMatrix {
+  Buffer<float> values;
+  std::int64_t columns = 0;
+};
+
+PackedMatrix pack_matrix(const Strided& right);
+
+/// product = left right, row by row.
+void matrix_product(const Strided& left, const Strided& right, std::span<float> product);
+void matrix_product(const Strided& left, const PackedMatrix& right, float* product);
 
 }  // namespace bitflock::kernels

@@ -7,6 +7,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "bitflock/kernels/quantize.cpp"
+#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
@@ -47,6 +48,8 @@ std::vector<float> repeated(std::span<const float> channels) {
 void quantize_lanes(std::span<const float> values, float scale, CodeRange range, CodeOutput out) {
   std::size_t i = 0;
   for (; i + kLanes <= values.size(); i += kLanes) {
+    hwy::Prefetch(out.codes.data() + i + kValuesAhead);
+    if (!out.traces.empty()) hwy::Prefetch(out.traces.data() + i + kValuesAhead);
     store_encoded(load(kFloats, &values[i]) / splat(scale), kFloats, range, out, i);
   }
   for (; i < values.size(); ++i) store_one(values[i] / scale, range, out, i);
@@ -105,6 +108,7 @@ float backward_lanes(std::span<const Real> gradient, std::span<const std::int8_t
   std::size_t channel = 0;
   for (; i + kLanes <= gradient.size(); i += kLanes) {
     const Vector incoming = load(kFloats, &gradient[i]);
+    hwy::Prefetch(traces.data() + i + kValuesAhead);
     const Vector trace = load(kFloats, &traces[i]);
     const auto clipped = hn::Abs(trace) == splat(kTraceClipped);
     const Vector at_end = hn::IfThenElse(trace < splat(0), splat(slopes.low), splat(slopes.high));

@@ -4,6 +4,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "bitflock/kernels/rows.cpp"
+#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
@@ -33,6 +34,7 @@ void read_lanes(const Rows& rows, int64_t first, int64_t count, float* to, int64
     const float zero_point = rows.zero_point;
     const float scale = rows.scale;
     for_row_lanes(rows, first, count, to_step, [=](auto d, int64_t at, int64_t i) HWY_ATTR {
+      hwy::Prefetch(from + at + kValuesAhead);
       auto values = load(d, from + at);
       if constexpr (sizeof(Stored) == 1)
         values = (values - hn::Set(d, zero_point)) * hn::Set(d, scale);
@@ -49,6 +51,7 @@ void write_lanes(std::span<const float> block, const Rows& rows, int64_t first) 
     const float zero_point = rows.zero_point;
     const float factor = 1 / rows.scale;
     const auto body = [=, from = block.data()](auto d, int64_t at, int64_t i) HWY_ATTR {
+      hwy::Prefetch(to + at + kValuesAhead);
       auto values = load(d, from + i);
       if constexpr (sizeof(Stored) == 1)
         values = hn::MulAdd(values, hn::Set(d, factor), hn::Set(d, zero_point));
@@ -85,7 +88,8 @@ void add_products_lanes(std::span<float> values, const float* left, const float*
   });
 }
 
-// On x86, a byte shuffle looks among 16 entries, and gives zero where the index has its top bit set.
+// On x86, a byte shuffle looks among 16 entries, and gives zero where the index has its top bit
+// set.
 void look_up_lanes(const ByteTable& table, std::span<const std::uint8_t> codes,
                    std::uint8_t* results) {
   const hn::ScalableTag<std::uint8_t> d;

@@ -1,5 +1,4 @@
-// The forward pass of a tile would be y = A' [(G w G') * (B' x B)] A. With z = A dy A', summing
-// over filters for dx and over tiles for dw:
+// With z = A dy A', summing over filters for dx and over tiles for dw:
 //   dx = B [z * (G w G')] B'      dw = G' [z * (B' x B)] G
 // Each of the 36 positions of a transformed tile is one matrix product for dx and one for dw.
 
@@ -17,95 +16,11 @@
 #include <hwy/highway.h>
 
 #include "bitflock/kernels/panels-inl.h"
+#include "bitflock/kernels/winograd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace bitflock::kernels::HWY_NAMESPACE {
 namespace {
-
-constexpr int64_t kSide = 6;
-constexpr int64_t kPositions = kSide * kSide;
-
-HWY_INLINE Vector times(float factor, Vector x) { return hn::Set(kFloats, factor) * x; }
-HWY_INLINE Vector times(float factor, Vector x, Vector plus) {
-  return hn::MulAdd(hn::Set(kFloats, factor), x, plus);
-}
-
-HWY_INLINE void apply_a(const Vector* in, Vector* out) {
-  const Vector even = in[0] + in[2];
-  const Vector odd = in[1] + in[3];
-  const Vector far_even = times(4, in[2], in[0]);
-  const Vector far_odd = times(4, in[3], in[1]);
-  out[0] = in[0];
-  out[1] = even + odd;
-  out[2] = even - odd;
-  out[3] = times(2, far_odd, far_even);
-  out[4] = times(-2, far_odd, far_even);
-  out[5] = in[3];
-}
-
-HWY_INLINE void apply_b_transposed(const Vector* in, Vector* out) {
-  const Vector even = times(-4, in[2], in[4]);
-  const Vector odd = times(-4, in[1], in[3]);
-  const Vector far_even = in[4] - in[2];
-  const Vector far_odd = in[3] - in[1];
-  out[0] = times(4, in[0] - in[2], far_even);
-  out[1] = even + odd;
-  out[2] = even - odd;
-  out[3] = times(2, far_odd, far_even);
-  out[4] = times(-2, far_odd, far_even);
-  out[5] = times(-4, far_odd, in[5] - in[3]);
-}
-
-HWY_INLINE void apply_b(const Vector* in, Vector* out) {
-  const Vector sum = in[1] + in[2];
-  const Vector difference = in[1] - in[2];
-  const Vector far_sum = in[3] + in[4];
-  const Vector far_difference = in[3] - in[4];
-  out[0] = times(4, in[0]);
-  out[1] = times(4, in[5] - difference, times(-2, far_difference));
-  out[2] = times(-5, in[0], times(-4, sum) - far_sum);
-  out[3] = times(-5, in[5], times(2, far_difference, difference));
-  out[4] = in[0] + sum + far_sum;
-  out[5] = in[5];
-}
-
-HWY_INLINE void apply_g(const Vector* in, Vector* out) {
-  const Vector even = times(-1.0F / 6, in[0] + in[2]);
-  const Vector far_even = times(1.0F / 24, times(4, in[2], in[0]));
-  out[0] = times(0.25F, in[0]);
-  out[1] = times(-1.0F / 6, in[1], even);
-  out[2] = times(1.0F / 6, in[1], even);
-  out[3] = times(1.0F / 12, in[1], far_even);
-  out[4] = times(-1.0F / 12, in[1], far_even);
-  out[5] = in[2];
-}
-
-HWY_INLINE void apply_g_transposed(const Vector* in, Vector* out) {
-  const Vector sum = times(-1.0F / 6, in[1] + in[2]);
-  const Vector far_sum = in[3] + in[4];
-  out[0] = times(0.25F, in[0], times(1.0F / 24, far_sum, sum));
-  out[1] = times(1.0F / 6, in[2] - in[1], times(1.0F / 12, in[3] - in[4]));
-  out[2] = times(1.0F / 6, far_sum, sum + in[5]);
-}
-
-// Applies a 1-D transform to the columns of an In x In square, and then to its rows.
-template <int64_t In, int64_t Out, auto Apply, class Load, class Store>
-HWY_INLINE void transform(Load load, Store store) {
-  Vector half[Out][In];
-  Vector in[In];
-  Vector out[Out];
-#pragma GCC unroll 6
-  for (int64_t x = 0; x < In; ++x) {
-    for (int64_t y = 0; y < In; ++y) in[y] = load(y, x);
-    Apply(in, out);
-    for (int64_t y = 0; y < Out; ++y) half[y][x] = out[y];
-  }
-#pragma GCC unroll 6
-  for (int64_t y = 0; y < Out; ++y) {
-    Apply(half[y], out);
-    for (int64_t x = 0; x < Out; ++x) store(y, x, out[x]);
-  }
-}
 
 // One matrix for each position of a transformed tile.
 struct Planes {
@@ -125,32 +40,6 @@ struct Planes {
   }
 };
 
-// A square of pixels in an image, which may reach over its edges.
-struct Patch {
-  int64_t origin;  // index of its first element; may lie outside the tensor
-  int64_t row_stride;
-  int64_t column_stride;
-  unsigned rows_inside;  // a bit for each
-  unsigned columns_inside;
-
-  [[nodiscard]] bool holds(int64_t y, int64_t x) const {
-    return ((rows_inside >> y) & (columns_inside >> x) & 1U) != 0;
-  }
-  [[nodiscard]] int64_t at(int64_t y, int64_t x) const {
-    return origin + y * row_stride + x * column_stride;
-  }
-};
-
-Patch patch_at(int64_t image, int64_t top, int64_t left, int64_t height, int64_t width,
-               int64_t channels) {
-  Patch patch{((image * height + top) * width + left) * channels, width * channels, channels, 0, 0};
-  for (unsigned i = 0; i < kSide; ++i) {
-    if (top + i >= 0 && top + i < height) patch.rows_inside |= 1U << i;
-    if (left + i >= 0 && left + i < width) patch.columns_inside |= 1U << i;
-  }
-  return patch;
-}
-
 HWY_NOINLINE void transform_output_gradient(const float* gradient, Patch patch, int64_t filters,
                                             Planes planes, int64_t tile) {
   for (int64_t k = 0; k < filters; k += kLanes) {
@@ -158,7 +47,7 @@ HWY_NOINLINE void transform_output_gradient(const float* gradient, Patch patch, 
       return patch.holds(y, x) ? hn::LoadU(kFloats, gradient + patch.at(y, x) + k)
                                : hn::Zero(kFloats);
     };
-    transform<4, kSide, apply_a>(load, planes.writer(tile, k));
+    transform<4, kSide, apply_a<Vector>>(load, planes.writer(tile, k));
   }
 }
 
@@ -173,7 +62,7 @@ HWY_NOINLINE void transform_input(const FloatBackward& data, int64_t channel, Pa
       const int64_t at = patch.at(y, x) + channel + c;
       return codes != nullptr ? load_codes(codes + at, zero_point) : hn::LoadU(kFloats, input + at);
     };
-    transform<kSide, kSide, apply_b_transposed>(load, planes.writer(tile, c));
+    transform<kSide, kSide, apply_b_transposed<Vector>>(load, planes.writer(tile, c));
   }
 }
 
@@ -184,7 +73,7 @@ HWY_NOINLINE void add_input_gradient(Planes planes, int64_t tile, Patch patch, f
       float* at = gradient + patch.at(y, x) + c;
       hn::StoreU(hn::LoadU(kFloats, at) + value, kFloats, at);
     };
-    transform<kSide, kSide, apply_b>(planes.reader(tile, c), add);
+    transform<kSide, kSide, apply_b<Vector>>(planes.reader(tile, c), add);
   }
 }
 
@@ -203,7 +92,7 @@ HWY_NOINLINE void transform_weights(const float* weights, int64_t filters, int64
       const auto load = [&](int64_t y, int64_t x) HWY_ATTR {
         return hn::LoadU(kFloats, weights + (y * 3 + x) * channels + c);
       };
-      transform<3, kSide, apply_g>(load, planes.writer(k, c));
+      transform<3, kSide, apply_g<Vector>>(load, planes.writer(k, c));
     }
   }
 }
@@ -219,7 +108,7 @@ HWY_NOINLINE void add_weight_gradient(Planes planes, int64_t filters, int64_t ch
             times(scale, value, mode == Product::add ? hn::LoadU(kFloats, at) : hn::Zero(kFloats)),
             kFloats, at);
       };
-      transform<kSide, 3, apply_g_transposed>(planes.reader(k, c), add);
+      transform<kSide, 3, apply_g_transposed<Vector>>(planes.reader(k, c), add);
     }
   }
 }

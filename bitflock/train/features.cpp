@@ -1,12 +1,23 @@
 #include "bitflock/train/features.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/mse_loss.h>
 #include <ATen/ops/scalar_tensor.h>
 
+#include "bitflock/exec/autograd.h"
 #include "bitflock/exec/flow.h"
 
 namespace bitflock {
+namespace {
+
+// LibTorch's own loss would give a map's gradient with its channels outermost.
+at::Tensor squared_error(const at::Tensor& values, const at::Tensor& targets) {
+  const at::Tensor errors = values.detach() - targets;
+  return with_backward(
+      errors.square().sum(), {values},
+      [errors](const at::Tensor& gradient, Wanted) { return Tensors{errors.mul_(gradient * 2)}; });
+}
+
+}  // namespace
 
 Features Features::shared_by(const Graph& student, const Graph& teacher) {
   // Each is widened to float and kept until the backward pass.
@@ -44,8 +55,8 @@ at::Tensor relative_error(std::span<const at::Tensor> tensors,
   at::Tensor loss = at::scalar_tensor(0, tensors[0].device());
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     if (!tensors[i].is_floating_point() || tensors[i].sizes() != teachers[i].sizes()) continue;
-    loss = loss + at::mse_loss(tensors[i], teachers[i]) / (teachers[i].square().mean() + kSilent) *
-                      tensors[i].size(0);
+    const at::Tensor power = teachers[i].square().sum() + kSilent * teachers[i].numel();
+    loss = loss + squared_error(tensors[i], teachers[i]) / power * tensors[i].size(0);
   }
   return loss / static_cast<double>(tensors.size());
 }

@@ -57,9 +57,9 @@ TEST(FloatConv, TrainsInFloat32AsLibTorchDoes) {
   struct Layer {
     std::int64_t channels, filters, kernel, stride, groups;
   };
-  const std::vector<Layer> layers = {{3, 4, 1, 1, 1},    {8, 7, 1, 1, 1},   {5, 136, 1, 1, 1},
-                                     {140, 24, 1, 1, 1}, {16, 32, 3, 1, 1}, {6, 5, 3, 2, 1},
-                                     {6, 9, 1, 2, 1},    {20, 20, 5, 2, 20}};
+  const std::vector<Layer> layers = {
+      {3, 4, 1, 1, 1}, {8, 7, 1, 1, 1}, {5, 136, 1, 1, 1},  {140, 24, 1, 1, 1}, {16, 32, 3, 1, 1},
+      {6, 5, 3, 2, 1}, {6, 9, 1, 2, 1}, {20, 20, 5, 2, 20}, {80, 64, 3, 1, 1},  {144, 16, 3, 1, 1}};
   const auto compare = [](const Layer& layer, const Runtime& runtime) {
     TestGraph net;
     const Ints sizes = {3, layer.channels, 13, 11};

@@ -214,6 +214,22 @@ TEST(FusedSteps, CodesStayCodesThroughSplitSliceMaxPoolAndConcat) {
   expect_fused(net, {"Concat"});
 }
 
+TEST(FusedSteps, ADetectorsHeadKeepsItsChannelsInnermost) {
+  Net net;
+  Names levels;
+  for (const std::int64_t side : {6, 3}) {
+    const std::string map = net.layer("Conv", net.reals({2, 8, side, side}), {64, 8, 1, 1}, false);
+    levels.push_back(net.node("Reshape", {map, net.numbers({2, 64, -1})}));
+  }
+  const std::string all = net.node("Concat", levels, {{"axis", std::int64_t{2}}});
+  const std::string bins =
+      net.node("Transpose", {net.node("Reshape", {all, net.numbers({2, 4, 16, -1})})},
+               {{"perm", Ints{0, 2, 1, 3}}});
+  net.finish(net.node("Softmax", {bins}, {{"axis", std::int64_t{1}}}));
+  expect_fused(net, {"Concat", "Reshape", "Transpose", "Softmax"});
+  EXPECT_EQ(run_with_gradients(net, {}).output.stride(1), 1);
+}
+
 TEST(FusedSteps, LayerNormalizationIsOneStepWithItsQuantizer) {
   for (const std::int64_t channels : {5, 40, 192}) {
     for (const bool rounds : {false, true}) {

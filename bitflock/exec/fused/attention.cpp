@@ -27,7 +27,7 @@ class HeadResults {
         room_(sizes[2] * sizes[3]) {}
 
   void set(std::int64_t index, const Strided& left, const Strided& right) {
-    kernels::matrix_product(left, right, {}, room_);
+    kernels::matrix_product(left, right, room_);
     const at::Tensor head = all_[index / all_.size(1)][index % all_.size(1)];
     kernels::write_rows(room_, HeldRows(Layout(head.sizes(), 1), head), 0);
   }
@@ -59,7 +59,7 @@ struct Attention {
   [[nodiscard]] Scores scores() const { return {queries.size(2), keys.size(3)}; }
 
   void weigh(std::int64_t head, Scores& weights) const {
-    kernels::matrix_product(head_of(queries, head), head_of(keys, head), {}, weights.values);
+    kernels::matrix_product(head_of(queries, head), head_of(keys, head), weights.values);
     kernels::softmax_rows(weights.values, keys.size(3), factor);
   }
 
@@ -85,7 +85,7 @@ struct Attention {
       weigh(head, weights);
       const Strided own = head_of(gradient, head);
       for_values.set(head, weights.matrix.transposed(), own);
-      kernels::matrix_product(own, head_of(values, head).transposed(), {}, change.values);
+      kernels::matrix_product(own, head_of(values, head).transposed(), change.values);
       kernels::softmax_rows_backward(change.values, weights.values.data(), keys.size(3), factor);
       for_queries.set(head, change.matrix, head_of(keys, head).transposed());
       for_keys.set(head, change.matrix.transposed(), head_of(queries, head));

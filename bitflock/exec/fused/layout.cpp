@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
+#include <cstring>
+
 #include "bitflock/kernels/nonlinear.h"
 
 namespace bitflock {
@@ -43,7 +45,10 @@ at::Tensor Layout::empty(at::ScalarType type) const {
 }
 
 at::Tensor Layout::dense(const at::Tensor& tensor) const {
-  return step_of(tensor) == channels_ ? tensor : empty(tensor.scalar_type()).copy_(tensor.detach());
+  if (step_of(tensor) == channels_) return tensor;
+  at::Tensor copy = empty(tensor.scalar_type());
+  copy_rows(tensor, copy, inner_);
+  return copy;
 }
 
 std::optional<std::int64_t> Layout::step_of(const at::Tensor& tensor) const {
@@ -103,6 +108,22 @@ at::Tensor Block::take_sums() {
   at::Tensor sums = at::empty({channels_}, at::kFloat);
   take_sums(elements<float>(sums).data());
   return sums;
+}
+
+void copy_rows(const at::Tensor& from, const at::Tensor& to, std::int64_t inner_axis) {
+  const Layout layout(from.sizes(), inner_axis);
+  const std::optional<std::int64_t> from_step = layout.step_of(from);
+  const std::optional<std::int64_t> to_step = layout.step_of(to);
+  if (!from_step || !to_step) {
+    to.copy_(from.detach());
+    return;
+  }
+  const auto size = static_cast<std::int64_t>(from.itemsize());
+  const std::int64_t bytes = layout.channels() * size;
+  const auto* source = static_cast<const std::byte*>(from.const_data_ptr());
+  auto* target = static_cast<std::byte*>(to.data_ptr());
+  for (std::int64_t row = 0; row < layout.rows(); ++row)
+    std::memcpy(target + row * *to_step * size, source + row * *from_step * size, bytes);
 }
 
 HeldRows row_of(const at::Tensor& vector) { return {Layout(vector.sizes(), 0), vector}; }

@@ -76,6 +76,8 @@ class Block {
   kernels::Buffer<float> values_;
 };
 
+/// Of one size and type. LibTorch's copy is slow where the rows are short.
+void copy_rows(const at::Tensor& from, const at::Tensor& to, std::int64_t inner_axis);
 /// A vector as one row.
 HeldRows row_of(const at::Tensor& vector);
 /// The real values in this layout and type, apart from autograd. They are copied only if need be.

@@ -27,6 +27,12 @@ struct Source {
   std::function<void(int64_t first, int64_t images, std::byte* room)> write;
 };
 
+// Where results will go, so that their lines can be fetched while they are computed.
+struct Destination {
+  const void* values = nullptr;
+  int64_t value_bytes = 0;
+};
+
 // Sums that are ready to leave a tile: those of `count` pixels for one vector of channels.
 struct Finished {
   const std::int32_t (*sums)[kLanes];
@@ -42,12 +48,13 @@ struct Finished {
 class Gathering {
  public:
   Gathering(const ConvShape& shape, Gather gather, const Panels& panels, Words words,
-            int64_t result_channels)
+            int64_t result_channels, std::vector<Destination> destinations = {})
       : images_(shape.batch),
         gather_(std::move(gather)),
         panels_(panels),
         words_(words),
-        channels_(result_channels) {}
+        channels_(result_channels),
+        destinations_(std::move(destinations)) {}
 
   [[nodiscard]] const Gather& gather() const { return gather_; }
 
@@ -136,6 +143,18 @@ class Gathering {
     }
   }
 
+  void prefetch_results(const Pass& pass, std::span<const Gather::Place> places, int64_t channel,
+                        int64_t vectors) const {
+    for (const auto [values, size] : destinations_) {
+      for (const Gather::Place place : places) {
+        const std::byte* first = static_cast<const std::byte*>(values) +
+                                 ((pass.first_pixel + place.result) * channels_ + channel) * size;
+        __builtin_prefetch(first, 1);
+        __builtin_prefetch(first + vectors * kLanes * size - 1, 1);
+      }
+    }
+  }
+
   // Returns how many it took.
   template <class Finish>
   BITFLOCK_AVX512 int64_t run_vectors(const Pass& pass, std::span<const Gather::Place> places,
@@ -158,6 +177,7 @@ class Gathering {
       const int64_t count = std::min(kTileRows, std::ssize(places) - first);
       for (int64_t r = 0; r < kTileRows; ++r)
         tile.left[r] = pass.pixels + places[first + std::min(r, count - 1)].source * pixel_bytes;
+      prefetch_results(pass, places.subspan(first, count), done[0].channel, tile.vectors);
       multiply(words_, pass.terms, tile);
       for (int64_t v = 0; v < tile.vectors; ++v) {
         done[v].places = &places[first];
@@ -173,6 +193,7 @@ class Gathering {
   const Panels& panels_;
   Words words_;
   int64_t channels_;
+  std::vector<Destination> destinations_;
 };
 
 BITFLOCK_AVX512 inline __m512 integer_sums(const Finished& done, int64_t row) {
@@ -266,7 +287,10 @@ BITFLOCK_AVX512 float round_image(const ConvShape& shape, const NoisyGradient& g
 
 void dense_conv(const ConvShape& shape, std::span<const std::uint8_t> codes, int zero_point,
                 const Panels& weights, const Requantization& how, CodeOutput out) {
-  Gathering(shape, Gather::forward(shape), weights, Words::unsigned_left, shape.filters)
+  std::vector<Destination> destinations = {{out.codes.data(), 1}};
+  if (!out.traces.empty()) destinations.push_back({out.traces.data(), 1});
+  Gathering(shape, Gather::forward(shape), weights, Words::unsigned_left, shape.filters,
+            destinations)
       .run({codes.data(), shape.channels, zero_point},
            [&](const Finished& done) BITFLOCK_AVX512 { encode_sums(done, how, out); });
 }
@@ -293,7 +317,8 @@ void dense_input_gradient(const ConvShape& shape, std::span<const Bfloat16> outp
     store_rows(done, shape.channels, gradient.data(),
                [&](int64_t row) BITFLOCK_AVX512 { return _mm512_load_ps(done.sums[row]); });
   };
-  Gathering(shape, Gather::backward(shape), weights, Words::bfloat16, shape.channels)
+  Gathering(shape, Gather::backward(shape), weights, Words::bfloat16, shape.channels,
+            {{gradient.data(), 2}})
       .run({output_gradient.data(), shape.filters * int64_t{sizeof(Bfloat16)}}, finish);
 }
 
@@ -301,7 +326,7 @@ void dense_input_gradient(const ConvShape& shape, const NoisyGradient& output_gr
                           const Panels& codes, std::span<const float> scales,
                           std::span<Bfloat16> gradient) {
   const Gathering gathering(shape, Gather::backward(shape), codes, Words::unsigned_left,
-                            shape.channels);
+                            shape.channels, {{gradient.data(), 2}});
   std::vector<float> step_sizes(shape.batch);
   const auto write = [&](int64_t first, int64_t images, std::byte* room) {
     for (int64_t i = 0; i < images; ++i) {

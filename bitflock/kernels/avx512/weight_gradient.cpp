@@ -3,6 +3,7 @@
 // stride ever splits one.
 
 #include <cstring>
+#include <numeric>
 #include <type_traits>
 
 #include "bitflock/kernels/avx512/lanes.h"
@@ -286,18 +287,19 @@ class WeightGradient {
 // Without their signs, bfloat16 numbers are ordered as their bits are, and NaN comes last.
 BITFLOCK_AVX512 void find_largest(const Bfloat16* values, int64_t pixels, int64_t filters,
                                   float* largest) {
-  constexpr int64_t kPixelsAtOnce = 32;
-  for (int64_t first = 0; first < pixels; first += kPixelsAtOnce) {
-    for (int64_t k = 0; k < filters; k += kLanes) {
-      const Mask mask = first_lanes(filters - k);
-      __m512i bits = _mm512_castps_si512(load(largest + k, mask));
-      for (int64_t pixel = first; pixel < std::min(pixels, first + kPixelsAtOnce); ++pixel) {
-        const __m512 size = _mm512_abs_ps(load(values + pixel * filters + k, mask));
-        bits = _mm512_max_epi32(bits, _mm512_castps_si512(size));
-      }
-      store(_mm512_castsi512_ps(bits), largest + k, mask);
-    }
+  // Rows are taken together until they fill whole vectors, so that it reads along memory.
+  const int64_t period = std::lcm(filters, 2 * kLanes);
+  std::vector<std::uint16_t> bits(period);
+  for (int64_t at = 0, place = 0; at < pixels * filters; at += 2 * kLanes) {
+    const __mmask32 mask = ~0U >> std::max<int64_t>(0, at + 2 * kLanes - pixels * filters);
+    const __m512i size =
+        _mm512_and_si512(_mm512_maskz_loadu_epi16(mask, values + at), _mm512_set1_epi16(0x7fff));
+    _mm512_storeu_si512(&bits[place], _mm512_max_epu16(size, _mm512_loadu_si512(&bits[place])));
+    place = place + 2 * kLanes == period ? 0 : place + 2 * kLanes;
   }
+  for (int64_t k = period - 1; k >= filters; --k)
+    bits[k - filters] = std::max(bits[k - filters], bits[k]);
+  for (int64_t k = 0; k < filters; ++k) largest[k] = widen(Bfloat16{bits[k]});
 }
 
 }  // namespace

@@ -1,3 +1,5 @@
+// Operators that normalize along rows.
+
 #include "bitflock/exec/fused/ended_step.h"
 
 namespace bitflock {
@@ -64,10 +66,44 @@ std::optional<Value> normalize_layer(const Node& node, Inputs inputs, const Endi
   return finisher.finish(backward, needs_gradient({sources[2]}));
 }
 
+std::optional<Value> softmax(const Node& node, Inputs inputs, const Ending& ending,
+                             const at::Tensor& scale) {
+  const Value& input = inputs[0];
+  if (!has_rows(input)) return std::nullopt;
+  const Layout layout = Layout::of(input.data());
+  if (layout.inner_axis() != at::maybe_wrap_dim(node.integer("axis", -1), input.tensor.dim()))
+    return std::nullopt;
+  Finisher finisher(ending, scale, layout, {input.tensor});
+  const HeldRows rows(layout, input);
+  Block block(layout);
+  layout.for_blocks(0, layout.rows(), [&](std::int64_t first, std::int64_t count) {
+    kernels::softmax_rows(block.read(rows, first, count), layout.channels(), 1);
+    finisher.take(first, block.rows(count));
+  });
+  return finisher.finish([layout, rows](const Passed& passed, Wanted) {
+    const at::Tensor result = layout.empty(passed.gradient.scalar_type());
+    const HeldRows from(layout, passed.gradient);
+    const HeldRows to(layout, result);
+    Block gradient(layout);
+    Block probabilities(layout);
+    layout.for_blocks(0, layout.rows(), [&](std::int64_t first, std::int64_t count) {
+      kernels::softmax_rows(probabilities.read(rows, first, count), layout.channels(), 1);
+      kernels::softmax_rows_backward(gradient.read(from, first, count), probabilities.data(),
+                                     layout.channels(), 1);
+      kernels::write_rows(gradient.rows(count), to, first);
+    });
+    return Tensors{result};
+  });
+}
+
 }  // namespace
 
 std::unique_ptr<const Step> fuse_layer_norm(const Node& node, Matcher& matcher) {
   return ended_step(node, matcher, normalize_layer);
+}
+
+std::unique_ptr<const Step> fuse_softmax(const Node& node, Matcher& matcher) {
+  return ended_step(node, matcher, softmax);
 }
 
 }  // namespace bitflock
