@@ -54,6 +54,11 @@ Coded encode(const Source& source, const at::Tensor& example, std::int64_t chann
   return coded;
 }
 
+FromFunction source_of(const Function& function, const at::Tensor& input) {
+  return {reals(input), address<float>(function.input.scale), function.activation,
+          address<float>(function.table), function.input.zero_point};
+}
+
 }  // namespace
 
 Coded encode_values(const at::Tensor& values, const Coding& coding) {
@@ -80,6 +85,21 @@ at::Tensor decode(const at::Tensor& steps, const at::Tensor& scale) {
   launch(Decode{Grid::over(steps.numel()), reals(steps), address<float>(scale),
                 address<float>(values)});
   return values;
+}
+
+Coded encode_function(const Function& function, const Coding& coding) {
+  const at::Tensor input = aligned(function.input.steps);
+  return encode(source_of(function, input), input, 0, coding);
+}
+
+at::Tensor apply_function(const Function& function, at::ScalarType type,
+                          const at::Tensor& gradient) {
+  const at::Tensor input = aligned(function.input.steps);
+  const at::Tensor incoming = gradient.defined() ? aligned(gradient) : gradient;
+  at::Tensor results = like(input, type);
+  launch(ApplyFunction{Grid::over(input.numel()), source_of(function, input),
+                       incoming.defined() ? reals(incoming) : Reals{}, reals(results)});
+  return results;
 }
 
 Gradients pass_gradient(const at::Tensor& gradient, const at::Tensor& traces, const Coding& coding,

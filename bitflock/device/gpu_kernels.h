@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "bitflock/kernels/element.h"
+#include "bitflock/kernels/nonlinear.h"
 
 namespace bitflock::gpu {
 
@@ -40,6 +41,18 @@ Coded encode_values(const at::Tensor& values, const Coding& coding);
 Coded encode_sums(const at::Tensor& sums, const LayerFactors& factors, const Coding& coding);
 Coded encode_addition(const Term& left, const Term& right, const Coding& coding);
 at::Tensor decode(const at::Tensor& steps, const at::Tensor& scale);
+
+/// An activation function with its input, which is real unless it has a scale.
+struct Function {
+  Term input;
+  kernels::Activation activation;
+  at::Tensor table;  // in its place: the values for all 256 codes, and then their slopes
+};
+
+Coded encode_function(const Function& function, const Coding& coding);
+/// Its values; or with a gradient, the gradient in front of it.
+at::Tensor apply_function(const Function& function, at::ScalarType type,
+                          const at::Tensor& gradient = {});
 
 struct Gradients {
   at::Tensor passed;

@@ -1,84 +1,10 @@
-// Each fused step against the operators that it stands for.
-
-#include <gmock/gmock.h>
-
-#include "tests/exec/layers.h"
+#include "tests/exec/fused.h"
 #include "tests/kernels/every_target.h"
 
 namespace bitflock {
 namespace {
 
-struct Net : QuantizedLayer {
-  std::string number(float value) { return builder.constant("n", at::scalar_tensor(value)); }
-  std::string numbers(const Ints& values) { return builder.constant("i", int_tensor(values)); }
-  std::string reals(const Ints& sizes) {
-    return node("Sub", {trained(noise(sizes, ++seed, 1.5)), "x"});
-  }
-  std::string codes(const Ints& sizes) { return quantized(reals(sizes), scale(0.0313F), 117); }
-  std::string rounded(const std::string& tensor) {
-    return quantized(tensor, scale(kOutputScale), 40);
-  }
-  std::string layer(std::string_view op, const std::string& input, const Ints& sizes,
-                    bool in_integers, const Attributes& attributes = {}) {
-    const at::Tensor real = noise(sizes, ++seed, 0.15);
-    std::string own = trained(real);
-    if (in_integers)
-      own = node(kQuantizer, {own, trained(real.abs().max() / 100)},
-                 QuantizerSpec{-127, 127}.attributes());
-    return node(op, {input, own}, attributes);
-  }
-
-  std::string activated(const std::string& kind, const std::string& x) {
-    const auto gated = [&](const std::string& gate) { return node("Mul", {x, gate}); };
-    if (kind == "SiLU") return gated(node("Sigmoid", {x}));
-    if (kind == "QuickGELU") return gated(node("Sigmoid", {node("Mul", {number(1.702F), x})}));
-    if (kind == "TanhGELU") return node("Gelu", {x}, {{"approximate", std::string("tanh")}});
-    if (kind == "SpelledMish") return gated(node("Tanh", {node("Softplus", {x})}));
-    if (kind == "SpelledGELU") {
-      const std::string erf = node("Erf", {node("Div", {x, number(1.41421356F)})});
-      return node("Mul", {gated(node("Add", {erf, number(1)})), number(0.5F)});
-    }
-    if (kind == "SpelledHardSwish") {
-      const std::string ramp = node("Clip", {node("Add", {x, number(3)}), number(0), number(6)});
-      return node("Div", {gated(ramp), number(6)});
-    }
-    return node(kind, {x});
-  }
-};
-
-const Names& activations() {
-  static const Names all = {"SiLU",        "QuickGELU",   "TanhGELU",  "SpelledMish",
-                            "SpelledGELU", "HardSwish",   "Sigmoid",   "SpelledHardSwish",
-                            "Relu",        "HardSigmoid", "LeakyRelu", "Mish"};
-  return all;
-}
-
-// `steps` are the last ones. In QAT a slope is kept in a byte, and gradients may be narrow.
-void expect_fused(const Net& net, const Names& steps, const Runtime& runtime) {
-  const Result fused = run_with_gradients(net, runtime);
-  const Result plain = run_with_gradients(net, {.integer = false});
-  ASSERT_GE(fused.steps.size(), steps.size());
-  EXPECT_EQ(Names(fused.steps.end() - std::ssize(steps), fused.steps.end()), steps);
-  if (net.graph.nodes.back().op == kQuantizer) {
-    const at::Tensor apart = ((fused.output - plain.output) / kOutputScale).abs().round();
-    EXPECT_LE(apart.max().item<float>(), 1);
-    EXPECT_LE(apart.mean().item<float>(), 2e-3);
-  } else {
-    EXPECT_LT(relative_error(fused.output, plain.output), 3e-6);
-  }
-  const bool is_qat = net.graph.uses(kQuantizer);
-  const double most = !is_qat ? 2e-5 : runtime.gradients == Gradients::int8 ? 0.03 : 0.012;
-  for (std::size_t i = 0; i < net.trainable.size(); ++i) {
-    const at::Tensor& expected = plain.gradients[i];
-    // A scale's gradient is a sum of many terms of either sign.
-    const double terms = expected.dim() == 0 ? 30 * std::sqrt(fused.output.numel()) : 0;
-    EXPECT_LE((fused.gradients[i] - expected).norm().item<double>(),
-              most * (expected.norm().item<double>() + terms))
-        << net.trainable[i];
-  }
-}
-
-void expect_fused(const Net& net, const Names& steps) {
+void expect_on_every_cpu(const Net& net, const Names& steps) {
   kernels::on_every_target([&] { expect_fused(net, steps, {}); });
   for (const Gradients gradients : {Gradients::bfloat16, Gradients::int8})
     expect_fused(net, steps, {.cpu = kernels::this_cpu(), .gradients = gradients});
@@ -91,7 +17,7 @@ TEST(FusedSteps, AnActivationInAnySpellingIsOneStep) {
       Net net;
       const std::string result = net.activated(kind, net.reals({3, 21, 7, 9}));
       net.finish(rounds ? net.rounded(result) : result);
-      expect_fused(net, {"Sub", net.graph.nodes[1].op});
+      expect_on_every_cpu(net, {"Sub", net.graph.nodes[1].op});
     }
   }
 }
@@ -101,13 +27,13 @@ TEST(FusedSteps, AFunctionThatOnlyResemblesAnActivationStaysItself) {
   const std::string silu =
       net.activated("SiLU", net.node("Mul", {net.reals({999}), net.number(9)}));
   net.finish(net.node("Min", {silu, net.number(20)}));
-  expect_fused(net, {"Min"});
+  expect_on_every_cpu(net, {"Min"});
 
   Net shifted;
   const std::string x = shifted.reals({999});
   const std::string gate = shifted.node("Add", {x, shifted.trained(at::zeros({1}))});
   shifted.finish(shifted.node("Mul", {x, shifted.node("Sigmoid", {gate})}));
-  expect_fused(shifted, {"Add", "Mul"});
+  expect_on_every_cpu(shifted, {"Add", "Mul"});
 }
 
 TEST(FusedSteps, ActivationsAreRightFarFromZero) {
@@ -128,13 +54,13 @@ TEST(FusedSteps, BetweenQuantizersAnyFunctionIsATable) {
     SCOPED_TRACE(kind);
     Net net;
     net.finish(net.rounded(net.activated(kind, net.codes({3, 21, 7, 9}))));
-    expect_fused(net, {"Quantize", "Table"});
+    expect_on_every_cpu(net, {"Quantize", "Table"});
   }
   Net net;
   const std::string x = net.codes({2, 40, 7, 9});
   const std::string gate = net.quantized(net.node("Sigmoid", {x}), net.number(1.0F / 255), 0);
   net.finish(net.rounded(net.node("Mul", {x, gate})));
-  expect_fused(net, {"Quantize", "Table"});
+  expect_on_every_cpu(net, {"Quantize", "Table"});
 }
 
 TEST(FusedSteps, ALayerTakesItsActivationAndQuantizerIn) {
@@ -156,7 +82,7 @@ TEST(FusedSteps, ALayerTakesItsActivationAndQuantizerIn) {
                    {"pads", Ints(4, kernel / 2)},
                    {"strides", Ints(2, 1 + random.below(2))}}));
     net.finish(seed % 4 < 2 ? net.rounded(result) : result);
-    expect_fused(net, {in_integers ? "IntegerConv" : "Conv"});
+    expect_on_every_cpu(net, {in_integers ? "IntegerConv" : "Conv"});
   }
 }
 
@@ -168,7 +94,7 @@ TEST(FusedSteps, AMatMulTakesItsBiasInToo) {
       const std::string product = net.layer("MatMul", input, {24, 50}, in_integers);
       const std::string sum = net.node("Add", {net.trained(noise({50}, 5)), product});
       net.finish(net.rounded(net.activated("SpelledGELU", sum)));
-      expect_fused(net, {in_integers ? "IntegerMatMul" : "MatMul"});
+      expect_on_every_cpu(net, {in_integers ? "IntegerMatMul" : "MatMul"});
     }
   }
 }
@@ -184,7 +110,7 @@ TEST(FusedSteps, AddAndMulTakeAnyPairOfShapes) {
         if (other.size() == 3) std::ranges::reverse(inputs);
         const std::string result = net.node(op, inputs);
         net.finish(in_codes ? net.rounded(result) : net.activated("SiLU", result));
-        expect_fused(net, {in_codes && other.size() != 3 ? "Integer" + op : op});
+        expect_on_every_cpu(net, {in_codes && other.size() != 3 ? "Integer" + op : op});
       }
     }
   }
@@ -197,7 +123,7 @@ TEST(FusedSteps, SqueezeAndExciteStaysInBytes) {
   const std::string gate =
       net.activated("HardSigmoid", net.layer("Conv", means, {24, 24, 1, 1}, false));
   net.finish(net.rounded(net.node("Mul", {map, gate})));
-  expect_fused(net, {"Quantize", "GlobalAveragePool", "Conv", "IntegerMul"});
+  expect_on_every_cpu(net, {"Quantize", "GlobalAveragePool", "Conv", "IntegerMul"});
 }
 
 TEST(FusedSteps, CodesStayCodesThroughSplitSliceMaxPoolAndConcat) {
@@ -211,7 +137,7 @@ TEST(FusedSteps, CodesStayCodesThroughSplitSliceMaxPoolAndConcat) {
       net.node("Slice", {map, net.numbers({3}), net.numbers({8}), net.numbers({1})});
   const Names parts = {"left", pooled, net.reals({2, 17, 6, 7}), part};
   net.finish(net.rounded(net.node("Concat", parts, channels)));
-  expect_fused(net, {"Concat"});
+  expect_on_every_cpu(net, {"Concat"});
 }
 
 TEST(FusedSteps, ADetectorsHeadKeepsItsChannelsInnermost) {
@@ -226,7 +152,7 @@ TEST(FusedSteps, ADetectorsHeadKeepsItsChannelsInnermost) {
       net.node("Transpose", {net.node("Reshape", {all, net.numbers({2, 4, 16, -1})})},
                {{"perm", Ints{0, 2, 1, 3}}});
   net.finish(net.node("Softmax", {bins}, {{"axis", std::int64_t{1}}}));
-  expect_fused(net, {"Concat", "Reshape", "Transpose", "Softmax"});
+  expect_on_every_cpu(net, {"Concat", "Reshape", "Transpose", "Softmax"});
   EXPECT_EQ(run_with_gradients(net, {}).output.stride(1), 1);
 }
 
@@ -240,7 +166,7 @@ TEST(FusedSteps, LayerNormalizationIsOneStepWithItsQuantizer) {
           net.node("LayerNormalization",
                    {tokens, net.trained(noise({channels}, 3)), net.trained(noise({channels}, 4))});
       net.finish(rounds ? net.rounded(result) : result);
-      expect_fused(net, {"Transpose", "LayerNormalization"});
+      expect_on_every_cpu(net, {"Transpose", "LayerNormalization"});
     }
   }
 }
@@ -261,7 +187,7 @@ TEST(FusedSteps, AttentionIsOneStep) {
       values.end()[-2] = 21;
       values.back() = 12;
       net.finish(net.node("MatMul", {weights, net.reals(values)}));
-      expect_fused(net, {"Sub", "Sub", "Attention"});
+      expect_on_every_cpu(net, {"Sub", "Sub", "Attention"});
     }
   }
 }

@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "tests/exec/layers.h"
+#include "tests/exec/fused.h"
 
 namespace bitflock {
 namespace {
@@ -13,6 +13,25 @@ TEST(GpuSteps, MatchTheSimulation) {
   expect_convs_like_simulation(gpu_runtime());
   expect_adds_like_simulation(gpu_runtime());
   expect_pools_like_simulation(gpu_runtime());
+}
+
+TEST(GpuSteps, ActivationsAndTablesMatchTheSimulation) {
+  for (const std::string& kind : activations()) {
+    for (const int variant : {0, 1, 2, 3}) {
+      SCOPED_TRACE(kind + std::to_string(variant));
+      const bool reads_codes = variant >= 2;
+      const bool rounds = variant % 2 == 1;
+      if (kind == "Relu" && variant == 1) continue;  // which LibTorch does
+      Net net;
+      const Ints sizes = {3, 21, 7, 8};
+      const std::string result =
+          net.activated(kind, reads_codes ? net.codes(sizes) : net.reals(sizes));
+      net.finish(rounds ? net.rounded(result) : result);
+      const std::string first = net.graph.nodes[reads_codes ? 2 : 1].op;
+      expect_fused(net, {reads_codes ? "Quantize" : "Sub", variant == 3 ? "Table" : first},
+                   gpu_runtime());
+    }
+  }
 }
 
 TEST(GpuSteps, ScoreWithTheCpusCodesWhateverTheGradientsFormat) {

@@ -2,16 +2,18 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/ones_like.h>
 #include <c10/core/GradMode.h>
 
-#include "bitflock/exec/fused/ended_step.h"
+#include "bitflock/exec/integer/gpu_steps.h"
 
 namespace bitflock {
 namespace {
 
 struct PackedTable : Packed {
+  at::Tensor on_gpu;  // or else
   kernels::ByteTable codes;
   std::shared_ptr<Trail::Tables> backward = std::make_shared<Trail::Tables>();
   float slope_unit = 1;
@@ -30,18 +32,25 @@ class TableStep : public Step {
     Formula formula = formula_;
     for (std::size_t i = 2; i < inputs.size(); ++i)
       formula.constants[node().inputs[i]] = inputs[i].tensor.detach();
+    const at::Tensor step = inputs[1].tensor.detach().reshape({});
     const at::Tensor arguments =
-        ((at::arange(256, at::kFloat) - from_.spec.zero_point) * inputs[1].tensor.item<float>())
+        (at::arange(-from_.spec.zero_point, 256 - from_.spec.zero_point, step.options()) * step)
             .requires_grad_(for_training);
     const at::Tensor results = formula(arguments);
+    const at::Tensor slopes =
+        for_training
+            ? gradients_of(results, at::ones_like(results), {arguments}).front().nan_to_num(0, 0, 0)
+            : results;
     auto packed = std::make_unique<PackedTable>();
+    if (!step.is_cpu()) {
+      packed->on_gpu = at::cat({results.detach(), slopes});
+      return packed;
+    }
     const auto scale = inputs.back().tensor.item<float>();
     kernels::quantize(
         elements<float>(results), scale, to_.limits().range_at(scale),
         {packed->codes, {reinterpret_cast<std::int8_t*>(packed->backward->traces.data()), 256}});
     if (!for_training) return packed;
-    const at::Tensor slopes =
-        gradients_of(results, at::ones_like(results), {arguments}).front().nan_to_num(0, 0, 0);
     // A whole number of steps in 1, where there can be, keeps that slope exact.
     const float steps = 127 / std::max(slopes.abs().max().item<float>(), 1e-20F);
     packed->slope_unit = 1 / (steps < 32 ? steps : std::floor(steps));
@@ -56,6 +65,8 @@ class TableStep : public Step {
   [[nodiscard]] std::vector<Value> run(Inputs inputs, const Packed* packing,
                                        Key /*key*/) const override {
     const auto& packed = dynamic_cast<const PackedTable&>(*packing);
+    if (packed.on_gpu.defined())
+      return {gpu::activate(inputs[0], {.encoding = to_}, inputs.back().tensor, packed.on_gpu)};
     const Layout layout = Layout::of(inputs[0].codes);
     const at::Tensor arguments = layout.dense(inputs[0].codes);
     const at::Tensor codes = layout.empty(at::kByte);
@@ -93,8 +104,7 @@ std::size_t argument_of(const Node& node, const Matcher& matcher) {
 
 std::unique_ptr<const Step> fuse_table(const Node& node, Matcher& matcher) {
   const Node* source = codes_in(node, argument_of(node, matcher), matcher);
-  if (source == nullptr || !has_trait(node, kUnary | kBinary) || !matcher.runtime.device.is_cpu())
-    return nullptr;
+  if (source == nullptr || !has_trait(node, kUnary | kBinary)) return nullptr;
   for (Curve curve : Curve::all_after(matcher.graph, matcher.links, source->outputs[0], true)) {
     const Node* last = curve.nodes.back();
     if (curve.nodes.front() != &node || !matcher.is_fixed(curve)) return nullptr;
@@ -114,16 +124,17 @@ std::unique_ptr<const Step> fuse_table(const Node& node, Matcher& matcher) {
 
 std::unique_ptr<const Step> fuse_activation(const Node& node, Matcher& matcher) {
   const std::size_t argument = argument_of(node, matcher);
-  if (!node.has_input(argument) || !has_trait(node, kUnary | kBinary) ||
-      !matcher.runtime.device.is_cpu())
-    return nullptr;
+  if (!node.has_input(argument) || !has_trait(node, kUnary | kBinary)) return nullptr;
   const std::string& input = node.inputs[argument];
   const std::vector<const Node*> nodes = activation_after(input, matcher);
   if (nodes.empty() || nodes.front() != &node) return nullptr;
+  const bool on_cpu = matcher.runtime.device.is_cpu();
+  if (!on_cpu && has_trait(node, kRectifier)) return nullptr;
   Node fused{node.op, node.label(), {input}, {input}};
-  const Ending ending = Ending::absorb(fused, matcher);
-  return simple_step(fused, [ending](const Node&, Inputs inputs) {
-    return finished(ending, inputs[0], inputs[1].tensor);
+  const Ending ending = Ending::absorb(fused, matcher, true);
+  return simple_step(fused, [ending, on_cpu](const Node&, Inputs inputs) {
+    return on_cpu ? finished(ending, inputs[0], inputs[1].tensor)
+                  : gpu::activate(inputs[0], ending, inputs[1].tensor);
   });
 }
 

@@ -61,14 +61,14 @@ struct Found {
   }
 };
 
-Found find_ending(const std::string& tensor, const Matcher& matcher) {
+Found find_ending(const std::string& tensor, const Matcher& matcher, bool with_functions) {
   Found found{{tensor}};
   if (!matcher.runtime.integer || !matcher.flow.varies(tensor)) return found;
   const Node* next = matcher.links.sole_reader(tensor);
   const std::optional<Bounds> bounds = bounds_of(matcher.graph, next);
   if (bounds && bounds->floor <= bounds->ceiling) {
     found = {{tensor, {next}}, {Activation::Kind::clip, bounds->floor, bounds->ceiling}};
-  } else if (matcher.runtime.device.is_cpu()) {
+  } else if (with_functions) {
     for (const Curve& curve : Curve::all_after(matcher.graph, matcher.links, tensor)) {
       if (!may_be_activation(curve, matcher)) continue;
       if (const auto known = recognised(curve.formula(matcher.graph))) found = {curve, *known};
@@ -114,12 +114,13 @@ Ending Ending::bare(const Matcher& matcher) {
   return ending;
 }
 
-Ending Ending::absorb(Node& fused, Matcher& matcher) {
-  const Found found = find_ending(fused.outputs[0], matcher);
+Ending Ending::absorb(Node& fused, Matcher& matcher, bool is_activation) {
+  const bool with_functions = is_activation || matcher.runtime.device.is_cpu();
+  const Found found = find_ending(fused.outputs[0], matcher, with_functions);
   Ending ending = bare(matcher);
   fused.name = fused.label();
   fused.inputs.push_back(found.quantizer != nullptr ? found.quantizer->inputs[1] : "");
-  if (found.quantizer == nullptr && !matcher.runtime.device.is_cpu()) return ending;
+  if (found.quantizer == nullptr && !with_functions) return ending;
   matcher.absorbed.insert(found.curve.nodes.begin(), found.curve.nodes.end());
   fused.outputs[0] = found.curve.output();
   if (found.quantizer != nullptr) {
@@ -136,12 +137,11 @@ Ending Ending::absorb(Node& fused, Matcher& matcher) {
 }
 
 bool is_encoded(const std::string& tensor, const Matcher& matcher) {
-  const Found found = find_ending(tensor, matcher);
-  return found.quantizer != nullptr && found.is_rectified();
+  return find_ending(tensor, matcher, false).quantizer != nullptr;
 }
 
 std::vector<const Node*> activation_after(const std::string& tensor, const Matcher& matcher) {
-  return find_ending(tensor, matcher).curve.nodes;
+  return find_ending(tensor, matcher, true).curve.nodes;
 }
 
 }  // namespace bitflock

@@ -36,7 +36,9 @@ struct Ending {
   static Ending bare(const Matcher& matcher);
   /// Takes in what follows the node's output. The node then gives the result of that, and gains the
   /// quantizer's scale, or an empty name, as its last input.
-  static Ending absorb(Node& fused, Matcher& matcher);
+  /// On a GPU, only a step that is an activation itself takes in more than a Relu or Clip and a
+  /// quantizer.
+  static Ending absorb(Node& fused, Matcher& matcher, bool is_activation = false);
 
   [[nodiscard]] bool activates() const {
     return activation.kind != kernels::Activation::Kind::none;

@@ -114,6 +114,32 @@ Value quantize(const at::Tensor& real, const at::Tensor& scale, const Encoding& 
                  [](const Passed& passed, Wanted) { return Tensors{passed.gradient}; });
 }
 
+Value activate(const Value& input, const Ending& ending, const at::Tensor& scale,
+               const at::Tensor& table) {
+  const at::ScalarType type = input.tensor.scalar_type();
+  if (input.tensor.is_cpu() || (type != at::kFloat && type != at::kBFloat16)) {
+    const at::Tensor real = ending.spelled(input.tensor);
+    return ending.encoding ? quantize(real, scale, *ending.encoding) : Value{real};
+  }
+  const Function function{{channels_last(input.tensor.detach()), input.gpu_scale, input.zero_point},
+                          ending.activation,
+                          table};
+  const auto backward = [function, type](const at::Tensor& gradient, Wanted) {
+    return Tensors{apply_function(function, type, channels_last(gradient))};
+  };
+  if (ending.encoding) {
+    return encoded(*ending.encoding, scale, {input.tensor},
+                   std::bind_front(encode_function, function),
+                   [backward](const Passed& passed, Wanted wanted) {
+                     return backward(passed.gradient, wanted);
+                   });
+  }
+  const bool widens =
+      input.is_carried() || ending.activation.kind == kernels::Activation::Kind::sigmoid;
+  return {with_backward(apply_function(function, widens ? at::kFloat : type), {input.tensor},
+                        backward)};
+}
+
 Value add(const Value& left, const Value& right, const at::Tensor& scale,
           const Encoding& encoding) {
   const auto term = [](const Value& of) { return Term{of.codes, of.gpu_scale, of.zero_point}; };

@@ -8,6 +8,9 @@
 namespace bitflock::gpu {
 
 Value quantize(const at::Tensor& real, const at::Tensor& scale, const Encoding& encoding);
+/// The ending's activation, or else the table of `Function`, and then its quantizer if it has one.
+Value activate(const Value& input, const Ending& ending, const at::Tensor& scale,
+               const at::Tensor& table = {});
 /// Of two activations of one size.
 Value add(const Value& left, const Value& right, const at::Tensor& scale, const Encoding& encoding);
 Value global_average(const Value& input, const at::Tensor& scale, const Encoding& encoding);

@@ -6,14 +6,15 @@
 #include <variant>
 
 #include "bitflock/kernels/gpu/activations.h"
+#include "bitflock/kernels/gpu/functions.h"
 #include "bitflock/kernels/gpu/weights.h"
 
 namespace bitflock::kernels::gpu {
 
 struct Kernel {
-  std::variant<Encode<FromValues>, Encode<FromSums>, Encode<FromAddition>, Decode, PassGradient,
-               FindExtent, CountIntoBins, RoundWeights, PassWeightGradient, FindLayerFactors,
-               LimitPairSums, UpdateWeights>
+  std::variant<Encode<FromValues>, Encode<FromSums>, Encode<FromAddition>, Encode<FromFunction>,
+               ApplyFunction, Decode, PassGradient, FindExtent, CountIntoBins, RoundWeights,
+               PassWeightGradient, FindLayerFactors, LimitPairSums, UpdateWeights>
       body;
 };
 
