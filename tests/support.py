@@ -294,6 +294,23 @@ def save_lopsided(path, ratio=1000, classifies=True):
     )
 
 
+def save_attention(path, mask=0, batch="N"):
+    net = Net(shape=(batch, 3, 16, 16))
+    patches = net.node("Reshape", net.conv("x", 3, 16, "embed", stride=4), net.integers(0, 16, 16))
+    tokens = net.node("Transpose", patches, perm=[0, 2, 1])
+
+    def linear(x):
+        product = net.node("MatMul", x, net.constant(net.random.normal(0, 0.2, (16, 16))))
+        return net.node("Add", net.constant(net.random.normal(0, 0.1, 16)), product)
+
+    keys = net.node("Transpose", linear(tokens), perm=[0, 2, 1])
+    logits = net.node("MatMul", linear(tokens), keys)
+    if mask:
+        others = 1 - np.kron(np.eye(4), np.ones((4, 4)))
+        logits = net.node("Add", logits, net.constant(mask * others))
+    return net.save(path, linear(net.node("MatMul", net.node("Softmax", logits), linear(tokens))))
+
+
 def save_inverted_residuals(path, batch="N", outlier=1.0):
     """As in EfficientNet, and large enough for costs to count. One channel behind the second
     block's SiLU is an `outlier` times as large as the others, and of no use."""

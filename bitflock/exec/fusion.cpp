@@ -50,16 +50,19 @@ constexpr auto kFusedSteps = std::to_array<FusedStep>({
     {kLiveBatchNorm, true, fuse_live_norm},
 });
 
+// A step may stand before that of a parameter which it reads, so the order alone does not tell.
 void drop_unread(Steps& steps, const Graph& graph) {
-  TensorSet read;
-  for (const Port& output : graph.outputs) read.insert(output.name);
+  std::map<std::string, int> readers;
+  for (const Port& output : graph.outputs) ++readers[output.name];
+  for (const auto& step : steps) {
+    for (const std::string& name : step->node().inputs) ++readers[name];
+  }
   for (auto& step : steps | std::views::reverse) {
-    const Node& node = step->node();
-    if (std::ranges::any_of(node.outputs, [&](const auto& name) { return read.contains(name); })) {
-      read.insert(node.inputs.begin(), node.inputs.end());
-    } else {
-      step.reset();
-    }
+    if (std::ranges::any_of(step->node().outputs,
+                            [&](const auto& name) { return readers[name] > 0; }))
+      continue;
+    for (const std::string& name : step->node().inputs) --readers[name];
+    step.reset();
   }
   std::erase(steps, nullptr);
 }

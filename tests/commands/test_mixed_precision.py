@@ -22,6 +22,7 @@ from support import (
     quantize,
     run_in_onnxruntime,
     run_stage,
+    save_attention,
     save_inverted_residuals,
     save_lopsided,
     summary_of,
@@ -128,23 +129,8 @@ def test_openvino_takes_a_float_layer_behind_a_split(data, images, tmp_path):
     assert json.loads(bitflock("verify", written.parent, "--json").stdout)["metrics"]["sqnr"] > 25
 
 
-def save_attention(path, mask, batch="N"):
-    net = Net(shape=(batch, 3, 16, 16))
-    patches = net.node("Reshape", net.conv("x", 3, 16, "embed", stride=4), net.integers(0, 16, 16))
-    tokens = net.node("Transpose", patches, perm=[0, 2, 1])
-
-    def linear(x):
-        product = net.node("MatMul", x, net.constant(net.random.normal(0, 0.2, (16, 16))))
-        return net.node("Add", net.constant(net.random.normal(0, 0.1, 16)), product)
-
-    keys = net.node("Transpose", linear(tokens), perm=[0, 2, 1])
-    others = net.constant(mask * (1 - np.kron(np.eye(4), np.ones((4, 4)))))
-    logits = net.node("Add", net.node("MatMul", linear(tokens), keys), others)
-    return net.save(path, linear(net.node("MatMul", net.node("Softmax", logits), linear(tokens))))
-
-
 def test_linear_layers_of_a_fixed_batch_run_in_integers(data, images, tmp_path):
-    model = save_attention(tmp_path / "float.onnx", 0, batch=1)
+    model = save_attention(tmp_path / "float.onnx", batch=1)
     written = quantize("qat", model, data, tmp_path, "task=distill")
     steps = steps_in_onnxruntime(written, images)
     assert (steps["QGemm"], steps["Gemm"]) == (4, 0)

@@ -14,6 +14,7 @@ from support import (
     bitflock,
     load_images,
     results_in,
+    save_attention,
     save_inverted_residuals,
     save_lopsided,
     summary_of,
@@ -102,6 +103,7 @@ CASES = {
         "task=distill",
         "eval.images=4",
     ],
+    "qat-attention": ["qat", *STEPS, "task=distill"],
     "qat-tidl": [
         "qat",
         *STEPS,
@@ -228,6 +230,8 @@ def command_of(case, model, data, out):
         model = save_lopsided(out.parent / "lopsided.onnx")
     if "planned" in case:  # by the table of costs, and then repaired
         model = save_inverted_residuals(out.parent / "planned.onnx", outlier=3000)
+    if "attention" in case:
+        model = save_attention(out.parent / "attention.onnx")
     if "swatches" in case:  # the labels choose the normalization
         model = save_colour_model(out.parent / "colours.onnx", "signed", "bgr")
         data = write_swatches(out.parent / "swatches", 9)

@@ -92,7 +92,9 @@ TEST(FusedSteps, AMatMulTakesItsBiasInToo) {
       Net net;
       const std::string input = in_integers ? net.codes(sizes) : net.reals(sizes);
       const std::string product = net.layer("MatMul", input, {24, 50}, in_integers);
-      const std::string sum = net.node("Add", {net.trained(noise({50}, 5)), product});
+      const std::string step = net.number(0.01F);
+      const std::string sum = net.node(
+          "Add", {net.node(kBiasQuantizer, {net.trained(noise({50}, 5)), step, step}), product});
       net.finish(net.rounded(net.activated("SpelledGELU", sum)));
       expect_on_every_cpu(net, {in_integers ? "IntegerMatMul" : "MatMul"});
     }

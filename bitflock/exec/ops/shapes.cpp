@@ -50,8 +50,9 @@ Tensors shape(Call call) {
 
 Tensors reshape(Call call) {
   Ints sizes = to_ints(call[1]);
-  if (call.baked_batch > 0 && call[0].is_floating_point() && !sizes.empty() &&
-      sizes[0] == call.baked_batch && call[0].dim() > 0) {
+  const bool is_activation = call[0].is_floating_point() || call[0].scalar_type() == at::kByte;
+  if (call.baked_batch > 0 && is_activation && !sizes.empty() && sizes[0] == call.baked_batch &&
+      call[0].dim() > 0) {
     sizes[0] = call[0].size(0);
   }
   for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
