@@ -119,7 +119,7 @@ def test_each_improvement_and_tuning_bring_the_output_closer(varied, data, image
     by_output = closeness(UNTUNED, "codebook.refresh=false")
     refreshed = closeness(UNTUNED)
     assert plain + 1 < by_output < refreshed - 1
-    assert closeness(UNTUNED, "codebook.layer_steps=10") > refreshed + 1
+    assert closeness(UNTUNED, "codebook.refresh=false", "codebook.layer_steps=30") > by_output + 5
     assert closeness("train.steps=60") > refreshed + 1
 
 

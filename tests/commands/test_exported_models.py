@@ -92,6 +92,8 @@ def test_an_export_runs_and_quantizes(name, exporter, data, tmp_path):
         *PLAINLY,
         "task=distill",
         "quant.rounding=nearest",
+        # The planner leaves the lightest ones in float, which would leave nothing to compare.
+        f"quant.for_speed={not name.startswith(('mobilenet_v3', 'shufflenet'))}".lower(),
     )
     written = tmp_path / "run/model.onnx"
     onnx.checker.check_model(written, full_check=True)

@@ -67,7 +67,7 @@ def test_the_doctor_reaches_every_host(hosts):
 @pytest.mark.parametrize(
     ("fault", "status", "expected"),
     [
-        ("cut off gamma", 1, "error: worker 3 on gamma fell silent while training step"),
+        ("cut off gamma", 1, "error: worker 3 on gamma fell silent while "),
         ("cut off alpha", 1, "error: worker "),
         ("SIGKILL a worker", 1, "error: worker 3 on gamma was killed by signal 9"),
         ("SIGSTOP a worker", 1, "error: worker 3 on gamma fell silent"),

@@ -130,7 +130,9 @@ def test_mobilenet_survives_calibration_and_gains_from_qat(settings, metric, lea
         assert metrics[metric] >= least
         assert inspect(run / "model.onnx")["violations"] == []
         theirs = run_in_onnxruntime(run / "model.onnx", images).argmax(1)
-        assert abs(np.sum(theirs == labels) - round(metrics["top1"] * len(files) / 100)) <= 2
+        # At 12 dB, as per tensor, many more images are near a tie.
+        apart = abs(np.sum(theirs == labels) - round(metrics["top1"] * len(files) / 100))
+        assert apart <= (5 if settings else 2)
         sqnr[command] = metrics["sqnr"]
     assert sqnr["qat"] > sqnr["calibrate"]
 
