@@ -34,11 +34,23 @@ Graph with_global_pools(Graph graph, const Sizes& sizes) {
 // For a Softmax across a map's channels, ONNX Runtime transposes twice and takes pixel by pixel.
 Graph with_flagged_softmaxes(Graph graph, const Sizes& sizes) {
   constexpr std::int64_t kLeastRows = 256;
+  const Links links(graph);
   for (Node& node : graph.nodes) {
     if (node.op != "Softmax") continue;
-    const Ints& own = sizes[node.inputs[0]];
+    Ints own = sizes[node.inputs[0]];
     const std::int64_t axis = node.integer("axis", -1);
-    const std::size_t place = axis < 0 ? axis + own.size() : axis;
+    std::size_t place = axis < 0 ? axis + own.size() : axis;
+    // The runtime moves it in front of a Transpose, if that cancels with a later one.
+    const Node* source = links.producer(node.inputs[0]);
+    const Node* reader = links.sole_reader(node.outputs[0]);
+    const Ints order = source != nullptr && source->op == "Transpose" && reader != nullptr &&
+                               reader->op == "Transpose"
+                           ? source->attribute<Ints>("perm", Ints{})
+                           : Ints{};
+    if (place < order.size()) {
+      own = sizes[source->inputs[0]];
+      place = order[place];
+    }
     if (place < own.size() &&
         c10::multiply_integers(at::IntArrayRef(own).slice(place + 1)) >= kLeastRows)
       node.attributes[kAsSums] = std::int64_t{1};

@@ -224,7 +224,7 @@ at::Tensor imitation_loss(const Head& head, const at::Tensor& rows, const at::Te
 
 Stake imitation_stake(const Head& head, const at::Tensor& rows, const at::Tensor& teacher,
                       const at::Tensor& priors) {
-  constexpr double kAllowedError = 0.36;  // of a logit; that costs YOLOs up to half a point of AP
+  constexpr double kAllowedError = 0.3;  // of a logit; that costs YOLOs up to half a point of AP
   const Interest interest(head, teacher, priors);
   const at::Tensor total = interest.in_scores.sum({1, 2}, true) + 1;
   // A sure score's logit is far off after the smallest change, which alters no ranking.
