@@ -1,12 +1,14 @@
 """Draws docs/speed.svg from what training_speed.py measured last."""
 
 import json
+import math
 
 from matplotlib import pyplot
 
 from running import BUILD
 
 FLOAT = "PyTorch float"
+COLUMNS = 5
 
 
 def colour_of(name: str) -> str:
@@ -18,10 +20,17 @@ def colour_of(name: str) -> str:
 def main() -> None:
     medians = json.loads((BUILD / "training-speed.json").read_text())
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fixed", "font.size": 9})
+    rows = math.ceil(len(medians) / COLUMNS)
     figure, panels = pyplot.subplots(
-        1, len(medians), sharex=True, sharey=True, squeeze=False, figsize=(11, 4), layout="tight"
+        rows,
+        COLUMNS,
+        sharex=True,
+        sharey=True,
+        squeeze=False,
+        figsize=(12, 4 * rows),
+        layout="tight",
     )
-    for panel, (model, speeds) in zip(panels[0], medians.items(), strict=True):
+    for panel, (model, speeds) in zip(panels.flat, medians.items(), strict=False):
         ratios = [speed / speeds[FLOAT] for speed in speeds.values()]
         bars = panel.barh(list(speeds), ratios, color=[colour_of(name) for name in speeds])
         panel.bar_label(bars, fmt="%.1f", padding=2)

@@ -14,6 +14,8 @@ import torchvision
 from PIL import Image
 from torch import nn
 
+from running import BUILD
+
 CLASSES = 10
 MEAN, DEVIATION = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
@@ -124,12 +126,15 @@ class Yolo(Workload):
     """As Ultralytics builds and trains it. Each image has one object, in its middle."""
 
     def model(self) -> nn.Module:
-        os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VERBOSE="0")
+        # Else it would look for the internet, report its use and install packages.
+        os.environ |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
+        os.environ.setdefault("YOLO_CONFIG_DIR", str(BUILD))
         from ultralytics.cfg import get_cfg
-        from ultralytics.nn.tasks import DetectionModel
+        from ultralytics.nn import tasks
 
+        network: Any = tasks.DetectionModel
         torch.manual_seed(0)
-        model = DetectionModel(f"{self.name}.yaml", nc=CLASSES, verbose=False)
+        model: Any = network(f"{self.name}.yaml", nc=CLASSES, verbose=False)
         model.args = get_cfg()
         return model
 

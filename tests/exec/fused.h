@@ -2,6 +2,8 @@
 
 // Small graphs for the fused steps, and their comparison with the operators that they stand for.
 
+#include <numbers>
+
 #include "tests/exec/layers.h"
 
 namespace bitflock {
@@ -33,7 +35,7 @@ struct Net : QuantizedLayer {
     if (kind == "TanhGELU") return node("Gelu", {x}, {{"approximate", std::string("tanh")}});
     if (kind == "SpelledMish") return gated(node("Tanh", {node("Softplus", {x})}));
     if (kind == "SpelledGELU") {
-      const std::string erf = node("Erf", {node("Div", {x, number(1.41421356F)})});
+      const std::string erf = node("Erf", {node("Div", {x, number(std::numbers::sqrt2_v<float>)})});
       return node("Mul", {gated(node("Add", {erf, number(1)})), number(0.5F)});
     }
     if (kind == "SpelledHardSwish") {
@@ -64,8 +66,8 @@ inline void expect_fused(const Net& net, const Names& steps, const Runtime& runt
   } else {
     EXPECT_LT(relative_error(fused.output, plain.output), 3e-6);
   }
-  const bool is_qat = net.graph.uses(kQuantizer);
-  const double most = !is_qat ? 2e-5 : runtime.gradients == Gradients::int8 ? 0.03 : 0.012;
+  const double in_qat = runtime.gradients == Gradients::int8 ? 0.03 : 0.012;
+  const double most = net.graph.uses(kQuantizer) ? in_qat : 2e-5;
   for (std::size_t i = 0; i < net.trainable.size(); ++i) {
     const at::Tensor& expected = plain.gradients[i];
     // A scale's gradient is a sum of many terms of either sign.

@@ -101,6 +101,18 @@ TEST(FusedSteps, AMatMulTakesItsBiasInToo) {
   }
 }
 
+// As in the second stage of a detector that has found nothing.
+TEST(FusedSteps, TakeABatchWithoutSamples) {
+  Net net;
+  const std::string dense = net.activated("SiLU", net.layer("Conv", "x", {16, 16, 3, 3}, false));
+  const std::string map =
+      net.layer("Conv", dense, {16, 1, 3, 3}, false, {{"group", std::int64_t{16}}});
+  const std::string means = net.node("Flatten", {net.node("GlobalAveragePool", {map})});
+  const Graph graph = net.finish(net.node("Softmax", {net.layer("MatMul", means, {16, 5}, false)}));
+  for (const kernels::Cpu cpu : {kernels::Cpu{}, kernels::this_cpu()})
+    EXPECT_EQ(run_graph(graph, at::zeros({0, 16, 9, 9}), {.cpu = cpu}).sizes(), Ints({0, 5}));
+}
+
 TEST(FusedSteps, AddAndMulTakeAnyPairOfShapes) {
   const Ints map = {3, 20, 6, 7};
   for (const std::string op : {"Add", "Mul"}) {

@@ -20,6 +20,16 @@ std::pair<Passed, float> pass_quantizer(const Trail& trail, const at::Tensor& gr
   return {passed, gradient.dtype() == at::kFloat ? in(float{}) : in(kernels::Bfloat16{})};
 }
 
+// A block's traces or slopes: where they lie, or looked up into `room`.
+std::uint8_t* kept_bytes(const Trail::Tables* tables, std::int64_t first, std::size_t count,
+                         std::uint8_t* room, const at::Tensor& kept,
+                         kernels::ByteTable Trail::Tables::* table) {
+  std::uint8_t* own = elements<std::uint8_t>(kept).data() + first;
+  if (tables == nullptr) return own;
+  kernels::look_up(tables->*table, {own, count}, room);
+  return room;
+}
+
 }  // namespace
 
 at::Tensor carrier(at::IntArrayRef sizes, at::ScalarType gradient_type) {
@@ -48,12 +58,8 @@ std::pair<Passed, float> Trail::pass(const at::Tensor& gradient, bool sum_channe
   double for_scale = 0;
   layout.for_blocks(0, layout.rows(), [&](std::int64_t first, std::int64_t count) {
     const std::span<float> values = block.read(from, first, count);
-    const auto bytes_of = [&](const at::Tensor& tensor, kernels::ByteTable Tables::* table) {
-      std::uint8_t* own = elements<std::uint8_t>(tensor).data() + first * channels;
-      if (!tables) return own;
-      kernels::look_up((*tables).*table, {own, values.size()}, found.data());
-      return found.data();
-    };
+    const auto bytes_of =
+        std::bind_front(kept_bytes, tables.get(), first * channels, values.size(), found.data());
     if (traces.defined()) {
       const auto* own = reinterpret_cast<const std::int8_t*>(bytes_of(traces, &Tables::traces));
       for_scale += kernels::quantize_backward(values, {own, values.size()}, at_clips, values, {});

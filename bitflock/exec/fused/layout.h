@@ -59,8 +59,8 @@ class Block {
  public:
   explicit Block(const Layout& layout);
 
-  [[nodiscard]] float* data() const { return values_.get(); }
-  [[nodiscard]] std::span<float> rows(std::int64_t count) const {
+  [[nodiscard]] float* data() { return values_.get(); }
+  [[nodiscard]] std::span<float> rows(std::int64_t count) {
     return {data(), static_cast<std::size_t>(count * channels_)};
   }
   std::span<float> read(const kernels::Rows& from, std::int64_t first, std::int64_t count);

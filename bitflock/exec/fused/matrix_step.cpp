@@ -36,9 +36,10 @@ class MatrixStep : public Step {
     // Narrow gradients are multiplied four images at a time, and have a scale for each image.
     const std::int64_t rows =
         std::reduce(sizes.begin(), sizes.end() - 1, std::int64_t{1}, std::multiplies());
-    const std::int64_t images = std::gcd(rows, std::int64_t{8});
+    const std::int64_t images = rows == 0 ? 0 : std::gcd(rows, std::int64_t{8});
+    const std::int64_t pixels = rows == 0 ? 1 : rows / images;
     own[kImages] = viewed(own[kImages], [&](const at::Tensor& tensor) {
-      return tensor.reshape({images, 1, rows / images, sizes.back()}).permute({0, 3, 1, 2});
+      return tensor.reshape({images, 1, pixels, sizes.back()}).permute({0, 3, 1, 2});
     });
     const Value result = convolution_->run(own, packed, key).front();
     sizes.back() = result.tensor.size(1);

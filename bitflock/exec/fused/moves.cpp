@@ -56,7 +56,7 @@ void join_channels(const Layout& layout, Inputs inputs, Finisher& finisher) {
   std::vector<HeldRows> parts;
   for (const Value& input : inputs)
     parts.emplace_back(Layout(input.tensor.sizes(), layout.inner_axis()), input);
-  const Block block(layout);
+  Block block(layout);
   layout.for_blocks(0, layout.rows(), [&](std::int64_t first, std::int64_t count) {
     float* to = block.data();
     for (const HeldRows& part : parts)

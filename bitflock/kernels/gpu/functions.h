@@ -20,7 +20,7 @@ BITFLOCK_ANYWHERE inline Sloped sigmoid_at(float x) {
 }
 
 BITFLOCK_ANYWHERE inline Sloped clip_at(float x, float slope, float low, float high) {
-  return {x < low ? low : (x > high ? high : x), x > low && x < high ? slope : 0};
+  return {std::min(std::max(x, low), high), x > low && x < high ? slope : 0};
 }
 
 BITFLOCK_ANYWHERE inline Sloped gate_at(float x, Activation how) {
