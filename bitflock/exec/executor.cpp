@@ -267,6 +267,22 @@ Tensors Executor::run_in_pieces(const Parameters& parameters, const Feeds& feeds
   return joined;
 }
 
+std::vector<std::size_t> Executor::rowwise_sources(const Parameters& parameters,
+                                                   std::size_t leaf) const {
+  const Branch& branch = branches_[parameters.branches_[leaf]];
+  const auto quantizes_rows = [](const Placed* placed) {
+    const Node& node = placed->step->node();
+    return node.is_any_of({kQuantizer, "Quantize"}) && node.integer("axis", 0) == 0;
+  };
+  const auto has_its_rows = [&](std::size_t index) {
+    const at::Tensor own = initializer(request_.trainable[index]);
+    return own.dim() > 0 && own.size(0) == parameters.leaves_[leaf].size(0);
+  };
+  const bool holds = std::ranges::all_of(branch.steps, quantizes_rows) &&
+                     std::ranges::all_of(branch.trainable, has_its_rows);
+  return holds ? branch.trainable : std::vector<std::size_t>{};
+}
+
 Tensors Executor::backward(const Parameters& parameters, const Tensors& leaf_gradients,
                            ThreadPool& threads) const {
   const auto trainable = [&](std::size_t index) {

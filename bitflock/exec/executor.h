@@ -55,6 +55,11 @@ class Executor {
   [[nodiscard]] Tensors backward(const Parameters& parameters, const Tensors& leaf_gradients,
                                  ThreadPool& threads) const;
 
+  /// The trainable initializers behind a leaf, by their indices, if each of their rows gets its
+  /// gradient from that row of the leaf alone. Else none.
+  [[nodiscard]] std::vector<std::size_t> rowwise_sources(const Parameters& parameters,
+                                                         std::size_t leaf) const;
+
   /// The operator of each step on the image side, after fusion.
   [[nodiscard]] Names image_steps() const;
 

@@ -1,8 +1,8 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/leaky_relu.h>
 #include <ATen/ops/tensor.h>
-#include "bitflock/exec/fusion.h"
+
+#include "bitflock/exec/fused/finisher.h"
 #include "bitflock/kernels/batch_norm.h"
 
 namespace bitflock {
@@ -13,8 +13,10 @@ constexpr LayerInput kOffset = kBias;
 
 class LiveNormStep : public Step {
  public:
-  LiveNormStep(Node node, kernels::Rectifier rectifier, const Runtime& runtime)
-      : Step(std::move(node)), rectifier_(rectifier), plain_(plain_step(this->node(), runtime)) {}
+  LiveNormStep(Node node, Ending ending, const Runtime& runtime)
+      : Step(std::move(node)),
+        ending_(std::move(ending)),
+        plain_(plain_step(this->node(), runtime)) {}
 
   [[nodiscard]] std::vector<Value> run(std::span<const Value> inputs, const Packed* /*packed*/,
                                        Key key) const override {
@@ -28,9 +30,7 @@ class LiveNormStep : public Step {
       if (images.dtype() == at::kBFloat16) return fused<kernels::Bfloat16>(images, inputs);
     }
     std::vector<Value> outputs = plain_->run(inputs, nullptr, key);
-    at::Tensor& result = outputs[0].tensor;
-    result = (at::leaky_relu(result - rectifier_.corner, rectifier_.slope) + rectifier_.corner)
-                 .clamp_max(rectifier_.ceiling);
+    outputs[0] = finished(ending_, outputs[0], {});
     return outputs;
   }
 
@@ -43,7 +43,7 @@ class LiveNormStep : public Step {
       return std::vector(elements<float>(dense).begin(), elements<float>(dense).end());
     };
     kernels::Normalization how{copy_of(kGain), copy_of(kOffset),
-                               node().attribute<float>("epsilon", 1e-5F), rectifier_};
+                               node().attribute<float>("epsilon", 1e-5F), ending_.activation};
     const at::Tensor input = channels_last(images.detach());
     const at::Tensor output = at::empty_like(input);
     kernels::batch_norm(elements<const Real>(input), how, elements<Real>(output));
@@ -64,7 +64,7 @@ class LiveNormStep : public Step {
         {at::tensor(how.variance) * (pixels / (pixels - 1))}};
   }
 
-  kernels::Rectifier rectifier_;
+  Ending ending_;
   std::unique_ptr<const Step> plain_;
 };
 
@@ -73,17 +73,9 @@ class LiveNormStep : public Step {
 // Live batch normalization and its activation. The backward pass keeps only the input.
 std::unique_ptr<const Step> fuse_live_norm(const Node& node, Matcher& matcher) {
   if (node.has_input(5) || !matcher.runtime.device.is_cpu()) return nullptr;
-  const Node* next = matcher.links.sole_reader(node.outputs[0]);
-  const std::optional<Bounds> bounds = bounds_of(matcher.graph, next);
-  std::optional<kernels::Rectifier> rectifier;
-  if (bounds && std::isfinite(bounds->floor)) rectifier = {bounds->floor, 0, bounds->ceiling};
-  if (next != nullptr && next->op == "LeakyRelu")
-    rectifier = {.slope = next->attribute<float>("alpha", 0.01F)};
   Node fused = node;
-  fused.name = node.label();
-  if (rectifier) fused.outputs[0] = (*matcher.absorbed.insert(next).first)->outputs[0];
-  return std::make_unique<LiveNormStep>(std::move(fused), rectifier.value_or(kernels::Rectifier{}),
-                                        matcher.runtime);
+  Ending ending = Ending::absorb_activation(fused, matcher);
+  return std::make_unique<LiveNormStep>(std::move(fused), std::move(ending), matcher.runtime);
 }
 
 }  // namespace bitflock

@@ -12,9 +12,9 @@ namespace bitflock {
 
 // NOLINTBEGIN(readability-redundant-declaration): only in a unity build
 Fusion fuse_quantize, fuse_quantize_weights, fuse_table, fuse_activation, fuse_integer_conv,
-    fuse_product, fuse_attention, fuse_binary, fuse_concat, fuse_view, fuse_integer_max_pool,
-    fuse_global_average, fuse_layer_norm, fuse_softmax, fuse_float_conv, fuse_transposed_conv,
-    fuse_live_norm, fuse_gdn;
+    fuse_product, fuse_attention, fuse_binary, fuse_concat, fuse_view, fuse_upsampling,
+    fuse_integer_max_pool, fuse_global_average, fuse_layer_norm, fuse_softmax, fuse_float_conv,
+    fuse_transposed_conv, fuse_live_norm, fuse_gdn;
 // NOLINTEND(readability-redundant-declaration)
 
 namespace {
@@ -42,6 +42,7 @@ constexpr auto kFusedSteps = std::to_array<FusedStep>({
     {"Mul", false, fuse_binary},
     {"Concat", false, fuse_concat},
     {"", false, fuse_view},
+    {"Resize", false, fuse_upsampling},
     {"MaxPool", false, fuse_integer_max_pool},
     {"GlobalAveragePool", false, fuse_global_average},
     {"ReduceMean", false, fuse_global_average},

@@ -174,7 +174,7 @@ void Fleet::throw_first_failure(std::vector<Header> headers, const std::string& 
 }
 
 std::string Fleet::Step::text() const {
-  constexpr std::array kVerbs = {"sum", "gather", "once", "ask_each", "the end"};
+  constexpr std::array kVerbs = {"sum", "gather", "once", "ask_each", "the end", "update_rows"};
   const std::string name = verb < std::ssize(kVerbs) ? kVerbs.at(verb) : "an unknown verb";
   return slices == 0
              ? name

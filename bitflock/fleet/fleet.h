@@ -142,19 +142,27 @@ class Fleet {
   template <class Slice, class Compute>
   at::Tensor sum(const Batch<Slice>& batch, Compute compute, Merge merge = Merge::add) {
     const auto whole = [&](const Slice& slice, const Emit& emit) { emit(0, compute(slice)); };
-    return sum_parts(batch, 1, whole, merge).front();
+    return sum_parts(batch, {0}, whole, merge).front();
   }
 
   using Emit = std::function<void(std::size_t part, at::Tensor value)>;
   /// Several such sums: `compute(slice, emit)` emits each part once. They travel in order. Between
   /// hosts, or with a core to spare, each goes while the threads are still computing.
+  /// `rows` has an entry for each part. Unless that is 0, the part has so many rows, and only this
+  /// worker's are summed: see `update_rows`.
   template <class Slice, class Compute>
-  std::vector<at::Tensor> sum_parts(const Batch<Slice>& batch, std::size_t parts, Compute compute,
+  std::vector<at::Tensor> sum_parts(const Batch<Slice>& batch,
+                                    const std::vector<std::int64_t>& rows, Compute compute,
                                     Merge merge = Merge::add) {
-    return sum_any(batch, parts, merge, [&](const std::any& slice, const Emit& emit) {
+    return sum_any(batch, rows, merge, [&](const std::any& slice, const Emit& emit) {
       compute(std::any_cast<const Slice&>(slice), emit);
     });
   }
+
+  /// Shares the rows of tensors that lie row after row in the host's memory. Each worker calls
+  /// `update(index of a tensor, some rows)` for its own, if that is given, and gets the others'.
+  void update_rows(const std::vector<at::Tensor>& tensors,
+                   const std::function<void(std::size_t, Share)>& update = {});
 
   /// `compute(slice)` of all slices, in order. A result is a string or a vector of numbers.
   template <class Slice, class Compute>
@@ -207,7 +215,7 @@ class Fleet {
    private:
     std::atomic<bool>& flag_;
   };
-  enum class Verb : std::uint8_t { sum, gather, once, ask_each, finish };
+  enum class Verb : std::uint8_t { sum, gather, once, ask_each, finish, update_rows };
   /// Where in the program a worker is.
   struct Step {
     std::int64_t verb = 0;
@@ -248,10 +256,10 @@ class Fleet {
   void take_note_of(const std::vector<Header>& headers);
   std::vector<std::string> share_payloads(const std::vector<Header>& headers,
                                           const std::string& own);
-  std::vector<at::Tensor> sum_any(const SpreadSlices& batch, std::size_t parts, Merge merge,
-                                  const ComputeParts& compute);
+  std::vector<at::Tensor> sum_any(const SpreadSlices& batch, const std::vector<std::int64_t>& rows,
+                                  Merge merge, const ComputeParts& compute);
   at::Tensor exchange_part(const SpreadSlices& batch, Merge merge, Parcels& parcels,
-                           std::size_t part, Clock::time_point began);
+                           std::size_t part, std::int64_t rows, Clock::time_point began);
   std::vector<std::string> gather_any(const SpreadSlices& batch,
                                       const std::function<std::string(const std::any&)>& compute);
   std::string once_any(const std::function<std::string()>& work);

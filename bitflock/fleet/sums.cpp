@@ -1,4 +1,5 @@
-// The verb that adds up the slices' results, while later ones are still being computed.
+// The verb that adds up the slices' results, while later ones are still being computed, and the one
+// that updates weights from sums that were left in shares.
 
 #include <deque>
 
@@ -49,9 +50,11 @@ class Fleet::Parcels {
   std::exception_ptr failure_;
 };
 
-std::vector<at::Tensor> Fleet::sum_any(const SpreadSlices& batch, std::size_t parts, Merge merge,
+std::vector<at::Tensor> Fleet::sum_any(const SpreadSlices& batch,
+                                       const std::vector<std::int64_t>& rows, Merge merge,
                                        const ComputeParts& compute) {
   const InsideVerb inside(inside_verb_);
+  const std::size_t parts = rows.size();
   const Share share = share_of(batch.count);
   const Clock::time_point began = Clock::now();
   Parcels parcels(parts, merge, share.size());
@@ -61,7 +64,8 @@ std::vector<at::Tensor> Fleet::sum_any(const SpreadSlices& batch, std::size_t pa
   const auto exchange_all = [&] {
     try {
       while (totals.size() < parts)
-        totals.push_back(exchange_part(batch, merge, parcels, totals.size(), began));
+        totals.push_back(
+            exchange_part(batch, merge, parcels, totals.size(), rows[totals.size()], began));
     } catch (...) {
       failure = std::current_exception();
       in_vain = true;
@@ -102,7 +106,7 @@ std::vector<at::Tensor> Fleet::sum_any(const SpreadSlices& batch, std::size_t pa
 }
 
 at::Tensor Fleet::exchange_part(const SpreadSlices& batch, Merge merge, Parcels& parcels,
-                                std::size_t part, Clock::time_point began) {
+                                std::size_t part, std::int64_t rows, Clock::time_point began) {
   std::vector<at::Tensor> subtrees;
   const std::vector<Header> headers = exchange_headers(Verb::sum, batch, [&](Header& own) {
     TreeSum& tree = parcels.await(part);
@@ -128,8 +132,33 @@ at::Tensor Fleet::exchange_part(const SpreadSlices& batch, Merge merge, Parcels&
     const at::Device memory = model.type < 0 ? device_ : at::kCPU;
     const auto type = static_cast<at::ScalarType>(std::max(model.type, ~model.type));
     return exchange_subtrees(channel_for(memory), batch.count, merge, std::move(subtrees),
-                             model.size, type)
+                             model.size, type, rows)
         .to(memory);
+  } catch (const std::exception& error) {
+    abort(error);
+  }
+}
+
+void Fleet::update_rows(const std::vector<at::Tensor>& tensors,
+                        const std::function<void(std::size_t, Share)>& update) {
+  if (tensors.empty()) return;
+  meet(Verb::update_rows, {}, [&](Header& /*own*/) {
+    if (!update) return;
+    const int pieces = threads_->count();
+    threads_->for_each(std::ssize(tensors) * pieces, [&](std::int64_t task) {
+      const Share own = share_of(tensors[task / pieces].size(0));
+      const Share piece = Share::of(own.size(), static_cast<int>(task % pieces), pieces);
+      update(task / pieces, {own.begin + piece.begin, own.begin + piece.end});
+    });
+  });
+  try {
+    for (const at::Tensor& tensor : tensors) {
+      std::vector<std::size_t> sizes(transport_->size());
+      for (int rank = 0; rank < transport_->size(); ++rank)
+        sizes[rank] = Share::of(tensor.size(0), rank, transport_->size()).size() *
+                      (tensor.nbytes() / tensor.size(0));
+      transport_->all_gather(static_cast<std::byte*>(tensor.data_ptr()), Parts::adjoining(sizes));
+    }
   } catch (const std::exception& error) {
     abort(error);
   }

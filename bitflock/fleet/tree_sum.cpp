@@ -1,6 +1,7 @@
 #include "bitflock/fleet/tree_sum.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 
 namespace bitflock {
 namespace {
@@ -69,13 +70,17 @@ at::Tensor TreeSum::take_total() {
 
 at::Tensor exchange_subtrees(Channel& channel, std::int64_t slices, Merge merge,
                              std::vector<at::Tensor> own, std::int64_t elements,
-                             at::ScalarType type) {
+                             at::ScalarType type, std::int64_t rows) {
   const int size = channel.size();
   const auto options = at::TensorOptions(type).device(channel.memory());
   const std::size_t element_size = c10::elementSize(type);
   // Of one size, as NCCL gathers them. The last ones may end early, or be empty.
   const std::int64_t shard = (elements + size - 1) / size;
   const auto shard_of = [&](int rank) {
+    if (rows > 0) {
+      const Share share = Share::of(rows, rank, size);
+      return Share{share.begin * (elements / rows), share.end * (elements / rows)};
+    }
     return Share{std::min(rank * shard, elements), std::min((rank + 1) * shard, elements)};
   };
   std::vector<std::vector<Subtree>> subtrees;
@@ -92,6 +97,8 @@ at::Tensor exchange_subtrees(Channel& channel, std::int64_t slices, Merge merge,
   others.sizes[channel.rank()] = 0;
   const Share mine = shard_of(channel.rank());
 
+  // Where it can, the sum stays in a subtree that this worker has made, and is not copied.
+  at::Tensor spare;
   TreeSum tree(merge);
   for (std::size_t round = 0; round < rounds; ++round) {
     std::vector<std::size_t> incoming;
@@ -104,6 +111,7 @@ at::Tensor exchange_subtrees(Channel& channel, std::int64_t slices, Merge merge,
     const bool sending = round < own.size();
     const at::Tensor sent =
         sending ? std::exchange(own[round], at::Tensor()).to(options) : at::empty({1}, options);
+    if (sending && subtrees[channel.rank()][round].length > 1) spare = sent;
     channel.all_to_all(bytes_of(sent), sending ? others : nothing, bytes_of(received), parts);
     for (int rank = 0; rank < size; ++rank) {
       if (round >= subtrees[rank].size()) continue;
@@ -113,8 +121,12 @@ at::Tensor exchange_subtrees(Channel& channel, std::int64_t slices, Merge merge,
                                           : received.narrow(0, first, mine.size()));
     }
   }
-  const at::Tensor total = at::empty({shard * size}, options);
+  const std::int64_t room = rows > 0 ? elements : shard * size;
+  at::Tensor total = spare;
+  if (!spare.defined() || spare.numel() != room)
+    total = rows > 0 ? at::zeros({room}, options) : at::empty({room}, options);
   total.narrow(0, mine.begin, mine.size()).copy_(tree.take_total());
+  if (rows > 0) return total;
   channel.all_gather(bytes_of(total), Parts::adjoining(std::vector(size, shard * element_size)));
   return total.narrow(0, 0, elements);
 }

@@ -60,11 +60,12 @@ class TreeSum {
   std::map<Subtree, at::Tensor> waiting_;
 };
 
-/// The root over all `slices`, on every worker, from the subtrees of this worker's share. Each
-/// worker finishes the tree for one part of the elements, and the parts are then gathered. The
-/// result lies in the channel's memory.
+/// The root over all `slices`, from the subtrees of this worker's share. Each worker finishes the
+/// tree for one part of the elements, and the parts are then gathered. If the elements are so many
+/// `rows`, that part is its share of them, and the rest of its result is not gathered and means
+/// nothing. The result lies in the channel's memory.
 at::Tensor exchange_subtrees(Channel& channel, std::int64_t slices, Merge merge,
                              std::vector<at::Tensor> own, std::int64_t elements,
-                             at::ScalarType type);
+                             at::ScalarType type, std::int64_t rows = 0);
 
 }  // namespace bitflock

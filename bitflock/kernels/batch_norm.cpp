@@ -14,6 +14,7 @@
 
 #include <hwy/cache_control.h>
 
+#include "bitflock/kernels/activation-inl.h"
 #include "bitflock/kernels/convert-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -135,26 +136,53 @@ void measure(const Periods& periods, const Real* input, Normalization& how) {
   }
 }
 
-template <class Real>
-void forward(std::span<const Real> input, Normalization& how, std::span<Real> output) {
-  const Periods periods(input.size(), how.gain.size());
-  measure(periods, input.data(), how);
+template <Activation::Kind Which, class Real>
+void apply(const Periods& periods, const Real* from, const Normalization& how, Real* to) {
   const Line line(periods, how);
-  periods.for_columns([&line, rectifier = how.rectifier, from = input.data(), to = output.data()](
+  periods.for_columns([&line, activation = how.activation, from, to](
                           auto d, int64_t place, int64_t at, int64_t end, int64_t step) HWY_ATTR {
     const auto mean = load(d, &line.mean[place]);
     const auto factor = load(d, &line.factor[place]);
     const auto offset = load(d, &line.offset[place]);
-    const auto corner = hn::Set(d, rectifier.corner);
-    const auto slope = hn::Set(d, rectifier.slope);
-    const auto ceiling = hn::Set(d, rectifier.ceiling);
     for (; at < end; at += step) {
       hwy::Prefetch(from + at + kAhead);
       hwy::Prefetch(to + at + kAhead);
       const auto value = hn::MulAdd(load(d, from + at) - mean, factor, offset);
-      store(hn::IfThenElse(value > corner, hn::Min(value, ceiling),
-                           hn::MulAdd(value - corner, slope, corner)),
-            d, to + at);
+      store(activated<Which>(value, activation).value, d, to + at);
+    }
+  });
+}
+
+template <class Real>
+void forward(std::span<const Real> input, Normalization& how, std::span<Real> output) {
+  const Periods periods(input.size(), how.gain.size());
+  measure(periods, input.data(), how);
+  with_kind(how.activation.kind, [&](auto kind) HWY_ATTR {
+    apply<kind.value>(periods, input.data(), how, output.data());
+  });
+}
+
+// Writes the gradient in front of the activation. Returns its sums, and those of its products with
+// x - mean.
+template <Activation::Kind Which, class Real>
+std::vector<std::array<double, 2>> pass_activation(const Periods& periods, const Line& line,
+                                                   Activation activation, const Real* from,
+                                                   const Real* incoming, Real* to) {
+  return periods.sums([=, &line](auto d, int64_t place, int64_t at, int64_t end, int64_t step,
+                                 auto& sum, auto& products) HWY_ATTR {
+    const auto mean = load(d, &line.mean[place]);
+    const auto factor = load(d, &line.factor[place]);
+    const auto offset = load(d, &line.offset[place]);
+    for (; at < end; at += step) {
+      hwy::Prefetch(from + at + kAhead);
+      hwy::Prefetch(incoming + at + kAhead);
+      hwy::Prefetch(to + at + kAhead);
+      const auto centred = load(d, from + at) - mean;
+      const auto passed = load(d, incoming + at) *
+                          activated<Which>(hn::MulAdd(centred, factor, offset), activation).slope;
+      store(passed, d, to + at);
+      sum += passed;
+      products = hn::MulAdd(passed, centred, products);
     }
   });
 }
@@ -165,33 +193,10 @@ void backward(std::span<const Real> input, const Normalization& how,
               std::span<float> gain_gradient, std::span<float> offset_gradient) {
   const Periods periods(input.size(), how.gain.size());
   const Line line(periods, how);
-  // Calls use(index, x - mean, the gradient in front of the rectifier) along a column.
-  const auto along =
-      [&line, rectifier = how.rectifier, from = input.data(), incoming = output_gradient.data()](
-          auto d, int64_t place, int64_t at, int64_t end, int64_t step, auto use) HWY_ATTR {
-        const auto mean = load(d, &line.mean[place]);
-        const auto factor = load(d, &line.factor[place]);
-        const auto offset = load(d, &line.offset[place]);
-        const auto corner = hn::Set(d, rectifier.corner);
-        const auto slope = hn::Set(d, rectifier.slope);
-        const auto ceiling = hn::Set(d, rectifier.ceiling);
-        for (; at < end; at += step) {
-          hwy::Prefetch(from + at + kAhead);
-          hwy::Prefetch(incoming + at + kAhead);
-          const auto centred = load(d, from + at) - mean;
-          const auto value = hn::MulAdd(centred, factor, offset);
-          const auto given = load(d, incoming + at);
-          use(at, centred,
-              hn::IfThenElse(value > corner, hn::IfThenZeroElse(value > ceiling, given),
-                             given * slope));
-        }
-      };
-  const auto sums = periods.sums([&](auto d, int64_t place, int64_t first, int64_t end,
-                                     int64_t step, auto& sum, auto& products) HWY_ATTR {
-    along(d, place, first, end, step, [&](int64_t, auto centred, auto passed) HWY_ATTR {
-      sum += passed;
-      products = hn::MulAdd(passed, centred, products);
-    });
+  std::vector<std::array<double, 2>> sums;
+  with_kind(how.activation.kind, [&](auto kind) HWY_ATTR {
+    sums = pass_activation<kind.value>(periods, line, how.activation, input.data(),
+                                       output_gradient.data(), gradient.data());
   });
   for (int64_t c = 0; c < std::ssize(sums); ++c) {
     offset_gradient[c] = static_cast<float>(sums[c][0]);
@@ -201,15 +206,18 @@ void backward(std::span<const Real> input, const Normalization& how,
       periods.repeated([&](int64_t c) { return sums[c][0] / periods.pixels(); });
   const std::vector<float> through_variance = periods.repeated(
       [&](int64_t c) { return gain_gradient[c] * inverse_deviation(how, c) / periods.pixels(); });
-  periods.for_columns([&, to = gradient.data()](auto d, int64_t place, int64_t first, int64_t end,
-                                                int64_t step) HWY_ATTR {
+  periods.for_columns([&, from = input.data(), to = gradient.data()](
+                          auto d, int64_t place, int64_t at, int64_t end, int64_t step) HWY_ATTR {
+    const auto mean = load(d, &line.mean[place]);
     const auto factor = load(d, &line.factor[place]);
     const auto shared = load(d, &through_mean[place]);
     const auto spread = load(d, &through_variance[place]);
-    along(d, place, first, end, step, [&](int64_t at, auto centred, auto passed) HWY_ATTR {
+    for (; at < end; at += step) {
+      hwy::Prefetch(from + at + kAhead);
       hwy::Prefetch(to + at + kAhead);
-      store(hn::NegMulAdd(centred, spread, passed - shared) * factor, d, to + at);
-    });
+      store(hn::NegMulAdd(load(d, from + at) - mean, spread, load(d, to + at) - shared) * factor, d,
+            to + at);
+    }
   });
 }
 

@@ -5,24 +5,17 @@
 
 #include <vector>
 
+#include "bitflock/kernels/nonlinear.h"
 #include "bitflock/kernels/quantize.h"
 
 namespace bitflock::kernels {
 
-/// Relu, LeakyRelu, Clip, or by default nothing: flat above the ceiling, and sloped below the
-/// corner.
-struct Rectifier {
-  float corner = 0;
-  float slope = 1;
-  float ceiling = INFINITY;
-};
-
-/// y = rectifier((x - mean) / sqrt(variance + epsilon) * gain + offset)
+/// y = activation((x - mean) / sqrt(variance + epsilon) * gain + offset)
 struct Normalization {
   std::vector<float> gain;
   std::vector<float> offset;
   float epsilon;
-  Rectifier rectifier;
+  Activation activation;
   std::vector<float> mean;
   std::vector<float> variance;  // of the values themselves, so a biased estimate
 };

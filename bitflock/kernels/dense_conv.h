@@ -66,7 +66,6 @@ void dense_weight_gradient(const ConvShape& shape, const ScaledInput<Stored>& in
 
 /// An output's gradient, ready to be rounded to int8 at random, which leaves its mean as it is.
 struct NoisyGradient {
-  /// Image i draws its random numbers from `key.with(i)`.
   NoisyGradient(const ConvShape& shape, std::span<const Bfloat16> gradient, Key images_key);
 
   std::span<const Bfloat16> values;

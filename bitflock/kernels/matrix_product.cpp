@@ -6,6 +6,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "bitflock/kernels/matrix_product.cpp"
+#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
@@ -81,12 +82,22 @@ void pack_panel(D d, const Strided& right, int64_t first, int64_t columns, float
   const auto lanes = static_cast<int64_t>(hn::Lanes(d));
   const int64_t width = hwy::DivCeil(columns, lanes) * lanes;
   if (columns < width) std::fill_n(panel, right.rows * width, 0.0F);
+  if (right.column_step != 1) {
+    for (int64_t c = 0; c < columns; ++c) {
+      const float* from = right.values + (first + c) * right.column_step;
+      for (int64_t k = 0; k < right.rows; ++k) panel[k * width + c] = from[k * right.row_step];
+    }
+    return;
+  }
+  constexpr int64_t kRowsAhead = 12;
   for (int64_t k = 0; k < right.rows; ++k) {
-    const float* from = right.values + k * right.row_step + first * right.column_step;
+    const float* from = right.values + k * right.row_step + first;
     int64_t c = 0;
-    for (; right.column_step == 1 && c + lanes <= columns; c += lanes)
+    for (; c + lanes <= columns; c += lanes) {
+      hwy::Prefetch(from + kRowsAhead * right.row_step + c);
       hn::Store(hn::LoadU(d, from + c), d, panel + k * width + c);
-    for (; c < columns; ++c) panel[k * width + c] = from[c * right.column_step];
+    }
+    for (; c < columns; ++c) panel[k * width + c] = from[c];
   }
 }
 

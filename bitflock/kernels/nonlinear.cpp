@@ -1,7 +1,5 @@
 #include "bitflock/kernels/nonlinear.h"
 
-#include <numbers>
-
 #include "bitflock/kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -9,6 +7,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "bitflock/kernels/activation-inl.h"
 #include "bitflock/kernels/convert-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -25,104 +24,6 @@ static_assert(kLanes <= kBlockMargin);
 
 HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
 
-// Unlike Min and Max, this keeps a NaN on every target.
-HWY_INLINE Vector clamp(Vector x, float low, float high) {
-  return hn::IfThenElse(x < splat(low), splat(low),
-                        hn::IfThenElse(x > splat(high), splat(high), x));
-}
-
-// The coefficients begin with that of the highest power.
-template <class... Floats>
-HWY_INLINE Vector polynomial(Vector x, float highest, Floats... others) {
-  Vector sum = splat(highest);
-  ((sum = hn::MulAdd(sum, x, splat(others))), ...);
-  return sum;
-}
-
-// For x within 80 of zero. Adding 1.5 * 2^23 leaves a whole number in the lowest bits.
-HWY_INLINE Vector exponential(Vector x) {
-  const Vector shifted = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), splat(0x1.8p23F + 127));
-  const Vector whole = shifted - splat(0x1.8p23F + 127);
-  const Vector rest = hn::NegMulAdd(whole, splat(std::numbers::ln2_v<float>), x);
-  const auto power = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToSigned<Floats>(), shifted));
-  return polynomial(rest, 0.008368F, 0.041917F, 0.166665F, 0.499989F, 1.0F, 1.0F) *
-         hn::BitCast(kFloats, power);
-}
-
-// With wider limits, products of the results would be subnormal, and slow.
-constexpr float kFar = 40;
-
-struct Sloped {
-  Vector value;
-  Vector slope;
-};
-
-HWY_INLINE Sloped sigmoid(Vector x) {
-  const Vector odds = exponential(hn::Neg(clamp(x, -kFar, kFar)));
-  const Vector value = splat(1) / (splat(1) + odds);
-  return {value, odds * value * value};
-}
-
-HWY_INLINE Sloped ramp(Vector x, float slope) {
-  const Vector line = hn::MulAdd(x, splat(slope), splat(0.5F));
-  return {clamp(line, 0, 1),
-          hn::IfThenElseZero(hn::And(line > splat(0), line < splat(1)), splat(slope))};
-}
-
-// The normal distribution, by formula 26.2.17 of Abramowitz and Stegun.
-HWY_INLINE Sloped normal(Vector x) {
-  const Vector size = hn::Min(hn::Abs(x), splat(9));
-  const Vector density = exponential(size * size * splat(-0.5F)) * splat(0.39894228F);
-  const Vector t = splat(1) / hn::MulAdd(size, splat(0.2316419F), splat(1));
-  const Vector tail =
-      density * t *
-      polynomial(t, 1.330274429F, -1.821255978F, 1.781477937F, -0.356563782F, 0.31938153F);
-  return {hn::IfThenElse(x < splat(0), tail, splat(1) - tail), density};
-}
-
-// tanh(softplus(x))
-HWY_INLINE Sloped mish_gate(Vector x) {
-  const Vector power = exponential(clamp(x, -kFar, kFar / 2));
-  const Vector part = power * (power + splat(2));
-  const Vector inverse = splat(1) / (part + splat(2));
-  return {part * inverse, splat(4) * power * inverse * (power + splat(1)) * inverse};
-}
-
-template <Kind Which>
-HWY_INLINE Sloped gate(Vector x, Activation how) {
-  if constexpr (Which == Kind::hard_swish) return ramp(x, 1.0F / 6);
-  if constexpr (Which == Kind::gelu) return normal(x);
-  if constexpr (Which == Kind::mish) return mish_gate(x);
-  if (how.second == 0) {
-    const Sloped own = sigmoid(x * splat(how.first));
-    return {own.value, own.slope * splat(how.first)};
-  }
-  const Vector bend = hn::Min(x * x, splat(kFar * kFar)) * splat(how.second);
-  const Sloped own = sigmoid(x * (bend + splat(how.first)));
-  return {own.value, own.slope * hn::MulAdd(bend, splat(3), splat(how.first))};
-}
-
-template <Kind Which>
-HWY_INLINE Sloped activated(Vector x, Activation how) {
-  if constexpr (Which == Kind::clip) {
-    return {clamp(x, how.first, how.second),
-            hn::IfThenElseZero(hn::And(x > splat(how.first), x < splat(how.second)), splat(1))};
-  } else if constexpr (Which == Kind::leaky_relu) {
-    const Vector slope = hn::IfThenElse(x > splat(0), splat(1), splat(how.first));
-    return {x * slope, slope};
-  } else if constexpr (Which == Kind::hard_sigmoid) {
-    return ramp(x, how.first);
-  } else if constexpr (Which == Kind::sigmoid) {
-    return sigmoid(x);
-  } else {
-    const Sloped own = gate<Which>(x, how);
-    // A gate never quite closes, and its slope never quite vanishes.
-    constexpr float kHuge = 1e4F;
-    const Vector raised = hn::IfThenElse(x < splat(-kHuge), splat(-kHuge), x);
-    return {raised * own.value, hn::MulAdd(hn::Min(raised, splat(kHuge)), own.slope, own.value)};
-  }
-}
-
 template <Kind Which>
 void activate_as(Activation how, std::span<float> values, float* slopes) {
   float* const data = values.data();
@@ -132,7 +33,7 @@ void activate_as(Activation how, std::span<float> values, float* slopes) {
       store(activated<Which>(load(kFloats, data + i), how).value, kFloats, data + i);
   } else {
     for (int64_t i = 0; i < whole; i += kLanes) {
-      const Sloped own = activated<Which>(load(kFloats, data + i), how);
+      const Sloped<Vector> own = activated<Which>(load(kFloats, data + i), how);
       store(own.value, kFloats, data + i);
       store(own.slope, kFloats, slopes + i);
     }
@@ -147,14 +48,8 @@ void activate_as(Activation how, std::span<float> values, float* slopes) {
 }
 
 void activate_lanes(Activation how, std::span<float> values, float* slopes) {
-  if (how.kind == Kind::clip) activate_as<Kind::clip>(how, values, slopes);
-  if (how.kind == Kind::leaky_relu) activate_as<Kind::leaky_relu>(how, values, slopes);
-  if (how.kind == Kind::hard_sigmoid) activate_as<Kind::hard_sigmoid>(how, values, slopes);
-  if (how.kind == Kind::sigmoid) activate_as<Kind::sigmoid>(how, values, slopes);
-  if (how.kind == Kind::swish) activate_as<Kind::swish>(how, values, slopes);
-  if (how.kind == Kind::hard_swish) activate_as<Kind::hard_swish>(how, values, slopes);
-  if (how.kind == Kind::gelu) activate_as<Kind::gelu>(how, values, slopes);
-  if (how.kind == Kind::mish) activate_as<Kind::mish>(how, values, slopes);
+  if (how.kind == Kind::none) return;
+  with_kind(how.kind, [&](auto kind) HWY_ATTR { activate_as<kind.value>(how, values, slopes); });
 }
 
 // The sum of term(index) over a row, in every lane.

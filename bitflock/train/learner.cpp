@@ -82,7 +82,7 @@ double Learner::step(const Batch<Slice>& batch, std::int64_t number, double rate
   const Tensors gradients = executor_.backward(parameters, sums, fleet_.threads());
   if (training_.clip > 0) clip(gradients);
   const double rate = training_.schedule.rate(number) * rate_factor;
-  optimizer_.step(gradients, number, rate, fleet_.threads());
+  update(gradients, number, rate);
   const double done = static_cast<double>(number) / static_cast<double>(training_.schedule.steps);
   fleet_.threads().for_each(std::ssize(training_.trainable), [&](std::int64_t index) {
     const Trainable& trainable = training_.trainable[index];
@@ -95,6 +95,40 @@ double Learner::step(const Batch<Slice>& batch, std::int64_t number, double rate
   for (const auto& [name, mean] : average_)
     mean.lerp_(executor_.initializer(name).detach(), 1 - decay);
   return loss;
+}
+
+void Learner::update(const Tensors& gradients, std::int64_t number, double rate) {
+  fleet_.threads().for_each(std::ssize(gradients), [&](std::int64_t index) {
+    if (!shared_.contains(index)) optimizer_.update(index, gradients[index], number, rate);
+  });
+  const std::vector<std::size_t> indices(shared_.begin(), shared_.end());
+  Tensors weights;
+  for (const std::size_t index : indices)
+    weights.push_back(executor_.initializer(request_.trainable[index]));
+  fleet_.update_rows(weights, [&](std::size_t i, Share rows) {
+    optimizer_.update(indices[i], gradients[indices[i]], number, rate, rows);
+  });
+}
+
+Ints Learner::share_rows(const Parameters& parameters, const std::vector<std::size_t>& leaves) {
+  Ints rows(leaves.size() + 1);
+  // Clipping needs the whole gradient, and a GPU updates faster than it exchanges.
+  if (training_.clip > 0 || !fleet_.device().is_cpu()) return rows;
+  for (std::size_t part = 0; part < leaves.size(); ++part) {
+    const std::vector<std::size_t> sources = executor_.rowwise_sources(parameters, leaves[part]);
+    if (!sources.empty()) rows[part] = parameters.leaves()[leaves[part]].size(0);
+    shared_.insert(sources.begin(), sources.end());
+  }
+  return rows;
+}
+
+void Learner::gather_state() {
+  Tensors moments;
+  for (const auto& [group, tensors] : optimizer_.state()) {
+    for (const std::size_t index : shared_)
+      moments.push_back(tensors.at(request_.trainable[index]));
+  }
+  fleet_.update_rows(moments);
 }
 
 void Learner::clip(const Tensors& gradients) {
@@ -138,7 +172,7 @@ Tensors Learner::sum_slices(const Batch<Slice>& batch, const Parameters& paramet
     }
     emit(apart.size(), layout.pack(results));
   };
-  return layout.unpack(fleet_.sum_parts(batch, apart.size() + 1, compute));
+  return layout.unpack(fleet_.sum_parts(batch, share_rows(parameters, apart), compute));
 }
 
 std::map<std::string, NamedTensors> Learner::state() const {

@@ -18,12 +18,17 @@ class Learner {
   [[nodiscard]] NamedTensors weights() const;
   /// Every tensor that a step changes, in groups. Writing into them restores a state.
   [[nodiscard]] std::map<std::string, NamedTensors> state() const;
+  /// A verb, after which the optimizer's part of the state is whole on every worker.
+  void gather_state();
   /// Throws Diverged if a weight is not finite.
   void check() const;
 
  private:
   [[nodiscard]] Tensors initializers(const Names& names) const;
   void clip(const Tensors& gradients);
+  void update(const Tensors& gradients, std::int64_t number, double rate);
+  /// For `Fleet::sum_parts`. It notes the weights whose update is then shared.
+  Ints share_rows(const Parameters& parameters, const std::vector<std::size_t>& leaves);
   /// How many pixels of the batch have a target, for each head.
   std::vector<double> count_known(const Batch<Slice>& batch);
   /// The sums over all slices of what `learn_from` gives.
@@ -40,6 +45,7 @@ class Learner {
   Request request_;  // its changing tensors are the running statistics, and its last wanted ones
   Executor executor_;
   Optimizer optimizer_;
+  std::set<std::size_t> shared_;  // the trainable tensors of which each worker updates some rows
 
   std::optional<HeadWeights> heads_;
   at::Tensor head_factors_;  // of this step

@@ -110,6 +110,7 @@ class Loop {
     if (std::exchange(saved_step_, step_) == step_) return;
     set_activity(fmt::format("saving step {}", step_));
     learner_.check();
+    learner_.gather_state();
     State state = {
         {"best", serialize_tensors(best_)},
         {"position",

@@ -16,19 +16,24 @@ constexpr double kEpsilon = 1e-8;
 
 float single(double value) { return static_cast<float>(value); }
 
-void update_on_cpu(const gpu::Update& tensors, kernels::AdamWStep adamw, kernels::SgdStep sgd) {
+// Row by row, so that no value's arithmetic depends on where the rows were cut.
+void update_on_cpu(const gpu::Update& tensors, std::optional<Share> rows, kernels::AdamWStep adamw,
+                   kernels::SgdStep sgd) {
   const std::span<const float> units = elements<float>(tensors.units);
-  const std::size_t row_size = tensors.weights.numel() / units.size();
-  for (std::size_t row = 0; row < units.size(); ++row) {
+  const std::int64_t count = rows ? tensors.weights.size(0) : std::ssize(units);
+  const std::size_t row_size = tensors.weights.numel() / count;
+  const auto [begin, end] = rows.value_or(Share{0, count});
+  for (std::int64_t row = begin; row < end; ++row) {
+    const float unit = units[units.size() == 1 ? 0 : row];
     const auto part = [&](const at::Tensor& tensor) {
       return elements<float>(tensor).subspan(row * row_size, row_size);
     };
     if (tensors.powers.defined()) {
       kernels::adamw(part(tensors.weights), part(tensors.gradients), part(tensors.means),
-                     part(tensors.powers), adamw.in_units(units[row]));
+                     part(tensors.powers), adamw.in_units(unit));
     } else {
       kernels::sgd(part(tensors.weights), part(tensors.gradients), part(tensors.means),
-                   sgd.in_units(units[row]));
+                   sgd.in_units(unit));
     }
   }
 }
@@ -66,14 +71,6 @@ Optimizer::Optimizer(OptimizerOptions options, std::vector<Trainable> trainable,
   }
 }
 
-void Optimizer::step(const Tensors& gradients, std::int64_t number, double rate,
-                     ThreadPool& threads) {
-  threads.for_each(std::ssize(weights_), [&](std::int64_t index) {
-    if (number >= trainable_[index].steps) return;
-    update(index, gradients[index], number, rate * trainable_[index].rate_factor);
-  });
-}
-
 std::map<std::string, NamedTensors> Optimizer::state() const {
   std::map<std::string, NamedTensors> groups;
   for (std::size_t i = 0; i < trainable_.size(); ++i) {
@@ -84,8 +81,10 @@ std::map<std::string, NamedTensors> Optimizer::state() const {
 }
 
 void Optimizer::update(std::size_t index, const at::Tensor& gradient, std::int64_t number,
-                       double rate) const {
+                       double rate, std::optional<Share> rows) const {
   const Trainable& trainable = trainable_[index];
+  if (number >= trainable.steps) return;
+  rate *= trainable.rate_factor;
   const at::Tensor& weight = weights_[index];
   const double decay = trainable.decays ? options_.weight_decay : 0;
   const double mean_correction = 1 / (1 - std::pow(options_.momentum, number + 1));
@@ -95,8 +94,13 @@ void Optimizer::update(std::size_t index, const at::Tensor& gradient, std::int64
                                  single(power_correction),       single(kEpsilon)};
   const kernels::SgdStep sgd{single(rate), single(decay), single(options_.momentum)};
   const gpu::Update tensors{weight, gradient, means_[index], powers_[index], units_[index]};
-  (weight.is_cpu() ? update_on_cpu : gpu::update)(tensors, adamw, sgd);
-  if (trainable.floor.defined()) weight.clamp_(trainable.floor, trainable.ceiling);
+  weight.is_cpu() ? update_on_cpu(tensors, rows, adamw, sgd) : gpu::update(tensors, adamw, sgd);
+  if (!trainable.floor.defined()) return;
+  const auto own = [&](const at::Tensor& tensor) {
+    return rows && tensor.defined() ? tensor.expand_as(weight).slice(0, rows->begin, rows->end)
+                                    : tensor;
+  };
+  own(weight).clamp_(own(trainable.floor), own(trainable.ceiling));
 }
 
 }  // namespace bitflock

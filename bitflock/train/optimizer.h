@@ -1,6 +1,7 @@
 #pragma once
 
 #include "bitflock/base/settings.h"
+#include "bitflock/fleet/tree_sum.h"
 #include "bitflock/graph/onnx_file.h"
 #include "bitflock/train/trainable.h"
 
@@ -31,16 +32,15 @@ class Optimizer {
   /// Updates `weights` in place; there is one for each of `trainable`.
   Optimizer(OptimizerOptions options, std::vector<Trainable> trainable, Tensors weights);
 
-  /// `gradients` have the weights' layout. Steps count from 0.
-  void step(const Tensors& gradients, std::int64_t number, double rate, ThreadPool& threads);
+  /// Of some rows of one weight, or of all. `gradient` has the weight's layout. Steps count from 0.
+  /// Threads may call this at once.
+  void update(std::size_t index, const at::Tensor& gradient, std::int64_t number, double rate,
+              std::optional<Share> rows = std::nullopt) const;
 
   /// All that it remembers between steps: its own tensors, in groups, by their weights' names.
   [[nodiscard]] std::map<std::string, NamedTensors> state() const;
 
  private:
-  void update(std::size_t index, const at::Tensor& gradient, std::int64_t number,
-              double rate) const;
-
   OptimizerOptions options_;
   std::vector<Trainable> trainable_;
   Tensors weights_;

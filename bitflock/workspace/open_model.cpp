@@ -103,7 +103,7 @@ void settle_preprocessing(SourceModel& source, const Settings& given, Settings& 
 }
 
 // These follow from the model and the device. A count of cores or workers would change the result.
-void fill_batch_sizes(const SourceModel& source, Settings& settings) {
+void fill_batch_sizes(const SourceModel& source, bool compresses, Settings& settings) {
   struct Sizes {
     std::int64_t side;  // for images up to this one
     std::int64_t batch;
@@ -121,6 +121,13 @@ void fill_batch_sizes(const SourceModel& source, Settings& settings) {
   // A GPU is quicker on large slices, but a batch should still have work for four.
   const std::int64_t on_gpu =
       std::clamp((settings.integer("train.batch") + 3) / 4, sizes.slice, sizes.largest_gpu_slice);
+  // With few weights, whose gradients each slice adds, the cache matters more than their cost.
+  constexpr std::int64_t kFewWeights = 8'000'000;
+  std::int64_t weights = 0;
+  for (const auto& [name, value] : source.model.graph.initializers) weights += value.numel();
+  if (compresses && sizes.slice == 8 && weights < kFewWeights &&
+      !settings.is("quant.batch_norm", "live"))
+    sizes.slice = 4;
   settings.fill("train.slice",
                 std::to_string(source.model.runtime.device.is_cpu() ? sizes.slice : on_gpu));
 }
@@ -129,7 +136,7 @@ void fill_batch_sizes(const SourceModel& source, Settings& settings) {
 
 SourceModel open_model(Graph graph, Settings& settings, Fleet& fleet, const ExporterConfig& config,
                        const ArraySamples* arrays,
-                       const std::function<const Listing&(bool)>& listing) {
+                       const std::function<const Listing&(bool)>& listing, Role role) {
   static const Listing nothing;
   set_activity("trying the model");
   const Settings given = settings;
@@ -153,7 +160,7 @@ SourceModel open_model(Graph graph, Settings& settings, Fleet& fleet, const Expo
   } else if (!arrays->are_alike()) {
     settings.fill("train.slice", "1");
   }
-  fill_batch_sizes(source, settings);
+  fill_batch_sizes(source, role.compresses, settings);
   return source;
 }
 

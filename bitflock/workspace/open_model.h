@@ -10,7 +10,7 @@ namespace bitflock {
 /// from it. `listing` is as in `Recognition`.
 SourceModel open_model(Graph graph, Settings& settings, Fleet& fleet,
                        const ExporterConfig& config = {}, const ArraySamples* arrays = nullptr,
-                       const std::function<const Listing&(bool)>& listing = {});
+                       const std::function<const Listing&(bool)>& listing = {}, Role role = {});
 
 /// The job's zoo model, built for the data. It fills the settings that follow from that, and gives
 /// the `new_weights` beside any pretrained ones.

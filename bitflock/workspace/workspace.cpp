@@ -129,7 +129,7 @@ SourceModel open_for_data(Job& job, Graph& graph, bool from_zoo, Sought& sought,
   };
   const ExporterConfig config = config_for(job, graph, from_zoo, inputs.fleet());
   SourceModel source = open_model(graph, job.settings, inputs.fleet(), config,
-                                  arrays ? &*arrays : nullptr, list_again);
+                                  arrays ? &*arrays : nullptr, list_again, job.role);
   source.new_weights = new_weights;
   take_names(source, config.classes, listing);
   if (from_zoo && !source.basis.exists()) normalize_new_model(source, job.settings);

@@ -34,6 +34,7 @@ CASES = {
         "train.slice=4",
         "train.optimizer=sgd",
     ],
+    "train-wide": ["train", *STEPS],
     "train-one-slice": ["train", "train.steps=3", "train.batch=2"],
     "train-new-head": ["train", *STEPS, "train.head=new", "train.freeze=stem", "train.keep=best"],
     "calibrate-max": ["calibrate", "train.slice=3", "quant.calibrator=max", "quant.images=20"],

@@ -22,6 +22,7 @@ Tensors results_of(const Ints& sizes, std::string_view activation, bool fused) {
   if (activation == "Clip")
     operands.insert(operands.end(), {net.builder.constant("low", at::full({}, -0.5)),
                                      net.builder.constant("high", at::ones({}))});
+  if (activation == "Mul") operands.push_back(net.node("Sigmoid", operands));
   const std::string output = net.node(activation, operands);
 
   ThreadPool threads(1);
@@ -40,7 +41,8 @@ TEST(FloatNorm, IsLibTorchs) {
   kernels::on_every_target([] {
     for (const Ints& sizes :
          {Ints{3, 1, 5, 7}, {2, 8, 90, 91}, {3, 20, 5, 3}, {2, 136, 4, 5}, {1, 4, 1, 1}, {6, 5}}) {
-      for (const char* activation : {"Relu", "LeakyRelu", "Clip", "Tanh"}) {
+      for (const char* activation :
+           {"Relu", "LeakyRelu", "Clip", "Tanh", "Mul", "HardSwish", "Mish"}) {
         const Tensors expected = results_of(sizes, activation, false);
         const Tensors results = results_of(sizes, activation, true);
         // A value within rounding of a corner may fall on its other side.

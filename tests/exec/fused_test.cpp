@@ -206,5 +206,48 @@ TEST(FusedSteps, AttentionIsOneStep) {
   }
 }
 
+TEST(FusedSteps, AttentionTakesAMaskOrALearnedBias) {
+  for (const Ints& sizes : {Ints{17, 21}, {3, 17, 21}, {2, 1, 1, 21}, {21}, {2, 3, 17, 21}}) {
+    for (const bool learns : {false, true}) {
+      Net net;
+      const at::Tensor biases = noise(sizes, 40);
+      const std::string mask =
+          learns ? net.trained(biases)
+                 : net.builder.constant("mask", biases.masked_fill(biases > 1, -INFINITY));
+      const std::string scores =
+          net.node("MatMul", {net.reals({2, 3, 17, 8}), net.reals({2, 3, 8, 21})});
+      const std::string masked = net.node("Add", {net.node("Div", {scores, net.number(3)}), mask});
+      net.finish(net.node("MatMul", {net.node("Softmax", {masked}), net.reals({2, 3, 21, 12})}));
+      expect_on_every_cpu(net, {"Sub", "Sub", "Attention"});
+    }
+  }
+}
+
+TEST(FusedSteps, AttentionMayHaveItsTokensLast) {
+  Net net;
+  const std::string scores =
+      net.node("MatMul", {net.reals({2, 3, 17, 8}), net.codes({2, 3, 8, 21})});
+  const std::string weights = net.node("Softmax", {net.node("Mul", {scores, net.number(0.3F)})});
+  const std::string turned = net.node("Transpose", {weights}, {{"perm", Ints{0, 1, 3, 2}}});
+  net.finish(net.node("MatMul", {net.reals({2, 3, 12, 21}), turned}));
+  expect_on_every_cpu(net, {"Sub", "Attention"});
+}
+
+TEST(FusedSteps, UpsamplingStaysInBytes) {
+  // The last scales repeat no pixels, and so fall back on the operator.
+  for (const auto& [down, across] : {std::pair(2.0F, 2.0F), {1.0F, 3.0F}, {1.5F, 2.0F}}) {
+    for (const bool in_bytes : {false, true}) {
+      Net net;
+      const std::string image = in_bytes ? net.codes({2, 19, 4, 5}) : net.reals({2, 19, 4, 5});
+      const std::string large = net.node(
+          "Resize", {image, "", net.builder.constant("s", at::tensor({1.0F, 1.0F, down, across}))},
+          {{"coordinate_transformation_mode", std::string("asymmetric")},
+           {"nearest_mode", std::string("floor")}});
+      net.finish(in_bytes ? net.rounded(large) : large);
+      expect_on_every_cpu(net, {in_bytes ? "IntegerResize" : "Resize"});
+    }
+  }
+}
+
 }  // namespace
 }  // namespace bitflock

@@ -137,11 +137,33 @@ TEST(Fleet, SumsPartsAlikeAndLeavesTheSlicesResultsAsTheyAre) {
           const auto compute = [&](std::int64_t slice, const Fleet::Emit& emit) {
             for (const std::size_t part : {1, 0, 2}) emit(part, results[slice]);
           };
-          for (const at::Tensor& total : fleet.sum_parts(one_batch(fleet, 11).next(), 3, compute))
+          for (const at::Tensor& total :
+               fleet.sum_parts(one_batch(fleet, 11).next(), {0, 0, 0}, compute))
             EXPECT_TRUE(total.equal(serial_tree(0, 11)));
         },
         workers % 4 == 3);
     EXPECT_THAT(ending.statuses, Each(0));
+  }
+}
+
+TEST(Fleet, EachRowIsSummedAndUpdatedOnceAndAllGetIt) {
+  for (int workers = 1; workers <= 16; ++workers) {
+    std::atomic<std::int64_t> updated = 0;
+    const JobEnding ending = run_on(workers, 1 + workers % 3, [&](Fleet& fleet, int) {
+      const auto compute = [](std::int64_t slice, const Fleet::Emit& emit) {
+        emit(0, slice_result(slice).repeat_interleave(2));
+      };
+      const at::Tensor sums =
+          fleet.sum_parts(one_batch(fleet, 11).next(), {13}, compute)[0].view({13, 2});
+      const at::Tensor weights = at::zeros({13, 2});
+      fleet.update_rows({weights}, [&](std::size_t, Share rows) {
+        weights.slice(0, rows.begin, rows.end).add_(sums.slice(0, rows.begin, rows.end));
+        updated += rows.size();
+      });
+      EXPECT_TRUE(weights.flatten().equal(serial_tree(0, 11).repeat_interleave(2))) << workers;
+    });
+    EXPECT_THAT(ending.statuses, Each(0));
+    EXPECT_EQ(updated, 13);
   }
 }
 
@@ -150,7 +172,7 @@ TEST(Fleet, AnEarlyPartTravelsBetweenHostsWhileTheLanesStillCompute) {
       2, 1,
       [](Fleet& fleet, int) {
         fleet.sum_parts(
-            one_batch(fleet, 2).next(), 2, [](std::int64_t slice, const Fleet::Emit& emit) {
+            one_batch(fleet, 2).next(), {0, 0}, [](std::int64_t slice, const Fleet::Emit& emit) {
               std::promise<void> sent;
               std::array<float, 4> values{};
               emit(0, at::from_blob(values.data(), {4}, [&](void*) { sent.set_value(); }));
@@ -248,7 +270,7 @@ TEST(Fleet, AFailureBetweenTwoPartsEndsAllWorkers) {
       }
     };
     const auto program = [&](Fleet& fleet, int) {
-      fleet.sum_parts(one_batch(fleet, 6).next(), 3, compute);
+      fleet.sum_parts(one_batch(fleet, 6).next(), {0, 0, 0}, compute);
     };
     for (const bool apart : {false, true})
       expect_ending(run_on(3, 2, program, apart), 2, "bad part (worker 1 on ");

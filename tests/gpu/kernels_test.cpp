@@ -107,7 +107,6 @@ TEST(GpuKernels, LimitPairsAsTheCpuDoes) {
 }
 
 TEST(GpuKernels, UpdateWeightsAsTheCpuDoes) {
-  ThreadPool threads(1);
   const Ints sizes = {3, 37, 2, 2};
   const Trainable trainable{"w", true, {1, 0.5, 2}, 1, at::scalar_tensor(-1), at::ones({1})};
   for (const bool adamw : {true, false}) {
@@ -116,8 +115,8 @@ TEST(GpuKernels, UpdateWeightsAsTheCpuDoes) {
         return to_device(channels_last(noise(sizes, seed)), device);
       };
       const at::Tensor weights = placed(0);
-      Optimizer optimizer({adamw, 0.9, 0.01}, {trainable}, {weights});
-      for (int step = 0; step < 5; ++step) optimizer.step({placed(step + 1)}, step, 0.03, threads);
+      const Optimizer optimizer({adamw, 0.9, 0.01}, {trainable}, {weights});
+      for (int step = 0; step < 5; ++step) optimizer.update(0, placed(step + 1), step, 0.03);
       return weights.cpu();
     };
     EXPECT_TRUE(trained(this_gpu()->traits().device).equal(trained(at::kCPU))) << adamw;

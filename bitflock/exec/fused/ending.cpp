@@ -136,6 +136,15 @@ Ending Ending::absorb(Node& fused, Matcher& matcher, bool is_activation) {
   return ending;
 }
 
+Ending Ending::absorb_activation(Node& fused, Matcher& matcher) {
+  const Found found = find_ending(fused.outputs[0], matcher, true);
+  fused.name = fused.label();
+  if (found.curve.nodes.empty() || found.activation.kind == Activation::Kind::sigmoid) return {};
+  matcher.absorbed.insert(found.curve.nodes.begin(), found.curve.nodes.end());
+  fused.outputs[0] = found.curve.output();
+  return {found.activation, found.curve.formula(matcher.graph)};
+}
+
 bool is_encoded(const std::string& tensor, const Matcher& matcher) {
   return find_ending(tensor, matcher, false).quantizer != nullptr;
 }

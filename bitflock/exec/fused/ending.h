@@ -39,6 +39,8 @@ struct Ending {
   /// On a GPU, only a step that is an activation itself takes in more than a Relu or Clip and a
   /// quantizer.
   static Ending absorb(Node& fused, Matcher& matcher, bool is_activation = false);
+  /// The same without a quantizer, or a Sigmoid, whose result is always in float32.
+  static Ending absorb_activation(Node& fused, Matcher& matcher);
 
   [[nodiscard]] bool activates() const {
     return activation.kind != kernels::Activation::Kind::none;

@@ -36,10 +36,14 @@ class MatrixStep : public Step {
     // Narrow gradients are multiplied four images at a time, and have a scale for each image.
     const std::int64_t rows =
         std::reduce(sizes.begin(), sizes.end() - 1, std::int64_t{1}, std::multiplies());
-    const std::int64_t images = rows == 0 ? 0 : std::gcd(rows, std::int64_t{8});
+    const std::int64_t images = rows == 0 ? 0 : std::gcd(rows, std::int64_t{4});
     const std::int64_t pixels = rows == 0 ? 1 : rows / images;
+    // Kernels cut their work for the cache between an image's rows.
+    std::int64_t width = std::min<std::int64_t>(pixels, 64);
+    while (pixels % width != 0) --width;
+    if (width < 8) width = pixels;
     own[kImages] = viewed(own[kImages], [&](const at::Tensor& tensor) {
-      return tensor.reshape({images, 1, pixels, sizes.back()}).permute({0, 3, 1, 2});
+      return tensor.reshape({images, pixels / width, width, sizes.back()}).permute({0, 3, 1, 2});
     });
     const Value result = convolution_->run(own, packed, key).front();
     sizes.back() = result.tensor.size(1);

@@ -1,5 +1,7 @@
 // Resize, which reads a tensor between its elements.
 
+#include "bitflock/exec/ops/resampling.h"
+
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/upsample_bilinear2d.h>
 #include <ATen/ops/upsample_nearest2d.h>
@@ -9,7 +11,6 @@
 #include <cmath>
 
 #include "bitflock/device/gpu.h"
-#include "bitflock/exec/operators.h"
 #include "bitflock/graph/builder.h"
 
 namespace bitflock {
@@ -122,16 +123,7 @@ at::Tensor enlarged_image(Call call, const std::vector<Stretch>& all, const std:
     return {};
   const Ints sizes = {all[2].to, all[3].to};
   const auto both = [&](auto holds) { return holds(all[2]) && holds(all[3]); };
-  if (mode == "nearest") {
-    const auto repeats = [&](Stretch stretch) {
-      const Ints places = to_ints(nearest_places(call.node, stretch));
-      std::int64_t index = 0;
-      return stretch.to % stretch.from == 0 && std::ranges::all_of(places, [&](std::int64_t place) {
-               return place == index++ / (stretch.to / stretch.from);
-             });
-    };
-    return both(repeats) ? at::upsample_nearest2d(call[0], sizes) : at::Tensor();
-  }
+  if (!repeats_of(call).empty()) return at::upsample_nearest2d(call[0], sizes);
   const std::string transformation = transformation_of(call.node);
   const bool corners = transformation == "align_corners";
   if (!call[0].is_cpu()) return {};  // a GPU adds up the gradient in no fixed order
@@ -169,6 +161,23 @@ Tensors resize(Call call) {
 }
 
 }  // namespace
+
+Ints repeats_of(Call call) {
+  const std::vector<Stretch> all = stretches_of(call);
+  if (all.size() != 4 || !all[0].is_none() || !all[1].is_none() ||
+      call.node.attribute<std::string>("mode", "nearest") != "nearest")
+    return {};
+  Ints repeats;
+  for (const Stretch stretch : {all[2], all[3]}) {
+    if (stretch.from == 0 || stretch.to == 0 || stretch.to % stretch.from != 0) return {};
+    repeats.push_back(stretch.to / stretch.from);
+    for (std::int64_t index = 0;
+         const std::int64_t place : to_ints(nearest_places(call.node, stretch))) {
+      if (place != index++ / repeats.back()) return {};
+    }
+  }
+  return repeats;
+}
 
 std::vector<Operator> resampling_operators() {
   return {{"Resize", 1, resize, kRelays | kTakesNumbers | kInOpset11}};

@@ -1,6 +1,7 @@
 // The forward pass and the input's gradient: a tile's rows are pixels, and its lanes channels.
 
 #include <functional>
+#include <numeric>
 #include <type_traits>
 
 #include "bitflock/kernels/avx512/lanes.h"
@@ -268,17 +269,28 @@ BITFLOCK_AVX512 float round_image(const ConvShape& shape, const NoisyGradient& g
     if (own > largest || std::isnan(own)) largest = own;
   }
   const float steps = steps_per_unit(largest);
+  // Repeated until they fill whole vectors, so that a row is one run of values.
+  const int64_t period = std::lcm(filters, kLanes);
+  const Buffer<float> repeated = allocate<float>(period);
+  float* const factors = repeated.get();
+  for (int64_t k = 0; k < period; ++k)
+    factors[k] = k < filters ? scales[k] * steps : factors[k - filters];
   Dither dither(gradient.key.with(image).with(0));
+  const int64_t length = shape.columns.output * filters;
   const Bfloat16* from = &gradient.values[image * shape.output_pixels() * filters];
-  for (int64_t row = 0; row < shape.rows.output; ++row) {
-    std::byte* to = row_in_room(row);
-    for (int64_t x = 0; x < shape.columns.output; ++x, from += filters, to += filters) {
-      for (int64_t k = 0; k < filters; k += kLanes) {
-        const Mask mask = first_lanes(filters - k);
-        const __m512i rounded = dither.round(load(from + k, mask) * load(&scales[k], mask) * steps);
-        store_bytes(_mm512_add_epi32(rounded, _mm512_set1_epi32(128)), to + k, mask);
-      }
+  for (int64_t row = 0; row < shape.rows.output; ++row, from += length) {
+    std::byte* const to = row_in_room(row);
+    const auto round_at = [&](int64_t at, int64_t k, Mask mask) BITFLOCK_AVX512 {
+      const __m512i rounded = dither.round(load(from + at, mask) * _mm512_load_ps(factors + k));
+      store_bytes(_mm512_add_epi32(rounded, _mm512_set1_epi32(128)), to + at, mask);
+    };
+    int64_t at = 0;
+    int64_t k = 0;
+    for (; at + kLanes <= length; at += kLanes, k = k + kLanes == period ? 0 : k + kLanes) {
+      __builtin_prefetch(from + at + kFetchedAhead);
+      round_at(at, k, first_lanes(kLanes));
     }
+    if (at < length) round_at(at, k, first_lanes(length - at));
   }
   return largest / Dither::kMostSteps;
 }

@@ -83,25 +83,28 @@ class Dither {
   /// What the largest value is scaled to, so that none rounds beyond int8.
   static constexpr float kMostSteps = 126.9F;
 
-  Dither() = default;
-  explicit Dither(Key key) {
+  BITFLOCK_AVX512 explicit Dither(Key key) {
+    std::array<std::uint32_t, kLanes> seeds{};
     for (int64_t lane = 0; lane < kLanes; ++lane)
-      state_[lane] = static_cast<std::uint32_t>(key.with(lane).bits());
+      seeds[lane] = static_cast<std::uint32_t>(key.with(lane).bits());
+    state_ = _mm512_loadu_si512(seeds.data());
   }
 
+  /// Loops should work on a copy of their own, which stays in a register.
   BITFLOCK_AVX512 __m512i round(__m512 steps) {
     // A linear congruential generator, whose upper bits are good enough to dither with.
-    const __m512i state = _mm512_add_epi32(
-        _mm512_mullo_epi32(_mm512_load_si512(state_.data()), _mm512_set1_epi32(747796405)),
-        _mm512_set1_epi32(1442695041));
-    _mm512_store_si512(state_.data(), state);
+    state_ = _mm512_add_epi32(_mm512_mullo_epi32(state_, _mm512_set1_epi32(747796405)),
+                              _mm512_set1_epi32(1442695041));
     return _mm512_cvtps_epi32(
-        _mm512_fmadd_ps(_mm512_cvtepi32_ps(state), _mm512_set1_ps(0x1p-32F), steps));
+        _mm512_fmadd_ps(_mm512_cvtepi32_ps(state_), _mm512_set1_ps(0x1p-32F), steps));
   }
 
  private:
-  alignas(64) std::array<std::uint32_t, kLanes> state_{};
+  alignas(64) __m512i state_;
 };
+
+/// In values: what passes that compute much for each line of memory ask for early.
+inline constexpr int64_t kFetchedAhead = 1024;
 
 /// The steps in one unit, for values up to `largest`. Values too small for that become zero.
 inline float steps_per_unit(float largest) {

@@ -33,12 +33,16 @@ struct InBfloat16 {
     const __m512i steps = _mm512_sub_epi32(stored, _mm512_set1_epi32(input.zero_point));
     return _mm512_srli_epi32(_mm512_castps_si512(_mm512_cvtepi32_ps(steps)), 16);
   }
-  [[nodiscard]] BITFLOCK_AVX512 __m512i gradient_bits(int64_t at, int64_t /*image*/,
-                                                      int64_t /*filter*/, Mask mask) const {
-    return widened(&gradient[at], mask);
-  }
+  /// Makes a gradient's words from `bits(image of the group)`.
+  struct Packer {
+    template <class Bits>
+    BITFLOCK_AVX512 __m512i operator()(Bits bits, int64_t /*filter*/) const {
+      return joined<kImages>(bits);
+    }
+  };
+  [[nodiscard]] static Packer packer() { return {}; }
+  void take_back(Packer /*used*/) {}
   void begin_chunk() {}
-  BITFLOCK_AVX512 void take_note(int64_t /*filter*/, __m512i /*words*/) {}
   [[nodiscard]] BITFLOCK_AVX512 __m512 real(const std::int32_t* sums, int64_t /*filter*/) const {
     return _mm512_load_ps(sums) * input.scale;
   }
@@ -49,17 +53,19 @@ class InInt8 {
   static constexpr int kImages = 4;
   static constexpr Words kWords = Words::unsigned_right;
 
-  InInt8(const ConvShape& shape, const ScaledInput<std::uint8_t>& input,
-         const NoisyGradient& gradient)
-      : input_(input),
-        gradient_(gradient.values),
-        steps_(shape.filters),
+  std::span<const Bfloat16> gradient;
+
+  BITFLOCK_AVX512 InInt8(const ConvShape& shape, const ScaledInput<std::uint8_t>& input,
+                         const NoisyGradient& noisy)
+      : gradient(noisy.values),
+        input_(input),
+        dither_(noisy.key.with(0).with(1)),
+        steps_(divide_up(shape.filters, kLanes) * kLanes),
         units_(shape.filters),
         totals_(divide_up(shape.filters, kLanes) * kLanes) {
     for (int64_t image = 0; image < shape.batch; ++image) {
-      dithers_.emplace_back(gradient.key.with(image).with(1));
       for (int64_t k = 0; k < shape.filters; ++k) {
-        const float own = gradient.largest[image * shape.filters + k];
+        const float own = noisy.largest[image * shape.filters + k];
         if (own > units_[k] || std::isnan(own)) units_[k] = own;
       }
     }
@@ -73,14 +79,25 @@ class InInt8 {
   [[nodiscard]] BITFLOCK_AVX512 __m512i input_bits(int64_t at, Mask mask) const {
     return widened(&input_.values[at], mask);
   }
-  BITFLOCK_AVX512 __m512i gradient_bits(int64_t at, int64_t image, int64_t filter, Mask mask) {
-    return dithers_[image].round(load(&gradient_[at], mask) * load(&steps_[filter], mask));
-  }
+  struct Packer {
+    Dither dither;
+    const float* steps;
+    std::int32_t* totals;
+
+    template <class Bits>
+    BITFLOCK_AVX512 __m512i operator()(Bits bits, int64_t filter) {
+      const __m512 factors = _mm512_loadu_ps(steps + filter);
+      const __m512i words = joined<kImages>([&](int i) BITFLOCK_AVX512 {
+        return dither.round(_mm512_castsi512_ps(_mm512_slli_epi32(bits(i), 16)) * factors);
+      });
+      const __m512i before = _mm512_loadu_si512(totals + filter);
+      _mm512_storeu_si512(totals + filter, _mm512_dpbusd_epi32(before, _mm512_set1_epi8(1), words));
+      return words;
+    }
+  };
+  [[nodiscard]] BITFLOCK_AVX512 Packer packer() { return {dither_, steps_.data(), totals_.data()}; }
+  BITFLOCK_AVX512 void take_back(const Packer& used) { dither_ = used.dither; }
   void begin_chunk() { std::ranges::fill(totals_, 0); }
-  BITFLOCK_AVX512 void take_note(int64_t filter, __m512i words) {
-    const __m512i before = _mm512_loadu_si512(&totals_[filter]);
-    _mm512_storeu_si512(&totals_[filter], _mm512_dpbusd_epi32(before, _mm512_set1_epi8(1), words));
-  }
   [[nodiscard]] BITFLOCK_AVX512 __m512 real(const std::int32_t* sums, int64_t filter) const {
     const __m512i zero_sums = _mm512_set1_epi32(totals_[filter] * input_.zero_point);
     return _mm512_cvtepi32_ps(_mm512_sub_epi32(_mm512_load_si512(sums), zero_sums)) *
@@ -89,8 +106,7 @@ class InInt8 {
 
  private:
   const ScaledInput<std::uint8_t>& input_;
-  std::span<const Bfloat16> gradient_;
-  std::vector<Dither> dithers_;
+  Dither dither_;
   std::vector<float> steps_;
   std::vector<float> units_;
   std::vector<std::int32_t> totals_;  // of the chunk's rounded gradients
@@ -101,9 +117,9 @@ class InInt8 {
 template <class Operands>
 class WeightGradient {
  public:
-  WeightGradient(const ConvShape& shape, Operands operands, std::span<float> result)
+  WeightGradient(const ConvShape& shape, Operands& operands, std::span<float> result)
       : shape_(shape),
-        operands_(std::move(operands)),
+        operands_(operands),
         result_(result),
         narrow_(shape.channels < kLanes && shape.columns.dilation == 1),
         pixel_words_(narrow_ ? shape.channels : kLanes),
@@ -222,19 +238,20 @@ class WeightGradient {
     const int64_t row_size = shape_.columns.output * filters;
     const int64_t image_size = shape_.rows.output * row_size;
     const int64_t images = shape_.batch - image;
-    const int64_t start = image * image_size + row * row_size;
-    for (int64_t k = 0; k < filters; k += kLanes, to += filter_words_) {
-      const Mask mask = first_lanes(filters - k);
+    const int64_t apart = filter_words_;
+    const Bfloat16* from = &operands_.gradient[image * image_size + row * row_size];
+    auto packer = operands_.packer();
+    for (const Bfloat16* const end = from + row_size; from != end; from += filters, to += kLanes) {
       std::uint32_t* place = to;
-      for (int64_t at = start + k; at < start + row_size; at += filters, place += kLanes) {
-        const __m512i words = joined<kImages>([&](int i) BITFLOCK_AVX512 {
-          if (i >= images) return _mm512_setzero_si512();
-          return operands_.gradient_bits(at + i * image_size, image + i, k, mask);
-        });
-        operands_.take_note(k, words);
-        _mm512_store_si512(place, words);
+      for (int64_t k = 0; k < filters; k += kLanes, place += apart) {
+        const Mask mask = first_lanes(filters - k);
+        const auto bits = [&](int i) BITFLOCK_AVX512 {
+          return i < images ? widened(from + i * image_size + k, mask) : _mm512_setzero_si512();
+        };
+        _mm512_store_si512(place, packer(bits, k));
       }
     }
+    operands_.take_back(packer);
   }
 
   BITFLOCK_AVX512 void multiply_filters(int64_t first, bool adds) {
@@ -266,7 +283,7 @@ class WeightGradient {
   }
 
   const ConvShape& shape_;
-  Operands operands_;
+  Operands& operands_;
   std::span<float> result_;
   bool narrow_;
   int64_t pixel_words_;
@@ -291,6 +308,7 @@ BITFLOCK_AVX512 void find_largest(const Bfloat16* values, int64_t pixels, int64_
   const int64_t period = std::lcm(filters, 2 * kLanes);
   std::vector<std::uint16_t> bits(period);
   for (int64_t at = 0, place = 0; at < pixels * filters; at += 2 * kLanes) {
+    __builtin_prefetch(values + at + kFetchedAhead);
     const __mmask32 mask = ~0U >> std::max<int64_t>(0, at + 2 * kLanes - pixels * filters);
     const __m512i size =
         _mm512_and_si512(_mm512_maskz_loadu_epi16(mask, values + at), _mm512_set1_epi16(0x7fff));
@@ -316,7 +334,8 @@ NoisyGradient::NoisyGradient(const ConvShape& shape, std::span<const Bfloat16> g
 template <class Stored>
 void dense_weight_gradient(const ConvShape& shape, const ScaledInput<Stored>& input,
                            std::span<const Bfloat16> output_gradient, std::span<float> gradient) {
-  WeightGradient(shape, InBfloat16<Stored>{input, output_gradient}, gradient).run();
+  InBfloat16<Stored> operands{input, output_gradient};
+  WeightGradient(shape, operands, gradient).run();
 }
 
 template void dense_weight_gradient(const ConvShape&, const ScaledInput<std::uint8_t>&,
@@ -326,7 +345,8 @@ template void dense_weight_gradient(const ConvShape&, const ScaledInput<Bfloat16
 
 void dense_weight_gradient(const ConvShape& shape, const ScaledInput<std::uint8_t>& input,
                            const NoisyGradient& output_gradient, std::span<float> gradient) {
-  WeightGradient(shape, InInt8(shape, input, output_gradient), gradient).run();
+  InInt8 operands(shape, input, output_gradient);
+  WeightGradient(shape, operands, gradient).run();
 }
 
 }  // namespace bitflock::kernels
