@@ -23,6 +23,7 @@ from workloads import RESNET18
 
 IMAGES, BATCH = 500, 10
 UNCORRECTED = ["quant.rounding=nearest", "quant.equalize=false", "quant.correct_bias=false"]
+UNCORRECTED += ["quant.guard=false"]  # which would also hold out a fifth of the images
 Feeds = list[dict[str, NDArray[np.float32]]]
 
 

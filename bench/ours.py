@@ -7,8 +7,10 @@ import statistics
 import subprocess
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from running import PROGRAM, Running, wait_until
 
@@ -16,6 +18,7 @@ from running import PROGRAM, Running, wait_until
 PRODUCTS = re.compile(
     r"multiply_(vectors|rows|with|matrices)|multiply<|sum_taps|correlate|convolve_|N_AVX.*(transform_|add_\w+_gradient)|gemm|\[JIT\]"
 )
+WARM_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,16 @@ def measure(words: Sequence[str]) -> Cost:
     seconds = time.perf_counter() - began
     summary = json.loads((Path(words[words.index("--out") + 1]) / "summary.json").read_text())
     return Cost(summary["images_per_second"], mebibytes, seconds)
+
+
+def measure_warm(words: Sequence[str]) -> Cost:
+    """By the clock, without the first steps, in which the heap grows."""
+    cost = measure(words)
+    events = Path(words[words.index("--out") + 1]) / "tensorboard"
+    ends = EventAccumulator(str(events)).Reload().Scalars("train/loss")[WARM_STEPS - 1 :]
+    batch = [int(word.split("=")[1]) for word in words if word.startswith("train.batch=")][-1]
+    seconds = ends[-1].wall_time - ends[0].wall_time
+    return replace(cost, images_per_second=batch * (len(ends) - 1) / seconds)
 
 
 def wait_for_first_step(run: Running, words: Sequence[str]) -> None:

@@ -54,7 +54,7 @@ def brevitas(model: nn.Module, images: torch.Tensor) -> nn.Module:
 @dataclass(frozen=True)
 class Peer:
     prepare: Callable[[nn.Module, torch.Tensor], nn.Module]
-    tuned: bool = False  # channels-last, a fused optimizer, and bfloat16 where the CPU has it
+    tuned: bool = False  # channels-last, a fused optimizer, a kept heap, and bfloat16 if it is fast
     processes: int = 1  # several train by DistributedDataParallel
     threads: int = 0
     may_narrow: bool = True  # else it stays in float32 even when it is tuned
@@ -106,6 +106,9 @@ def serve(peer: Peer, workload: Workload, data: Path, rank: int, line: Connectio
     warnings.simplefilter("ignore")  # torch.ao announces its deprecation at every call
     if peer.threads:
         torch.set_num_threads(peer.threads)
+    if peer.tuned:  # it keeps what it frees, as we do; glibc's M_MMAP_MAX and M_TRIM_THRESHOLD
+        for option, value in ((-4, 0), (-1, 2**31 - 1)):
+            ctypes.CDLL(None).mallopt(option, value)
     step = step_of(peer, workload, data, rank)
     while steps := line.recv():
         began = time.perf_counter()
@@ -141,6 +144,9 @@ class RunningPeer:
         return min(costs, key=lambda cost: cost.images_per_second)
 
     def __call__(self) -> Cost:
+        self.run(
+            1
+        )  # an idle process may have lost its pages, and its first step is then far slower
         return self.run(self.steps)
 
     def close(self) -> None:

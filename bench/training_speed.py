@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
-from ours import Cost, check, measure, share_in_products, spread, training
+from ours import WARM_STEPS, Cost, check, measure_warm, share_in_products, spread, training
 from peers import Peer, RunningPeer, as_float, brevitas, compiled, has_bfloat16, modelopt, torch_ao
 from running import BUILD
 from workloads import TODAYS, WORKLOADS, Workload
@@ -39,8 +39,8 @@ OURS_WITH_BFLOAT16 = {
     "bitflock QAT with a bfloat16 teacher": ["qat", "train.precision=bfloat16"],
     "bitflock float, bfloat16": ["train", "train.precision=bfloat16"],
 }
-# We get no untimed first step, so we take more of them.
-STEPS_FOR_EACH_OF_A_PEER = 5
+# So that a run of ours takes about as long as one of theirs.
+STEPS_FOR_EACH_OF_A_PEER = 4
 HELD_TO_AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
@@ -52,7 +52,7 @@ Costs = dict[str, list[Cost]]
 
 def race(workload: Workload, repeats: int, fast: bool, skipped: str) -> tuple[Costs, float | None]:
     """Returns each contender's runs, and the share of our QAT's time that goes into products."""
-    steps = workload.steps * STEPS_FOR_EACH_OF_A_PEER
+    steps = WARM_STEPS + workload.steps * STEPS_FOR_EACH_OF_A_PEER
     with tempfile.TemporaryDirectory() as folder, ExitStack() as peers:
         model = workload.export(Path(folder) / "model.onnx")
         data = workload.write_images(Path(folder) / "data", workload.batch * steps)
@@ -62,12 +62,12 @@ def race(workload: Workload, repeats: int, fast: bool, skipped: str) -> tuple[Co
                 continue
             try:
                 contenders[name] = peers.enter_context(closing(RunningPeer(peer, workload, data)))
-            except EOFError:
+            except (EOFError, ConnectionError):
                 print(f"{name} cannot run {workload.name}")
         for name, (command, *settings) in (OURS | (OURS_WITH_BFLOAT16 if fast else {})).items():
             words = training(command, model, data, workload.batch, steps, *settings)
             if not re.search(skipped, name):
-                contenders[name] = partial(measure, words)
+                contenders[name] = partial(measure_warm, words)
         rounds = [{name: run() for name, run in contenders.items()} for _ in range(repeats)]
         endless = training("qat", model, data, workload.batch, 1999, "data.cache=0", OURS[QAT][1])
         share = share_in_products(endless)

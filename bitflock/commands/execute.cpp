@@ -1,8 +1,8 @@
 #include "bitflock/commands/execute.h"
 
 #include <fmt/ranges.h>
-#include <malloc.h>
 
+#include "bitflock/base/heap.h"
 #include "bitflock/base/text.h"
 #include "bitflock/commands/commands.h"
 #include "bitflock/commands/unused_settings.h"
@@ -16,14 +16,6 @@
 
 namespace bitflock {
 namespace {
-
-// Each slice frees what the next one needs. Handing that back to the system, as glibc does with
-// large blocks, would cost a page fault for every 4 kB.
-void keep_freed_memory() {
-  ::mallopt(M_MMAP_MAX, 0);
-  ::mallopt(M_TRIM_THRESHOLD, std::numeric_limits<int>::max());
-  ::mallopt(M_TOP_PAD, 64 << 20);  // so that a thread's emptied heaps stay mapped too
-}
 
 std::string resume_command(const Job& job, const Resources& resources) {
   std::string command =

@@ -35,9 +35,15 @@ at::Tensor input_covariance(const Node& layer, const Graph& twin, const at::Tens
     const at::Tensor values = patches_of(layer, front->rounded.at(source), weights, patches);
     const at::Tensor codes =
         quantize_to_codes(values, to_device(input_step, values.device()), spec);
-    // A last column of ones gives the inputs' sums, and their count.
-    const at::Tensor rows = at::constant_pad_nd(codes.to(at::kDouble) - spec.zero_point, {0, 1}, 1);
-    return rows.mT().bmm(rows).to(at::kLong).flatten();
+    constexpr std::int64_t kGroupsAtOnce = 16;  // those of a depthwise layer are large in doubles
+    Tensors parts;
+    for (const at::Tensor& some : codes.split(kGroupsAtOnce)) {
+      // A last column of ones gives the inputs' sums, and their count.
+      const at::Tensor rows =
+          at::constant_pad_nd(some.to(at::kDouble).sub_(spec.zero_point), {0, 1}, 1);
+      parts.push_back(rows.mT().bmm(rows).to(at::kLong).flatten());
+    }
+    return at::cat(parts);
   };
   at::Tensor total = at::zeros({}, at::kLong);
   for (auto fronts = cache.fronts().pointers(); !fronts.done();)

@@ -3,6 +3,7 @@
 #include <ATen/ops/scalar_tensor.h>
 
 #include "bitflock/base/activity.h"
+#include "bitflock/base/heap.h"
 #include "bitflock/graph/builder.h"
 #include "bitflock/train/learner.h"
 #include "bitflock/train/tied_codebooks.h"
@@ -111,6 +112,7 @@ class Loop {
     set_activity(fmt::format("saving step {}", step_));
     learner_.check();
     learner_.gather_state();
+    return_freed_memory();
     State state = {
         {"best", serialize_tensors(best_)},
         {"position",
@@ -158,6 +160,7 @@ class Loop {
 Graph train(const Training& training, const Task& task, Fleet& fleet, Progress& progress,
             Journal& journal) {
   set_activity("preparing to train");
+  return_freed_memory();
   return Loop(training, task, fleet, journal).run(progress);
 }
 
