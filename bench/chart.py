@@ -1,14 +1,14 @@
-"""Draws docs/speed.svg from what training_speed.py measured last."""
+"""Draws docs/speed.svg from the tables in docs/performance.md."""
 
-import json
 import math
+import re
 
 from matplotlib import pyplot
 
 from running import BUILD
 
 FLOAT = "PyTorch float"
-COLUMNS = 5
+COLUMNS = 6
 
 
 def colour_of(name: str) -> str:
@@ -17,17 +17,30 @@ def colour_of(name: str) -> str:
     return "#d98e32" if "QAT" in name else "#8a8a8a"
 
 
+def median_speeds() -> dict[str, dict[str, float]]:
+    """By model and contender."""
+    text = (BUILD.parent / "docs" / "performance.md").read_text()
+    medians: dict[str, dict[str, float]] = {}
+    for table in re.findall(r"^\| Images a second; peak MiB .*?\n\n", text, re.M | re.S):
+        head, _, *rows = (line.strip("| ").split(" | ") for line in table.strip().splitlines())
+        for name, *cells in rows:
+            for model, cell in zip(head[1:], cells, strict=True):
+                if ";" in cell:
+                    medians.setdefault(model, {})[name] = float(cell.split()[0])
+    return medians
+
+
 def main() -> None:
-    medians = json.loads((BUILD / "training-speed.json").read_text())
+    medians = median_speeds()
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fixed", "font.size": 9})
     rows = math.ceil(len(medians) / COLUMNS)
     figure, panels = pyplot.subplots(
         rows,
         COLUMNS,
         sharex=True,
-        sharey=True,
+        sharey="row",
         squeeze=False,
-        figsize=(12, 4 * rows),
+        figsize=(13, 3.5 * rows),
         layout="tight",
     )
     for panel, (model, speeds) in zip(panels.flat, medians.items(), strict=False):
@@ -37,7 +50,10 @@ def main() -> None:
         panel.set_title(model)
         panel.margins(x=0.15)
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0][0].invert_yaxis()
+    for row in panels:
+        row[0].invert_yaxis()
+    for panel in panels.flat[len(medians) :]:
+        panel.set_axis_off()
     figure.supxlabel(f"images a second, as a multiple of {FLOAT}'s")
     bare = dict.fromkeys(["Creator", "Date", "Format", "Type"])
     figure.savefig(BUILD.parent / "docs" / "speed.svg", metadata=bare)

@@ -1,7 +1,6 @@
 """Times our training steps beside the peers', on the same cores, model, batch, images and loss."""
 
 import argparse
-import json
 import os
 import re
 import statistics
@@ -14,7 +13,6 @@ from pathlib import Path
 
 from ours import WARM_STEPS, Cost, check, measure_warm, share_in_products, spread, training
 from peers import Peer, RunningPeer, as_float, brevitas, compiled, has_bfloat16, modelopt, torch_ao
-from running import BUILD
 from workloads import TODAYS, WORKLOADS, Workload
 
 FLOAT, TORCH_AO = "PyTorch float", "torch.ao QAT"
@@ -149,8 +147,6 @@ def main() -> int:
         else:
             met.append(meets_targets(model, results[model], fast))
         print_table(results, shares)  # so far, since a model takes minutes
-        medians = {model: median_speeds(costs) for model, costs in results.items()}
-        (BUILD / f"training-speed{'-avx2' * options.avx2}.json").write_text(json.dumps(medians))
     return 0 if all(met) else 1
 
 
