@@ -22,6 +22,7 @@ ENVIRONMENT = dict(os.environ)
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Else Ultralytics would look for the internet, report its use and install packages.
 os.environ |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
+os.environ.setdefault("YOLO_CONFIG_DIR", str(BUILD))
 sys.modules["openvino_telemetry"] = None  # and so would OpenVINO
 
 

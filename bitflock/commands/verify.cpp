@@ -1,6 +1,7 @@
 // Scores a run's file in its target's runtime, and times it beside the float original.
 
 #include "bitflock/commands/commands.h"
+#include "bitflock/exec/flow.h"
 #include "bitflock/graph/onnx_file.h"
 #include "bitflock/passes/passes.h"
 #include "bitflock/quant/insert.h"
@@ -60,8 +61,13 @@ Job scoring_job(const Job& asked, const RunRecord& run, Progress& progress) {
 }
 
 std::string file_of(const Model& original, const fs::path& path) {
-  return path.extension() == ".onnx" ? read_onnx_bytes(path)
-                                     : serialize_onnx(freeze(original.graph));
+  if (path.extension() == ".onnx") {
+    std::string bytes = read_onnx_bytes(path);
+    // Else the run gave it another input size.
+    if (main_input(parse_onnx(bytes, path)).shape_text() == main_input(original.graph).shape_text())
+      return bytes;
+  }
+  return serialize_onnx(freeze(original.graph));
 }
 
 std::string table_of(std::string_view runtime, const Metrics& reported, const Metrics& measured,

@@ -3,6 +3,8 @@
 #include <array>
 #include <numbers>
 
+#include "bitflock/data/geometry.h"
+
 namespace bitflock {
 namespace {
 
@@ -130,11 +132,24 @@ Piece lay_out(std::vector<Piece> pieces, Size size) {
     canvas.image.paste(image, place.top, place.left);
     if (i == 0) canvas.to_first_piece = {.x0 = -Rect::of(place).left, .y0 = -Rect::of(place).top};
     for (Object object : pieces[i].objects) {
-      object.box = Framing{Rect::of(image.size()), Rect::of(place)}.to_input(object.box);
+      Framing{Rect::of(image.size()), Rect::of(place)}.move_to_input(object);
       canvas.objects.push_back(object);
     }
   }
   return canvas;
+}
+
+void move_object(Object& object, const Affine& motion, const std::vector<std::int64_t>& flipped) {
+  object.move_points([&](Point at) {
+    const auto [x, y] = motion(at.x, at.y);
+    return Point{x, y};
+  });
+  object.box = object.outline.empty() ? motion(object.box) : bounds_of(object.outline);
+  // In a mirror, a left hand is a right one.
+  if (motion.xx * motion.yy > motion.xy * motion.yx || flipped.size() != object.keypoints.size())
+    return;
+  const std::vector<Keypoint> before = object.keypoints;
+  for (std::size_t i = 0; i < before.size(); ++i) object.keypoints[i] = before[flipped[i]];
 }
 
 }  // namespace
@@ -147,7 +162,7 @@ Piece collage(std::vector<Piece> pieces, Size size, const Augmentation& augmenta
     std::erase_if(piece.objects, [&](const Object& object) {
       return object.box.within(whole).area() < kLeastVisible * object.box.area();
     });
-    for (Object& object : piece.objects) object.box = object.box.within(whole);
+    for (Object& object : piece.objects) clip_to(object, whole);
   }
   const Piece canvas = lay_out(std::move(pieces), size);
   const Rect from = Rect::of(canvas.image.size());
@@ -165,8 +180,9 @@ Piece collage(std::vector<Piece> pieces, Size size, const Augmentation& augmenta
                to_input.inverse().then(canvas.to_first_piece)};
   if (augmentation.color) jitter_colours(result.image, random);
   for (Object object : canvas.objects) {
-    const Rect moved = to_input(object.box);
-    object.box = moved.within(to);
+    move_object(object, to_input, augmentation.flipped_keypoints);
+    const Rect moved = object.box;
+    clip_to(object, to);
     if (std::min(object.box.width(), object.box.height()) >= kLeastSide &&
         object.box.area() >= kLeastVisible * moved.area())
       result.objects.push_back(object);

@@ -35,6 +35,67 @@ void write(Image& image, std::int64_t top, std::int64_t left, std::int64_t dot,
   }
 }
 
+void draw_dot(Image& image, Point at, std::int64_t side, Colour colour) {
+  fill(image, {std::llround(at.y) - side / 2, std::llround(at.x) - side / 2, side, side}, colour);
+}
+
+void draw_line(Image& image, Point from, Point to, Colour colour) {
+  const std::int64_t steps =
+      std::llround(std::min(std::hypot(to.x - from.x, to.y - from.y), 1e4)) + 1;
+  for (std::int64_t step = 0; step <= steps; ++step) {
+    const double share = static_cast<double>(step) / static_cast<double>(steps);
+    draw_dot(image, {std::lerp(from.x, to.x, share), std::lerp(from.y, to.y, share)},
+             image.size().longest() > 500 ? 2 : 1, colour);
+  }
+}
+
+void tint(Image& image, const Object& object, const Framing& framing, Size original,
+          Colour colour) {
+  const Rect box = object.box.within(Rect::of(image.size()));
+  for (std::int64_t x = std::llround(box.left); x < std::llround(box.right); ++x) {
+    for (std::int64_t y = std::llround(box.top); y < std::llround(box.bottom); ++y) {
+      const Rect source = framing.to_image(Rect::of(Box{y, x, 1, 1}));
+      const std::int64_t at = static_cast<std::int64_t>(source.x()) * original.height +
+                              static_cast<std::int64_t>(source.y());
+      const auto run = std::ranges::upper_bound(object.mask, at, {}, &Runs::value_type::second);
+      if (run == object.mask.end() || run->first > at) continue;
+      std::uint8_t* pixel = image.at(y, x);
+      for (std::size_t c = 0; c < colour.size(); ++c) pixel[c] = (pixel[c] + colour[c]) / 2;
+    }
+  }
+}
+
+void draw_keypoints(Image& image, const std::vector<Keypoint>& keypoints, Colour colour) {
+  constexpr double kSeen = 0.5;
+  constexpr std::size_t kOfCocosPeople = 17;
+  constexpr std::array<std::pair<int, int>, 16> kLimbs = {{{0, 1},
+                                                           {0, 2},
+                                                           {1, 3},
+                                                           {2, 4},
+                                                           {5, 6},
+                                                           {5, 7},
+                                                           {7, 9},
+                                                           {6, 8},
+                                                           {8, 10},
+                                                           {5, 11},
+                                                           {6, 12},
+                                                           {11, 12},
+                                                           {11, 13},
+                                                           {13, 15},
+                                                           {12, 14},
+                                                           {14, 16}}};
+  for (const auto& [from, to] : kLimbs) {
+    if (keypoints.size() == kOfCocosPeople &&
+        std::min(keypoints[from].score, keypoints[to].score) > kSeen)
+      draw_line(image, keypoints[from].place, keypoints[to].place, colour);
+  }
+  for (std::int64_t i = 0; i < std::ssize(keypoints); ++i) {
+    if (keypoints[i].score > kSeen)
+      draw_dot(image, keypoints[i].place, image.size().longest() > 500 ? 5 : 3,
+               colour_of_class(i + 1));
+  }
+}
+
 }  // namespace
 
 Colour colour_of_class(std::int64_t label) {
@@ -62,6 +123,20 @@ void draw_box(Image& image, const Rect& box, Colour colour, std::string_view cap
   const std::int64_t left = std::max<std::int64_t>(0, std::min(at.left, image.width - length));
   fill(image, {top, left, 7 * dot, length}, colour);
   write(image, top + dot, left + dot, dot, caption);
+}
+
+void draw_object(Image& image, const Object& object, const Framing& framing, Size original,
+                 std::string_view caption) {
+  const Colour colour = colour_of_class(object.label);
+  Object shown = object;
+  framing.move_to_input(shown);
+  if (!shown.mask.empty()) tint(image, shown, framing, original, colour);
+  for (const Polygon& part : shown.outline) {
+    for (std::size_t i = 0; i < part.size(); ++i)
+      draw_line(image, part[i], part[(i + 1) % part.size()], colour);
+  }
+  if (shown.outline.empty()) draw_box(image, shown.box, colour, caption);
+  draw_keypoints(image, shown.keypoints, colour);
 }
 
 }  // namespace bitflock

@@ -15,4 +15,9 @@ Colour colour_of_class(std::int64_t label);
 /// caption is drawn in capitals, with a gap for all but ASCII letters and digits.
 void draw_box(Image& image, const Rect& box, Colour colour, std::string_view caption);
 
+/// Its rotated box or else its box as above, and its mask or keypoints. `framing` leads from the
+/// image that it was found in, of size `original`, to this one.
+void draw_object(Image& image, const Object& object, const Framing& framing, Size original,
+                 std::string_view caption);
+
 }  // namespace bitflock

@@ -25,9 +25,16 @@ std::string name_in_split(const std::string& split, const FileList& files, std::
 
 std::string described(const Objects& objects) {
   std::string text;
-  for (const auto& [box, label, score, crowd, difficult] : objects)
-    text +=
-        fmt::format("{} {} {} {} {} {}\n", label, box.left, box.top, box.right, box.bottom, crowd);
+  for (const Object& object : objects) {
+    const Rect& box = object.box;
+    text += fmt::format("{} {} {} {} {} {}\n", object.label, box.left, box.top, box.right,
+                        box.bottom, object.crowd);
+    for (const Polygon& part : object.outline) {
+      for (const auto [x, y] : part) text += fmt::format("{} {} ", x, y);
+    }
+    for (const auto& [at, score] : object.keypoints)
+      text += fmt::format("{} {} {} ", at.x, at.y, score);
+  }
   return fmt::format(", {} box(es), digest {}", objects.size(), digest(text));
 }
 

@@ -96,7 +96,8 @@ Listing list_data(const fs::path& root, const Sought& sought) {
   const std::string map_error = found.label_error;
   std::string box_error;
   try {
-    if (sought.boxes && found.splits.empty()) found = list_boxes(root, sought.skips_damaged);
+    if (sought.boxes && found.splits.empty())
+      found = list_boxes(root, sought.skips_damaged, sought.shapes);
   } catch (const InputError& error) {
     if (!fs::is_directory(root, unreadable)) throw;
     box_error = error.what();

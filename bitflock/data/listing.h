@@ -6,6 +6,7 @@
 
 #include "bitflock/data/file_list.h"
 #include "bitflock/data/maps/class_table.h"
+#include "bitflock/data/objects.h"
 
 namespace bitflock {
 
@@ -54,6 +55,7 @@ struct Sought {
 
   bool skips_damaged = false;  // then an unreadable image is listed too, to be left out later
   bool plain_splits = false;   // none beside train/ that is only hinted at
+  Shapes shapes = Shapes::none;
 
   auto operator<=>(const Sought&) const = default;
 };

@@ -51,12 +51,52 @@ inline double overlap(const Rect& a, const Rect& b) {
   return shared > 0 ? shared / (a.area() + b.area() - shared) : 0;
 }
 
+struct Point {
+  double x = 0;
+  double y = 0;
+};
+using Polygon = std::vector<Point>;
+
+struct Keypoint {
+  Point place;
+  double score = 0;  // of a label: 0 if it is not given
+};
+
+/// The pixels of a mask, numbered down the image's columns as in COCO: ranges without their ends,
+/// in order and apart.
+using Runs = std::vector<std::pair<std::int64_t, std::int64_t>>;
+
+/// What is read of objects beside their boxes.
+enum class Shapes : std::uint8_t { none, outlines, keypoints };
+
 struct Object {
   Rect box;
   std::int64_t label = 0;
   double score = 1;
-  bool crowd = false;      // a region of many objects, in which detections count neither way
-  bool difficult = false;  // as Pascal VOC marks it: neither finding nor missing it counts
+  bool crowd = false;            // a region of many objects, in which detections count neither way
+  bool difficult = false;        // as Pascal VOC marks it: neither finding nor missing it counts
+  std::vector<Polygon> outline;  // its parts, or the corners of a rotated box
+  std::vector<Keypoint> keypoints;
+  Runs mask;        // of a detection
+  double area = 0;  // in pixels, if the labels state it
+
+  /// Its outline and keypoints, but not its box.
+  template <class Move>
+  void move_points(Move move) {
+    for (Polygon& part : outline) std::ranges::transform(part, part.begin(), move);
+    for (Keypoint& keypoint : keypoints) keypoint.place = move(keypoint.place);
+  }
+  /// All of it, by a motion that takes upright boxes to upright boxes.
+  template <class Move>
+  void move_upright(Move move) {
+    const Rect moved = move(box);
+    if (area > 0 && !box.empty()) area *= moved.area() / box.area();
+    box = moved;
+    move_points([&](Point at) {
+      const Rect spot = move(Rect{at.x, at.y, at.x, at.y});
+      return Point{spot.left, spot.top};
+    });
+  }
 };
 using Objects = std::vector<Object>;
 
@@ -67,6 +107,12 @@ struct Framing {
 
   [[nodiscard]] Rect to_input(const Rect& box) const { return mapped(box, in_image, in_input); }
   [[nodiscard]] Rect to_image(const Rect& box) const { return mapped(box, in_input, in_image); }
+  void move_to_input(Object& object) const {
+    object.move_upright([&](const Rect& box) { return to_input(box); });
+  }
+  void move_to_image(Object& object) const {
+    object.move_upright([&](const Rect& box) { return to_image(box); });
+  }
 
  private:
   static Rect mapped(const Rect& box, const Rect& from, const Rect& to) {

@@ -146,7 +146,9 @@ Augmentation Augmentation::of(const Settings& settings) {
           has("affine"),
           settings.real("data.scale"),
           settings.real("data.rotation"),
-          settings.real("data.shear")};
+          settings.real("data.shear"),
+          settings.has("pose.flip") ? settings.list<std::int64_t>("pose.flip")
+                                    : std::vector<std::int64_t>{}};
 }
 
 Image crop_in_own_scale(const Image& image, const Preprocessing& how, bool at_random, Key key) {
@@ -168,7 +170,7 @@ Image crop_in_own_scale(const Image& image, const Preprocessing& how, bool at_ra
   return padded;
 }
 
-void preprocess(Image image, const Preprocessing& how, Augmentation augmentation, Key key,
+void preprocess(Image image, const Preprocessing& how, const Augmentation& augmentation, Key key,
                 std::span<float> input) {
   const std::int64_t channels = how.channel_count();
   if (channels == 1) image = to_gray(std::move(image));

@@ -41,6 +41,7 @@ struct Augmentation {
   double scale = 0;  // these three belong to `affine`
   double rotation = 0;
   double shear = 0;
+  std::vector<std::int64_t> flipped_keypoints;  // which each one is in a mirror; else itself
 
   static Augmentation of(const Settings& settings);
   /// Whether `preprocess` does all of it. The rest takes a collage.
@@ -51,7 +52,7 @@ struct Augmentation {
 Image crop_in_own_scale(const Image& image, const Preprocessing& how, bool at_random, Key key);
 
 /// Writes [height, width, channels] values. `key` draws the augmentation.
-void preprocess(Image image, const Preprocessing& how, Augmentation augmentation, Key key,
+void preprocess(Image image, const Preprocessing& how, const Augmentation& augmentation, Key key,
                 std::span<float> input);
 
 }  // namespace bitflock

@@ -37,7 +37,7 @@ Piece piece_of(const Samples& samples, const Pick& pick, const Preprocessing& ho
   const Framing framing{Rect::of(window), Rect::of(piece.image.size())};
   for (Object object : samples.objects(pick.index)) {
     if (object.box.within(framing.in_image).empty()) continue;
-    object.box = framing.to_input(object.box);
+    framing.move_to_input(object);
     piece.objects.push_back(object);
   }
   return piece;

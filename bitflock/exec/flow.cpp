@@ -29,6 +29,7 @@ bool reads_any(const Node& node, const TensorSet& tensors) {
 }  // namespace
 
 Flow::Flow(const Graph& graph) {
+  if (graph.metadata.contains(kCandidatesKey)) candidates_ = {graph.metadata.at(kCandidatesKey)};
   for (const auto& [name, value] : graph.initializers) {
     if (value.scalar_type() == at::kFloat) floats_.insert(name);
   }
@@ -44,7 +45,8 @@ void Flow::follow(const Node& node) {
   const bool reads_values = !has_trait(node, kReadsOnlyShape);
   const bool from_input = reads_values && reads_any(node, from_input_);
   const bool after_layer = from_input && (multiplies(node) || reads_any(node, after_layer_));
-  const bool in_postprocessing = reads_any(node, postprocessing_) || (after_layer && picks(node));
+  const bool in_postprocessing = reads_any(node, postprocessing_) || reads_any(node, candidates_) ||
+                                 (after_layer && picks(node));
   const bool varying = reads_any(node, varying_);
   for (std::size_t i = 0; i < node.outputs.size(); ++i) {
     const std::string& output = node.outputs[i];
@@ -94,6 +96,28 @@ Names network_outputs(const Graph& graph) {
     }
   }
   return found.empty() ? graph.output_names() : found;
+}
+
+bool mark_candidates(Graph& graph) {
+  if (std::ranges::none_of(graph.nodes, picks)) return false;
+  const Flow flow(graph);
+  const Names ends = network_outputs(graph);
+  TensorSet front(ends.begin(), ends.end());
+  for (const Port& output : graph.outputs) front.erase(output.name);
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    std::size_t made = 0;
+    for (const std::string& output : node->outputs) made += front.erase(output);
+    if (made == 0) continue;
+    if (multiplies(*node)) return false;
+    if (front.empty() && node->op == "Concat") {
+      graph.metadata[kCandidatesKey] = node->outputs[0];
+      return true;
+    }
+    for (const std::string& input : node->inputs) {
+      if (flow.has_values_of_input(input)) front.insert(input);
+    }
+  }
+  return false;
 }
 
 TensorSet before_layers(const Graph& graph) {

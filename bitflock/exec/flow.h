@@ -10,6 +10,10 @@ namespace bitflock {
 
 using TensorSet = std::set<std::string>;
 
+/// In a graph's metadata: the tensor that holds a detector's candidates. All that reads it is
+/// post-processing.
+inline constexpr const char* kCandidatesKey = "bitflock.candidates";
+
 /// A graph is a network, and often post-processing: all from where NMS, TopK or ArgMax picks among
 /// the network's results. That part is neither trained, quantized nor scored.
 class Flow {
@@ -38,6 +42,7 @@ class Flow {
   void follow(const Node& node);
   [[nodiscard]] bool gives_float(const Node& node, std::size_t output) const;
 
+  TensorSet candidates_;
   TensorSet floats_;
   TensorSet varying_;
   TensorSet from_input_;
@@ -48,6 +53,10 @@ class Flow {
 /// The activations that end the network: the outputs, or what post-processing or a cast makes them
 /// from.
 Names network_outputs(const Graph& graph);
+
+/// Sets that key to the last Concat through which all that post-processing reads has come. Returns
+/// whether there is one.
+bool mark_candidates(Graph& graph);
 
 /// The tensors from which some weighted layer is still to come. Weights may lie behind quantizers.
 TensorSet before_layers(const Graph& graph);

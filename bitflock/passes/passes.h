@@ -33,6 +33,10 @@ Graph widen_halves(Graph graph);
 /// were looked up keep their codebooks.
 Graph fold_constants(Graph graph);
 
+/// For images of this height and width, if its input has fixed ones: the graph that its exporter
+/// would have written. Unlike the other passes, this changes what the graph takes.
+Graph resize_input(Graph graph, const Ints& sides, bool channels_last);
+
 /// Merges each BatchNormalization, and each Mul or Add by a constant for each channel, into the
 /// convolution or Gemm before it, where nothing else reads that.
 Graph fold_batch_norm(Graph graph);

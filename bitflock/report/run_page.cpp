@@ -23,7 +23,7 @@ std::string cell(const Json& figures, const std::string& name) {
 std::string grouped(std::int64_t number) { return fmt::format("{}", fmt::group_digits(number)); }
 
 // In the order in which they first appear.
-Names metric_names(Runs runs) {
+Names metric_names(RunRecords runs) {
   Names names;
   for (const RunRecord& run : runs) {
     for (const auto& item : run.summary.at("metrics").items()) {
@@ -109,7 +109,7 @@ std::string class_table(const RunRecord& run) {
 }
 
 // Quality over size: of the file, or of what a codec writes.
-std::string trade_chart(Runs runs) {
+std::string trade_chart(RunRecords runs) {
   const Names names = metric_names(runs);
   if (names.empty() || names[0] == "images") return "";
   const bool codes = names[0] == "bpp";
@@ -126,7 +126,7 @@ std::string trade_chart(Runs runs) {
   return line_chart(series, codes ? "bits per pixel" : "size (kB)", label_of(quality));
 }
 
-std::string differing_settings(Runs runs) {
+std::string differing_settings(RunRecords runs) {
   std::vector<Names> rows = {{"setting"}};
   const auto add = [&](std::string_view key, const auto& of_stage) {
     Names row = {std::string(key)};
@@ -167,7 +167,7 @@ Series curve_of(const std::string& name, std::span<const Json> steps, const char
 }
 
 // Each kind of stage has its own loss, and so its own chart.
-std::string training_section(Runs runs) {
+std::string training_section(RunRecords runs) {
   Names kinds;
   std::map<std::string, std::vector<std::vector<Json>>> steps;
   for (std::size_t i = 0; i < runs.size(); ++i) {
@@ -215,7 +215,7 @@ std::string results_of(const RunRecord& run) {
          html_section("Before and after", "", before_and_after(run) + class_table(run));
 }
 
-std::string failures_of(Runs runs) {
+std::string failures_of(RunRecords runs) {
   std::string html;
   for (const RunRecord& run : runs) {
     if (!run.summary.contains("error")) continue;
@@ -226,7 +226,7 @@ std::string failures_of(Runs runs) {
 }
 
 template <class Work>
-auto reading(Runs runs, Work work) {
+auto reading(RunRecords runs, Work work) {
   try {
     return work();
   } catch (const Json::exception& error) {

@@ -80,14 +80,15 @@ std::string origin_of(const RunRecord& run) {
 
 }  // namespace
 
-std::string for_each_run(Runs runs, const std::function<std::string(const RunRecord&)>& part) {
+std::string for_each_run(RunRecords runs,
+                         const std::function<std::string(const RunRecord&)>& part) {
   std::string html;
   for (const RunRecord& run : runs)
     html += runs.size() > 1 ? html_details(run.name, part(run)) : part(run);
   return html;
 }
 
-std::string latency_section(Runs runs) {
+std::string latency_section(RunRecords runs) {
   const auto tables = [](const RunRecord& run) {
     const Json latency = run.findings.value("latency", Json::object());
     const auto table = [&](const char* key, const char* heading) {
@@ -106,7 +107,7 @@ std::string latency_section(Runs runs) {
                       for_each_run(runs, tables));
 }
 
-std::string layer_section(Runs runs) {
+std::string layer_section(RunRecords runs) {
   constexpr std::size_t kWorst = 8;
   std::vector<Series> series;
   for (const RunRecord& run : runs)
@@ -123,7 +124,7 @@ std::string layer_section(Runs runs) {
                       html);
 }
 
-std::string range_section(Runs runs) {
+std::string range_section(RunRecords runs) {
   const auto charts = [](const RunRecord& run) {
     constexpr int kShown = 12;
     std::string shown;
@@ -148,7 +149,7 @@ std::string rate_section(const RunRecord& run) {
       line_chart(series, "bits per pixel", "PSNR (dB)"));
 }
 
-std::string sample_section(Runs runs) {
+std::string sample_section(RunRecords runs) {
   return html_section("Samples", "", for_each_run(runs, [](const RunRecord& run) {
                         std::string html;
                         for (const Json& picture : list_in(run.findings, "samples"))
@@ -157,7 +158,7 @@ std::string sample_section(Runs runs) {
                       }));
 }
 
-std::string time_section(Runs runs) {
+std::string time_section(RunRecords runs) {
   return html_section("Time by worker", "", for_each_run(runs, [](const RunRecord& run) {
                         std::string html;
                         for (const Json& command : list_in(run.provenance, "commands"))
@@ -166,7 +167,7 @@ std::string time_section(Runs runs) {
                       }));
 }
 
-std::string origin_section(Runs runs) {
+std::string origin_section(RunRecords runs) {
   return html_section("What it was made from", "", for_each_run(runs, origin_of));
 }
 

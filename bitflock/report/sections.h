@@ -6,20 +6,20 @@
 
 namespace bitflock {
 
-using Runs = std::span<const RunRecord>;
+using RunRecords = std::span<const RunRecord>;
 
 // From findings.json.
-std::string latency_section(Runs runs);
-std::string layer_section(Runs runs);
-std::string range_section(Runs runs);
+std::string latency_section(RunRecords runs);
+std::string layer_section(RunRecords runs);
+std::string range_section(RunRecords runs);
 std::string rate_section(const RunRecord& run);
-std::string sample_section(Runs runs);
+std::string sample_section(RunRecords runs);
 
 // From provenance.json and the recipe.
-std::string time_section(Runs runs);
-std::string origin_section(Runs runs);
+std::string time_section(RunRecords runs);
+std::string origin_section(RunRecords runs);
 
 /// `part(run)` of each, under its name if there are several.
-std::string for_each_run(Runs runs, const std::function<std::string(const RunRecord&)>& part);
+std::string for_each_run(RunRecords runs, const std::function<std::string(const RunRecord&)>& part);
 
 }  // namespace bitflock

@@ -53,6 +53,7 @@ void Tracker::add_step(std::int64_t step, const StepRecord& record) {
   tensorboard::Event event;
   add_scalar(event, "train/loss", record.loss);
   add_scalar(event, "train/lr", record.rate);
+  for (const auto& [name, value] : record.figures) add_scalar(event, "train/" + name, value);
   add_scalar(event, "train/images_per_second", static_cast<double>(record.images) / record.seconds);
   add_event(step, event);
 }

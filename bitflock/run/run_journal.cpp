@@ -297,10 +297,12 @@ void RunJournal::log(const StepRecord& record) {
   outcome().images += record.images;
   outcome().seconds += record.seconds;
   if (record.step % std::max<std::int64_t>(1, record.steps / kLines) != 0 &&
-      record.step != record.steps)
+      record.step != record.steps &&
+      (record.figures.empty() || record.figures.front().first.ends_with("_loss")))
     return;
   const std::int64_t step = steps_so_far();
   Json line = {{"step", step}, {"loss", record.loss}, {"lr", record.rate}, {"epoch", record.epoch}};
+  for (const auto& [name, value] : record.figures) line[name] = value;
   if (recipe_.stages.size() > 1) line["stage"] = outcome().stage;
   fleet_.once([&] {
     const std::string text = line.dump() + "\n";

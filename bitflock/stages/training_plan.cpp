@@ -2,6 +2,7 @@
 
 #include "bitflock/passes/passes.h"
 #include "bitflock/tasks/table.h"
+#include "bitflock/train/evaluate.h"
 #include "bitflock/train/restored_norm.h"
 
 namespace bitflock {
@@ -95,6 +96,36 @@ TrainingBatches batches_of(const StageContext& context, const TrainingPreset& pr
       std::llround(std::ceil(kMosaicShare * static_cast<double>(steps)))};
 }
 
+// So seldom that it takes a few percent of the time.
+void add_watch(const StageContext& context, const Settle& settle, Training& training) {
+  constexpr std::int64_t kMostImages = 200;
+  constexpr std::int64_t kMostLooks = 10;
+  constexpr std::int64_t kTrainedForEach = 6;
+  const Workspace& work = context.work;
+  if (!work.handler().defaults().is_watched || training.teacher_share == 1 ||
+      !work.data.scoring.labelled())
+    return;
+  const PlainSlices slices =
+      work.slices(work.data.scoring.draw(kMostImages, Key(0).with(Purpose::probe)).first);
+  const std::int64_t steps = training.schedule.steps;
+  const std::int64_t looks = std::min(kMostLooks, training.batches.images_before(steps) /
+                                                      (kTrainedForEach * slices.samples.size()));
+  if (looks < 2) return;
+  training.watch_every = (steps + looks - 1) / looks;
+  training.watch = [&context, settle, slices](const Graph& graph) {
+    Progress silence;
+    const Scores scores =
+        evaluate({context.as_shipped(settle ? settle(graph) : graph)}, std::nullopt,
+                 *context.work.task, slices, context.fleet, silence);
+    Metrics figures;
+    for (const auto& [name, value] : scores.models.front()) {
+      if (name.find(kOfClass) == std::string::npos && name != "images")
+        figures.emplace_back("val_" + name, value);
+    }
+    return figures;
+  };
+}
+
 }  // namespace
 
 void resolve_training(StageContext& context, const TrainingPreset& preset) {
@@ -155,6 +186,7 @@ Training plan_training(const StageContext& context, const TrainingPreset& preset
   if (share > 0)
     training.teacher = {fold_batch_norm(teacher.graph), for_training(teacher.runtime, settings)};
   note_what_is_slow(context, preset, training.batches.slicing(0).count());
+  add_watch(context, settle, training);
   if (context.rated.size() == 0) return training;
   const std::optional<Model> compared = context.rated.labelled() ? std::nullopt : training.teacher;
   training.judge = [&context, compared, settle](const Graph& graph) {

@@ -83,6 +83,10 @@ Names classes_in_metadata(const Graph& graph) {
   }
 }
 
+Ints keypoint_shape_in_metadata(const Graph& graph) {
+  return foreign_metadata<Ints>(graph, kKeypointShapeKey).value_or(Ints{});
+}
+
 void write_classes(Graph& graph, const Names& classes) {
   if (classes.empty()) return;
   graph.metadata[kClassesKey] = nlohmann::json(classes).dump();

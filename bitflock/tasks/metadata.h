@@ -24,4 +24,8 @@ void write_classes(Graph& graph, const Names& classes);
 void write_target(Graph& graph, const Settings& settings);
 void write_metadata(Graph& graph, const Settings& settings, const Names& classes);
 
+/// Ultralytics' count of keypoints and of each one's numbers; empty if it is not there.
+inline constexpr const char* kKeypointShapeKey = "kpt_shape";
+Ints keypoint_shape_in_metadata(const Graph& graph);
+
 }  // namespace bitflock

@@ -2,6 +2,9 @@
 
 #include <fmt/ranges.h>
 
+#include "bitflock/exec/flow.h"
+#include "bitflock/passes/passes.h"
+
 namespace bitflock {
 namespace {
 
@@ -44,6 +47,10 @@ Model SourceModel::counterpart(Graph graph, const std::string& name, Fleet& flee
     return sizes;
   };
   try {
+    graph.metadata.erase(kCandidatesKey);
+    if (how.height > 0)
+      graph = resize_input(std::move(graph), {how.height, how.width}, how.model_takes_nhwc);
+    if (model.graph.metadata.contains(kCandidatesKey)) mark_candidates(graph);
     Model other = probed(std::move(graph), model.runtime, example, fleet);
     if (signature(other) == signature(model)) return other;
     throw InputError("its outputs are {}, not {}", signature(other), signature(model));

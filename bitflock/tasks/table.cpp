@@ -7,10 +7,13 @@ TaskRow codec_row();
 TaskRow dense_row();
 TaskRow detect_row();
 TaskRow distill_row();
+TaskRow obb_row();
+TaskRow pose_row();
+TaskRow segment_row();
 
 std::span<const TaskRow> all_tasks() {
-  static const std::array rows = {codec_row(), classify_row(), detect_row(), dense_row(),
-                                  distill_row()};
+  static const std::array rows = {codec_row(), classify_row(), detect_row(), segment_row(),
+                                  pose_row(),  obb_row(),      dense_row(),  distill_row()};
   return rows;
 }
 

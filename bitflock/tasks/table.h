@@ -10,6 +10,7 @@ struct Recognition {
   SourceModel& source;
   const Tensors& outputs;  // of its network, for its example
   Settings& settings;
+  Fleet& fleet;
   bool takes_images;
   Names classes;  // in its metadata
   /// The data, listed anew if maps are wanted. It is empty if there is none.

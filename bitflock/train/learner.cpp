@@ -5,6 +5,8 @@
 #include <ATen/ops/scalar_tensor.h>
 
 #include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
+
 #include "bitflock/train/flat_layout.h"
 
 namespace bitflock {
@@ -51,6 +53,8 @@ Learner::Learner(const Training& training, const Losses& task, Fleet& fleet)
                      joined(task.loss_tensors(teacher.graph), features_.of_teacher));
   }
   if (!training.head_weights.empty()) heads_.emplace(training.head_weights, training.adapts_heads);
+  for (const std::string& name : training.teacher_share < 1 ? task.loss_parts() : Names{})
+    loss_parts_.emplace_back(name + "_loss", 0);
   if (training.average == 0) return;
   for (const std::string& name : joined(request_.trainable, request_.changing))
     average_[name] = executor_.initializer(name).detach().clone();
@@ -73,6 +77,11 @@ double Learner::step(const Batch<Slice>& batch, std::int64_t number, double rate
   const auto loss = sums.back().item<double>();
   if (!std::isfinite(loss))
     throw Diverged(fmt::format("the loss is {} at step {}", loss, number + 1));
+  if (!loss_parts_.empty()) {
+    const at::Tensor parts = sums[sums.size() - 2].cpu();
+    for (std::int64_t i = 0; auto& [name, value] : loss_parts_)
+      value = parts[i++].item<double>() / images;
+  }
   // The first batches count fully, so that a short run does not keep made-up initial values.
   const double momentum = std::max(
       kStatisticsMomentum, training_.fresh_statistics ? 1 / static_cast<double>(number + 1) : 0);
@@ -154,6 +163,7 @@ Tensors Learner::sum_slices(const Batch<Slice>& batch, const Parameters& paramet
   Tensors examples = parameters.leaves();
   std::ranges::copy(initializers(request_.changing), std::back_inserter(examples));
   if (heads_) examples.push_back(head_factors_);
+  if (!loss_parts_.empty()) examples.push_back(at::zeros({std::ssize(loss_parts_)}));
   examples.push_back(at::scalar_tensor(0));
   const FlatLayout layout(examples, parameters.leaves().size());
   const std::vector<std::size_t>& apart = layout.apart();
@@ -226,7 +236,8 @@ Tensors Learner::learn_from(const Slice& slice, const Parameters& parameters,
   if (heads_) {
     loss = loss + (of_labels * to_device(head_factors_, fleet_.device())).sum() * (1 - share);
   } else if (share < 1) {
-    loss = loss + of_labels * ((1 - share) / batch_images);
+    loss =
+        loss + (loss_parts_.empty() ? of_labels : of_labels.sum()) * ((1 - share) / batch_images);
   }
 
   Tensors results = gradients_of(loss, at::ones_like(loss), parameters.leaves());
@@ -236,7 +247,7 @@ Tensors Learner::learn_from(const Slice& slice, const Parameters& parameters,
         {-1, executor_.initializer(request_.changing[i]).numel()});
     results.push_back(rows.mean(0) * (static_cast<double>(slice.size()) / batch_images));
   }
-  if (heads_) results.push_back(of_labels.detach());
+  if (heads_ || !loss_parts_.empty()) results.push_back(of_labels.detach());
   results.push_back(loss.detach());
   return results;
 }

@@ -13,6 +13,8 @@ class Learner {
 
   /// Steps count from 0. Returns the batch's loss.
   double step(const Batch<Slice>& batch, std::int64_t number, double rate_factor = 1);
+  /// Of the last step's label loss.
+  [[nodiscard]] const Metrics& loss_parts() const { return loss_parts_; }
 
   /// A copy of what has trained so far, or of its average, running statistics included.
   [[nodiscard]] NamedTensors weights() const;
@@ -47,6 +49,7 @@ class Learner {
   Optimizer optimizer_;
   std::set<std::size_t> shared_;  // the trainable tensors of which each worker updates some rows
 
+  Metrics loss_parts_;
   std::optional<HeadWeights> heads_;
   at::Tensor head_factors_;  // of this step
   NamedTensors average_;     // empty if none is kept

@@ -69,9 +69,13 @@ class Loop {
   StepRecord take_step(const Batch<Slice>& batch) {
     using Clock = std::chrono::steady_clock;
     const TrainingBatches& batches = training_.batches;
+    Metrics figures;
+    if (training_.watch && step_ > 0 && step_ % training_.watch_every == 0)
+      figures = training_.watch(tied_.student_with(learner_.weights()));
     set_activity(fmt::format("training step {}", step_ + 1));
     const Clock::time_point began = Clock::now();
     const double loss = learner_.step(batch, step_, rate_factor());
+    std::ranges::copy(learner_.loss_parts(), std::back_inserter(figures));
     const std::int64_t done = step_++;
     return {step_,
             training_.schedule.steps,
@@ -80,7 +84,8 @@ class Loop {
             loss,
             training_.schedule.rate(done) * rate_factor(),
             batches.slicing(done).images,
-            std::chrono::duration<double>(Clock::now() - began).count()};
+            std::chrono::duration<double>(Clock::now() - began).count(),
+            figures};
   }
 
   [[nodiscard]] double rate_factor() const { return std::pow(0.1, cuts_); }

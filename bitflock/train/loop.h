@@ -15,7 +15,8 @@ struct StepRecord {
   double loss;
   double rate;
   std::int64_t images;
-  double seconds;  // by this worker's clock, so it must not decide anything
+  double seconds;   // by this worker's clock, so it must not decide anything
+  Metrics figures;  // the parts of the loss, and the scores from before the step if any were taken
 };
 
 /// What the ratings of a judge decide. Patience counts ratings without a new best.
@@ -45,6 +46,9 @@ struct Training {
   /// If set, it rates the graph at fixed steps. Higher is better.
   std::function<double(const Graph&)> judge;
   Judging judging;
+  /// If set, it scores the graph for the log, every so many steps. That decides nothing.
+  std::function<Metrics(const Graph&)> watch;
+  std::int64_t watch_every = 1;
 };
 
 /// The run has ended in a model that is of no use, and would do so again from any checkpoint.

@@ -21,8 +21,10 @@ class Losses {
 
   /// The tensors that the losses read.
   [[nodiscard]] virtual Names loss_tensors(const Graph& graph) const = 0;
-  /// A dense task gives a sum over pixels for each head, which the loop divides by their number.
+  /// A dense task gives a sum over pixels for each head, which the loop divides by their number. A
+  /// loss with named parts gives one for each.
   [[nodiscard]] virtual at::Tensor label_loss(const Tensors& tensors, const Slice& slice) const = 0;
+  [[nodiscard]] virtual Names loss_parts() const { return {}; }
   [[nodiscard]] virtual at::Tensor teacher_loss(const Tensors& tensors,
                                                 const Tensors& teachers) const = 0;
 };

@@ -2,6 +2,7 @@
 
 #include "bitflock/base/text.h"
 #include "bitflock/exec/flow.h"
+#include "bitflock/passes/passes.h"
 #include "bitflock/tasks/metadata.h"
 #include "bitflock/tasks/table.h"
 #include "bitflock/zoo/darknet.h"
@@ -147,13 +148,19 @@ SourceModel open_model(Graph graph, Settings& settings, Fleet& fleet, const Expo
     fill_from_metadata(settings, graph);
   }
   fix_input_size(graph, settings);
+  graph.metadata.erase(kCandidatesKey);  // the task decides where post-processing begins
+  if (arrays == nullptr && settings.has("data.size")) {
+    const Ints size = settings.list<std::int64_t>("data.size");
+    const bool nhwc = image_port(graph, task_of(settings).takes_two_frames).nhwc;
+    if (!size.empty()) graph = resize_input(std::move(graph), {size.front(), size.back()}, nhwc);
+  }
   // The defaults of preprocessing depend on what the model turns out to be.
   if (Settings provisional = settings; arrays == nullptr)
     source.how = preprocessing_for(graph, provisional);
   source.example = arrays == nullptr ? Tensors{blank_input(source.how, 1)} : arrays->load({0});
   const Tensors outputs = source.load(std::move(graph), runtime_for(settings, fleet), fleet);
   recognise_task(
-      {source, outputs, settings, arrays == nullptr, classes_in_metadata(source.model.graph),
+      {source, outputs, settings, fleet, arrays == nullptr, classes_in_metadata(source.model.graph),
        [&](bool with_maps) -> const Listing& { return listing ? listing(with_maps) : nothing; }});
   if (arrays == nullptr) {
     settle_preprocessing(source, given, settings, fleet);

@@ -334,9 +334,7 @@ def test_each_form_of_a_decoded_head_finds_the_same(forms, pictures, tmp_path):
     rows = torch.from_numpy(np.concatenate(outputs)).transpose(1, 2)
     model, words = save_columns(tmp_path / "model.onnx", forms.split()), PLAIN
     if "objectness" in forms:
-        message = error_of("predict", model, pictures[0], "--out", tmp_path / "out", *words)
-        assert "detect.head=yolox for 3 classes" in message
-        words = [*words, "detect.head=yolox", "data.channels=rgb"]
+        assert inspect(model, "--data", pictures[0], *words)["data"]["task"] == "detect"
     assert_finds(model, pictures[0], tmp_path / "out", rows[..., :4], rows[..., 4:], *words)
 
 

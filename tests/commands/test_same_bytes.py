@@ -1,6 +1,7 @@
 """Every stage, task and option belongs in CASES."""
 
 import errno
+import functools
 import shutil
 import signal
 
@@ -8,6 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
+import yolos
 from running import Running, file_fault
 from support import (
     Net,
@@ -171,6 +173,10 @@ CASES = {
     ],
     "detect-folded": ["train", *STEPS, "eval.images=4"],
     "detect-recipe": ["run", *STEPS, "train.distill=0.5", "train.precision=bfloat16"],
+    "yolo-segment": ["train", *STEPS, "eval.images=3"],
+    "yolo-pose": ["train", *STEPS, "eval.images=3"],
+    "yolo-obb": ["train", *STEPS, "detect.tile=48", "eval.images=3"],
+    "yolo-end-to-end": ["train", *STEPS, "data.size=96", "eval.images=3"],
     # A third of the masks are ignored whole, and so are some slices of one or two.
     "dense-recipe": [
         "run",
@@ -215,9 +221,25 @@ def photos(folder, count):
     return folder if folder.exists() else write_pictures(folder, count, size=90, suffix="jpg")
 
 
+@pytest.fixture(scope="module")
+def yolo_inputs(tmp_path_factory):
+    @functools.cache
+    def inputs_for(kind):
+        folder, task = tmp_path_factory.mktemp(kind), kind.replace("end-to-end", "detect")
+        splits = {"train": yolos.shapes(task, 23, 1), "val": yolos.shapes(task, 3, 2)}
+        name, options = yolos.EXPORTS[task]
+        return yolos.export(name, folder, **options), yolos.write_shapes(
+            folder / "data", task, **splits
+        )
+
+    return inputs_for
+
+
 @pytest.fixture
 def inputs(case, request):
     """The model and the data."""
+    if case.startswith("yolo"):
+        return request.getfixturevalue("yolo_inputs")(case.removeprefix("yolo-"))
     by_task = {"detect": ("detector", "box_data"), "dense": ("segmenter", "map_data")}
     names = by_task.get(case.split("-")[0], ("model", "data"))
     return [request.getfixturevalue(name) for name in names]

@@ -20,6 +20,13 @@ Head small_head(double grid_scale) {
            {{4, 6}, 1, {{30, 30}, {60, 40}}, grid_scale}}};
 }
 
+// Only the first scene has objects.
+at::Tensor whole_loss(const Head& head, const at::Tensor& rows, const std::vector<Scene>& scenes) {
+  const Tensors parts =
+      anchor_loss(head, rows, head.priors(), scenes, assign_by_anchors(head, scenes[0].objects, 0));
+  return parts[0] + parts[1];
+}
+
 TEST(DetectionLoss, DescentLeadsToTheObjects) {
   for (const double grid_scale : {1.0, 2.0}) {
     const Head head = small_head(grid_scale);
@@ -30,7 +37,7 @@ TEST(DetectionLoss, DescentLeadsToTheObjects) {
     const Tensors grids = {at::zeros({2, 14, 8, 12}).requires_grad_(),
                            at::zeros({2, 14, 4, 6}).requires_grad_()};
     for (int step = 0; step < 300; ++step) {
-      const at::Tensor loss = detection_loss(head, head.rows(grids), head.priors(), scenes);
+      const at::Tensor loss = whole_loss(head, head.rows(grids), scenes);
       const Tensors gradients = gradients_of(loss, at::ones_like(loss), grids);
       for (std::size_t i = 0; i < grids.size(); ++i)
         grids[i].detach().sub_(gradients[i].sign(), 0.05 * (1 - step / 300.0));
@@ -51,7 +58,7 @@ TEST(DetectionLoss, ACrowdIsNeitherObjectNorBackground) {
   const Head head = small_head(1);
   const at::Tensor rows = at::zeros({1, 240, 7});
   const auto loss_with = [&](const Objects& objects) {
-    return detection_loss(head, rows, head.priors(), {{.objects = objects}}).item<double>();
+    return whole_loss(head, rows, {{.objects = objects}}).item<double>();
   };
   EXPECT_NEAR(loss_with({{{0, 0, 48, 64}, 0, 1, true}}), loss_with({}) / 2, 1e-3);
 }

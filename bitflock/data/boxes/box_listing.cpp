@@ -93,7 +93,7 @@ std::vector<std::string> unused_in(const Matches& matches, const BoxFolder& fold
 
 }  // namespace
 
-Listing list_boxes(const fs::path& root, bool skips_damaged) {
+Listing list_boxes(const fs::path& root, bool skips_damaged, Shapes shapes) {
   std::error_code unreadable;
   const fs::path file = fs::is_regular_file(root, unreadable) ? plain_path(root) : fs::path();
   const bool is_json = lower_case(file.extension().string()).ends_with("json");
@@ -102,7 +102,7 @@ Listing list_boxes(const fs::path& root, bool skips_damaged) {
   folder.add(labels_beside(folder.root()));
 
   const Outline outline = is_json ? Outline{} : read_outline(folder, file);
-  const auto labels = read_labels(folder, outline, is_json ? file : fs::path());
+  const auto labels = read_labels(folder, outline, is_json ? file : fs::path(), shapes);
   if (!labels) return {};
   if (!outline.error.empty()) throw InputError("{}", outline.error);
   Division division = divide(labels->set, labels->matches, folder, outline, is_json);

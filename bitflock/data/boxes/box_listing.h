@@ -17,6 +17,6 @@ struct BoxLabels {
 /// The detection dataset in a folder, or around a data.yaml or a JSON file. It has no splits if
 /// there are no labels of boxes. Throws if those are malformed or in doubt. If it `skips_damaged`
 /// images, they are listed without boxes, for the caller to leave out.
-Listing list_boxes(const fs::path& root, bool skips_damaged = false);
+Listing list_boxes(const fs::path& root, bool skips_damaged = false, Shapes shapes = Shapes::none);
 
 }  // namespace bitflock

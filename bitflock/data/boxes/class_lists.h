@@ -14,9 +14,9 @@ inline constexpr std::int64_t kMostClasses = 100000;
 
 struct ClassList {
   fs::path file;
-  BoxClasses classes;      // a data.yaml may have none
-  std::int64_t first = 0;  // the number of the first class
-  bool keypoints = false;
+  BoxClasses classes;                        // a data.yaml may have none
+  std::int64_t first = 0;                    // the number of the first class
+  std::vector<std::int64_t> keypoint_shape;  // their count, and the numbers of each
   std::string error;  // why it cannot be read, which matters only if it is needed
 };
 

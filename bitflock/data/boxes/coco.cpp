@@ -5,7 +5,7 @@
 
 #include "bitflock/base/activity.h"
 #include "bitflock/base/error.h"
-#include "bitflock/data/boxes/json_records.h"
+#include "bitflock/data/boxes/coco_shapes.h"
 #include "bitflock/data/boxes/names.h"
 
 namespace bitflock {
@@ -23,6 +23,8 @@ struct CocoFile {
     std::string group;  // its supercategory, if that says anything
   };
 
+  Shapes shapes;
+  std::vector<std::int64_t> flipped_keypoints;
   std::map<std::string, ImageLabels> images;
   std::vector<Annotation> annotations;
   std::map<std::int64_t, Category> categories;
@@ -43,8 +45,11 @@ struct CocoFile {
           {record.text("image_id"),
            {{left, top, left + width, top + height}, record.integer("category_id"), 1, crowd},
            record.line});
+      read_shapes(record, shapes, annotations.back().object);
     } else if (record.list == "categories") {
       add_category(record);
+      if (shapes == Shapes::keypoints && flipped_keypoints.empty())
+        flipped_keypoints = flipped_keypoints_of(record);
     }
   }
 
@@ -85,8 +90,10 @@ class Merger {
         refuse_label(file, line,
                      fmt::format("category_id {} is not among the categories", object.label));
       object.label = labels.at(object.label);
+      set_.classes.keypoints = std::max(set_.classes.keypoints, std::ssize(object.keypoints));
       coco.images[image].objects.push_back(object);
     }
+    if (!coco.flipped_keypoints.empty()) set_.classes.flipped_keypoints = coco.flipped_keypoints;
     for (auto& [id, image] : coco.images) set_.images.push_back(std::move(image));
   }
 
@@ -145,7 +152,14 @@ class Merger {
 };
 
 // COCO's own download has captions and keypoints of the same images beside its instances.
-Paths without_other_tasks(Paths files) {
+Paths without_other_tasks(Paths files, Shapes shapes) {
+  const auto has_people = [](const fs::path& file) {
+    return file.filename().native().starts_with("person_keypoints");
+  };
+  if (shapes == Shapes::keypoints && std::ranges::any_of(files, has_people)) {
+    std::erase_if(files, std::not_fn(has_people));
+    return files;
+  }
   std::set<std::string> splits;
   for (const fs::path& file : files) {
     if (file.filename().native().starts_with("instances")) splits.insert(split_among(file.stem()));
@@ -162,16 +176,16 @@ Paths without_other_tasks(Paths files) {
 
 }  // namespace
 
-LabelSet read_coco(const Paths& files) {
+LabelSet read_coco(const Paths& files, Shapes shapes) {
   Merger merger;
-  for (const fs::path& file : without_other_tasks(files)) {
+  for (const fs::path& file : without_other_tasks(files, shapes)) {
     const UsingFile use("reading", file);
     const std::string text = decode_text(read_file(file, "label file"));
     const auto has = [&](const char* key) { return text.find(key) != std::string::npos; };
     if (!has("\"images\"") || !has("\"annotations\"") || (has("\"caption\"") && !has("\"bbox\"")))
       continue;
-    CocoFile coco;
-    for_each_record(file, text, std::bind_front(&CocoFile::add, &coco));
+    CocoFile coco{shapes};
+    for_each_record(file, text, std::bind_front(&CocoFile::add, &coco), shapes == Shapes::outlines);
     coco.drop_project_category();
     merger.merge(std::move(coco), file);
   }

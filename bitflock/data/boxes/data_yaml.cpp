@@ -70,7 +70,13 @@ class YamlReader {
 
   [[nodiscard]] ClassList names() const {
     const YAML::Node node = root_["names"];
-    ClassList list{.file = file_, .keypoints = root_["kpt_shape"].IsDefined()};
+    const auto numbers = [&](const char* key) {
+      const YAML::Node own = root_[key];
+      return own && !own.IsNull() ? own.as<std::vector<std::int64_t>>()
+                                  : std::vector<std::int64_t>{};
+    };
+    ClassList list{.file = file_, .keypoint_shape = numbers("kpt_shape")};
+    list.classes.flipped_keypoints = numbers("flip_idx");
     std::vector<std::string>& names = list.classes.names;
     if (node && node.IsSequence()) names = node.as<std::vector<std::string>>();
     if (node && node.IsScalar()) names = read_class_names(file_.parent_path() / node.Scalar());

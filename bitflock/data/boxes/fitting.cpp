@@ -4,6 +4,7 @@
 #include <map>
 
 #include "bitflock/base/error.h"
+#include "bitflock/data/geometry.h"
 
 namespace bitflock {
 namespace {
@@ -142,6 +143,10 @@ class Clipper {
     Objects objects;
     for (Object object : image.labels->objects) {
       const Rect box = in_image(object.box, image, frame);
+      // Rounding errors would move the pixels of an outline that needs no scaling.
+      if (image.labels->declared.value_or(image.header.size) != image.header.size)
+        object.move_upright([&](const Rect& own) { return in_image(own, image, frame); });
+      object.outline = clipped_to(object.outline, whole.grown(whole.right + whole.bottom));
       by_split_[image.split].add(box, whole, image.labels->file);
       object.box = box.within(whole);
       const bool clipped = box.within(whole.grown(kRounding)).area() < box.area();

@@ -10,7 +10,7 @@ namespace {
 using Reader = std::function<LabelSet()>;
 using Candidates = std::vector<std::unique_ptr<MatchedLabels>>;
 
-LabelSet read_texts(const BoxFolder& folder, const ClassLists& lists) {
+LabelSet read_texts(const BoxFolder& folder, const ClassLists& lists, Shapes shapes) {
   Paths files;
   Paths strays;
   for (const fs::path& file : folder.files(".txt")) {
@@ -23,7 +23,12 @@ LabelSet read_texts(const BoxFolder& folder, const ClassLists& lists) {
       (has_image ? files : strays).push_back(file);
     }
   }
-  LabelSet set = read_yolo(files, lists);
+  // Ultralytics' converter leaves DOTA's files beside its own.
+  const auto others = std::ranges::stable_partition(files, std::not_fn(starts_as_dota));
+  const bool has_yolo = std::any_of(files.begin(), others.begin(), starts_with_box);
+  if (has_yolo) files.erase(others.begin(), others.end());
+  LabelSet set = has_yolo || others.empty() ? read_yolo(files, lists, shapes)
+                                            : read_dota(files, lists, shapes);
   // They are only counted, so their rows need not be sound, and make no classes.
   for (const fs::path& file : strays)
     set.images.push_back({file, {file.filename()}, std::nullopt, Objects(1)});
@@ -95,17 +100,17 @@ std::unique_ptr<MatchedLabels> whole_one(Candidates all, const std::vector<std::
 }  // namespace
 
 std::unique_ptr<MatchedLabels> read_labels(const BoxFolder& folder, const Outline& outline,
-                                           const fs::path& only) {
+                                           const fs::path& only, Shapes shapes) {
   Paths json = only.empty() ? folder.files(".json") : Paths{only};
   Paths geojson = only.empty() ? folder.files(".geojson") : Paths{};
   geojson.insert(geojson.end(), json.begin(), json.end());
   std::vector<Reader> readers = {[&] { return read_xview(geojson); },
-                                 [&] { return read_coco(json); }};
+                                 [&] { return read_coco(json, shapes); }};
   if (only.empty()) {
     readers.emplace_back([&] { return read_voc(folder.files(".xml"), outline.lists); });
     // A data.yaml speaks for the text files beside it.
     readers.insert(outline.from_yaml ? readers.begin() : readers.end(),
-                   [&] { return read_texts(folder, outline.lists); });
+                   [&] { return read_texts(folder, outline.lists, shapes); });
   }
   const std::vector<std::size_t> images = images_of(folder, outline);
   Candidates found;

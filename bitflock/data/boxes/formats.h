@@ -17,6 +17,6 @@ struct MatchedLabels {
 /// The first format that describes every image in which any format has an object, or `only` that
 /// JSON file. Throws if none does. Null if there are no labels.
 std::unique_ptr<MatchedLabels> read_labels(const BoxFolder& folder, const Outline& outline,
-                                           const fs::path& only);
+                                           const fs::path& only, Shapes shapes);
 
 }  // namespace bitflock

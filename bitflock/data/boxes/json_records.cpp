@@ -61,7 +61,7 @@ std::array<double, 4> JsonRecord::four_numbers(const char* key) const {
 }
 
 void for_each_record(const fs::path& file, std::string_view text,
-                     const std::function<void(const JsonRecord&)>& take) {
+                     const std::function<void(const JsonRecord&)>& take, bool with_outlines) {
   using Event = json::parse_event_t;
   LineBuffer buffer(text);
   std::istream stream(&buffer);
@@ -72,7 +72,8 @@ void for_each_record(const fs::path& file, std::string_view text,
     if (depth > kDeepestNesting) refuse_label(file, buffer.line(), kNestedTooDeeply);
     if (depth == 1 && event == Event::key) list = value.get<std::string>();
     if (depth == 1) in_list = event == Event::array_start;
-    if (event == Event::key) return value != "segmentation" && value != "geometry";
+    if (event == Event::key)
+      return (with_outlines || value != "segmentation") && value != "geometry";
     if (depth != 2 || !in_list) return true;
     if (event == Event::object_start) line = buffer.line();
     if (event == Event::object_end) take({file, line, list, value});

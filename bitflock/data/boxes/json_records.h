@@ -27,8 +27,9 @@ struct JsonRecord {
   [[nodiscard]] std::array<double, 4> four_numbers(const char* key) const;
 };
 
-/// Outlines and masks are left out of the records.
+/// Outlines and masks are left out of the records, unless they are wanted.
 void for_each_record(const fs::path& file, std::string_view text,
-                     const std::function<void(const JsonRecord&)>& take);
+                     const std::function<void(const JsonRecord&)>& take,
+                     bool with_outlines = false);
 
 }  // namespace bitflock

@@ -14,7 +14,9 @@ struct BoxClasses {
   bool named = true;
   /// If only the highest label says how many there are: its file and line.
   std::string highest_origin;
-  bool only_ids = false;  // the files have no names, which come from the format's own table
+  bool only_ids = false;       // the files have no names, which come from the format's own table
+  std::int64_t keypoints = 0;  // of each object, if they are read
+  std::vector<std::int64_t> flipped_keypoints;  // empty unless the data says
 };
 
 struct ImageLabels {
@@ -41,11 +43,13 @@ class ClassLists;
 
 // Each reader passes over files that are of another kind.
 
-LabelSet read_coco(const Paths& files);
+LabelSet read_coco(const Paths& files, Shapes shapes);
+LabelSet read_dota(const Paths& files, const ClassLists& lists, Shapes shapes);
 LabelSet read_voc(const Paths& files, const ClassLists& lists);
 LabelSet read_xview(const Paths& files);
-LabelSet read_yolo(const Paths& files, const ClassLists& lists);
+LabelSet read_yolo(const Paths& files, const ClassLists& lists, Shapes shapes);
 /// Whether a text file starts as YOLO's labels do.
 bool starts_with_box(const fs::path& file);
+bool starts_as_dota(const fs::path& file);
 
 }  // namespace bitflock

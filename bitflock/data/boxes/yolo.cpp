@@ -9,16 +9,9 @@
 namespace bitflock {
 namespace {
 
-std::vector<std::string> lines_of(const fs::path& file) {
-  const std::string text = decode_text(read_file(file, "label file"));
-  return split(text, text.find('\n') == std::string::npos ? "\r" : "\n");
-}
-
-bool is_row(const std::string& line) { return !line.empty() && !line.starts_with('#'); }
-
 class YoloReader {
  public:
-  explicit YoloReader(const ClassLists& lists) : lists_(lists) {}
+  YoloReader(const ClassLists& lists, Shapes shapes) : lists_(lists), shapes_(shapes) {}
 
   void read(const fs::path& file) {
     const UsingFile use("reading", file);
@@ -27,7 +20,7 @@ class YoloReader {
         set_.images.emplace_back(file, std::vector{file.filename().string()}, Size{1, 1});
     if (has_image_extension(file.stem().native())) image.names.push_back(file.stem());
     line_ = 0;
-    for (const std::string& line : lines_of(file)) {
+    for (const std::string& line : label_lines_of(file)) {
       ++line_;
       try {
         if (is_row(line)) image.objects.push_back(object_in(fields_of_row(line)));
@@ -44,12 +37,16 @@ class YoloReader {
     const bool keypoints = kind == LongRows::Kind::keypoints;
     if (const std::optional<Fault>& fault = keypoints ? as_keypoints_ : as_polygons_)
       refuse_label(fault->file, fault->line, fault->problem);
-    if (keypoints) {
-      for (const auto& [image, object, box] : leading_boxes_)
-        set_.images[image].objects[object].box = box;
+    for (const auto& [image, index, box, values] : leading_boxes_) {
+      Object& object = set_.images[image].objects[index];
+      if (keypoints) object.box = box;
+      if (keypoints && shapes_ == Shapes::keypoints)
+        give_keypoints(object, std::span(values).subspan(4), 0);
+      if (!keypoints && shapes_ == Shapes::outlines) object.outline = {polygon_in(values)};
+    }
+    if (keypoints && shapes_ != Shapes::keypoints)
       set_.notes.push_back(fmt::format("{} row(s) of labels have keypoints, which are left out",
                                        leading_boxes_.size()));
-    }
     return std::move(set_);
   }
 
@@ -63,6 +60,7 @@ class YoloReader {
     std::size_t image;
     std::size_t object;
     Rect box;
+    std::vector<double> values;  // of its row, if shapes are read
   };
 
   // A number means what the nearest list says. The lists' classes are joined by name.
@@ -119,14 +117,15 @@ class YoloReader {
       throw InputError("it has {} field(s), but a label is 'class x y width height'",
                        fields.size());
     const std::int64_t label = label_in(fields[0]);
-    const bool keypoints = yaml_ != nullptr && yaml_->keypoints;
+    const bool keypoints = yaml_ != nullptr && !yaml_->keypoint_shape.empty();
     std::vector<double> values;
-    for (const std::string& field :
-         std::span(fields).subspan(1, keypoints ? 4 : fields.size() - 1)) {
+    for (const std::string& field : std::span(fields).subspan(
+             1, keypoints && shapes_ != Shapes::keypoints ? 4 : fields.size() - 1)) {
       const std::optional<double> value = number_in(field);
       if (!value) throw InputError("'{}' is not a finite number", field);
       values.push_back(*value);
     }
+    if (keypoints && values.size() > 4) return with_keypoints({leading_box(values), label}, values);
     if (values.size() > 5) return {box_of_long_row(values), label};
     if (values.size() == 5 && (values[4] < 0 || values[4] > 1))
       throw InputError(
@@ -134,6 +133,25 @@ class YoloReader {
           "track's number",
           fields[5]);
     return {leading_box(values), label};
+  }
+
+  Object with_keypoints(Object object, std::span<const double> values) {
+    const std::vector<std::int64_t>& shape = yaml_->keypoint_shape;
+    if (shape.size() != 2 || shape[0] < 1 || (shape[1] != 2 && shape[1] != 3))
+      throw InputError("the kpt_shape in '{}' is not a count and then 2 or 3",
+                       yaml_->file.string());
+    if ((std::ssize(values) - 4) / shape[1] != shape[0])
+      throw InputError(
+          "it has {} fields, which are not a class, a box and {} keypoints of {} numbers",
+          values.size() + 1, shape[0], shape[1]);
+    give_keypoints(object, values.subspan(4), shape[1]);
+    set_.classes.flipped_keypoints = yaml_->classes.flipped_keypoints;
+    return object;
+  }
+
+  void give_keypoints(Object& object, std::span<const double> values, std::size_t each) {
+    object.keypoints = keypoints_in(values, each);
+    set_.classes.keypoints = std::max(set_.classes.keypoints, std::ssize(object.keypoints));
   }
 
   // Both readings are kept until all rows have told which is right.
@@ -153,12 +171,15 @@ class YoloReader {
           Fault{image.file, line_,
                 "the rows may be polygons, or boxes with keypoints; add a data.yaml with "
                 "the classes' names, and for keypoints with their kpt_shape"};
-    leading_boxes_.push_back(
-        {set_.images.size() - 1, image.objects.size(), tried(leading_box, as_keypoints_)});
+    leading_boxes_.push_back({set_.images.size() - 1, image.objects.size(),
+                              tried(leading_box, as_keypoints_),
+                              shapes_ == Shapes::none ? std::vector<double>{}
+                                                      : std::vector(values.begin(), values.end())});
     return tried(box_of_polygon, as_polygons_);
   }
 
   const ClassLists& lists_;
+  Shapes shapes_;
   LabelSet set_{.file_for_each = true};
   std::map<const ClassList*, std::vector<std::int64_t>> labels_;  // of each list's classes
 
@@ -176,20 +197,14 @@ class YoloReader {
 
 }  // namespace
 
-LabelSet read_yolo(const Paths& files, const ClassLists& lists) {
-  YoloReader reader(lists);
+LabelSet read_yolo(const Paths& files, const ClassLists& lists, Shapes shapes) {
+  YoloReader reader(lists, shapes);
   for (const fs::path& file : files) reader.read(file);
   return reader.finished();
 }
 
 bool starts_with_box(const fs::path& file) {
-  constexpr std::uint64_t kEnoughBytes = 1024;
-  const std::string start = decode_text(read_file_part(
-      file, "label file", 0, std::min(kEnoughBytes, size_of_file(file, "label file"))));
-  const std::vector<std::string> lines = split(start, "\r\n");
-  const auto row = std::ranges::find_if(lines, is_row);
-  if (row == lines.end()) return false;
-  const std::vector<std::string> fields = fields_of_row(*row);
+  const std::vector<std::string> fields = fields_of_row(first_row_of(file));
   return fields.size() >= 5 && whole_number_in(fields[0]) &&
          std::all_of(fields.begin() + 1, fields.begin() + 5, [](const std::string& field) {
            const double value = number_in(field).value_or(-1);

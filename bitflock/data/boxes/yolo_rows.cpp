@@ -54,6 +54,22 @@ bool is_parallelogram(std::span<const double> values) {
 
 }  // namespace
 
+std::vector<std::string> label_lines_of(const fs::path& file) {
+  const std::string text = decode_text(read_file(file, "label file"));
+  return split(text, text.find('\n') == std::string::npos ? "\r" : "\n");
+}
+
+bool is_row(const std::string& line) { return !line.empty() && !line.starts_with('#'); }
+
+std::string first_row_of(const fs::path& file) {
+  constexpr std::uint64_t kEnoughBytes = 1024;
+  const std::string start = decode_text(read_file_part(
+      file, "label file", 0, std::min(kEnoughBytes, size_of_file(file, "label file"))));
+  const std::vector<std::string> lines = split(start, "\r\n");
+  const auto row = std::ranges::find_if(lines, is_row);
+  return row == lines.end() ? "" : *row;
+}
+
 std::vector<std::string> fields_of_row(std::string line) {
   std::vector<std::string> spaced = pieces_of(line, " \t;");
   const auto has_no_outer_comma = [](const std::string& field) {
@@ -82,6 +98,26 @@ Rect box_of_polygon(std::span<const double> values) {
   for (std::size_t i = 2; i < values.size(); i += 2)
     box = box.joined(Rect::around(values[i], values[i + 1], 0, 0));
   return box;
+}
+
+Polygon polygon_in(std::span<const double> values) {
+  Polygon polygon;
+  for (std::size_t i = 0; i + 1 < values.size(); i += 2)
+    polygon.push_back({values[i], values[i + 1]});
+  return polygon;
+}
+
+std::vector<Keypoint> keypoints_in(std::span<const double> values, std::size_t each) {
+  if (each == 0) each = has_visibilities(values) ? 3 : 2;
+  std::vector<Keypoint> keypoints;
+  for (std::size_t i = 0; i + each <= values.size(); i += each) {
+    const bool is_given =
+        each == 3 ? values[i + 2] > 0
+                  : std::min(values[i], values[i + 1]) >= 0 && values[i] + values[i + 1] > 0;
+    if (is_given) require_fractions(values.subspan(i, 2));
+    keypoints.push_back({{values[i], values[i + 1]}, is_given ? 1.0 : 0.0});
+  }
+  return keypoints;
 }
 
 void LongRows::add(std::span<const double> values) {

@@ -8,6 +8,12 @@
 
 namespace bitflock {
 
+std::vector<std::string> label_lines_of(const fs::path& file);
+/// Neither empty nor a comment.
+bool is_row(const std::string& line);
+/// As much of it as lies at the file's start.
+std::string first_row_of(const fs::path& file);
+
 /// Parted by spaces, tabs, commas or semicolons. Decimal commas become points.
 std::vector<std::string> fields_of_row(std::string line);
 
@@ -15,6 +21,10 @@ std::vector<std::string> fields_of_row(std::string line);
 /// problem.
 Rect leading_box(std::span<const double> values);
 Rect box_of_polygon(std::span<const double> values);
+
+Polygon polygon_in(std::span<const double> values);
+/// Of two or three numbers each. With 0, it tells by the numbers.
+std::vector<Keypoint> keypoints_in(std::span<const double> values, std::size_t each);
 
 /// What a dataset's long rows are, by all of them together.
 class LongRows {

@@ -1,6 +1,8 @@
+#include "bitflock/data/boxes/box_listing.h"
 #include "bitflock/tasks/detect/anchors.h"
 #include "bitflock/tasks/detect/box_classes.h"
 #include "bitflock/tasks/detect/detect.h"
+#include "bitflock/tasks/detect/postprocessing.h"
 #include "bitflock/tasks/detect/recognition.h"
 #include "bitflock/tasks/metadata.h"
 #include "bitflock/zoo/darknet.h"
@@ -30,6 +32,39 @@ bool needs_new_head(const BoxClasses& data, const BoxClasses& model) {
   return !match || match->is_doubtful || data.names.size() != model.names.size();
 }
 
+bool has_other_keypoints(const Head& head, const BoxClasses& data) {
+  return head.extras.kind == Extras::Kind::keypoints && data.keypoints != head.extras.keypoints();
+}
+
+bool has_shapes(const Listing& listing) {
+  return std::ranges::any_of(listing.splits, [](const auto& split) {
+    return split.second.boxes &&
+           std::ranges::any_of(split.second.boxes->annotations.objects, [](const Objects& objects) {
+             return std::ranges::any_of(objects, [](const Object& object) {
+               return !object.outline.empty() || !object.keypoints.empty();
+             });
+           });
+  });
+}
+
+// Returns whether the labels are of any use.
+bool require_shapes(const Head& head, const Matching& matching) {
+  using enum Extras::Kind;
+  if (head.extras.kind == none || box_classes_in(matching.listing) == nullptr ||
+      has_shapes(matching.listing))
+    return true;
+  const Job& job = matching.job;
+  const char* lacking = head.extras.kind == keypoints ? "keypoints" : "polygons";
+  const bool scores_boxes = head.extras.kind == mask;
+  if (job.role.teaches || (job.role.scores && !scores_boxes && !job.settings.has("train.teacher")))
+    throw InputError(
+        "task {} needs labels with {}, and those in '{}' have only boxes; task=detect uses those",
+        job.settings.text("task"), lacking, job.data);
+  matching.progress.note(fmt::format("note: the labels have no {}, so {}", lacking,
+                                     scores_boxes ? "only boxes are scored" : "they are not used"));
+  return scores_boxes;
+}
+
 void give_new_head(Head& head, const BoxClasses& data, const Matching& matching) {
   Settings& settings = matching.job.settings;
   SourceModel& source = matching.source;
@@ -43,11 +78,20 @@ void give_new_head(Head& head, const BoxClasses& data, const Matching& matching)
       data.named ? classes_by_name(data, classes_of(head, source, settings)) : Ints(count, -1),
       graph.metadata.contains(kTrainedLayersKey), head_key(settings));
   write_classes(graph, source.classes = data.names);
+  Head next = head;
+  next.classes = count;
+  if (has_other_keypoints(head, data)) {
+    std::ranges::copy(replace_keypoints(graph, head, data.keypoints, head_key(settings).with(1000)),
+                      std::back_inserter(source.new_weights));
+    next.extras.count = data.keypoints * head.extras.for_each_keypoint;
+  }
+  refit_postprocessing(graph, head, next);
   try {
     const Tensors outputs =
         source.load(std::move(graph), runtime_for(settings, matching.fleet), matching.fleet);
-    head =
-        recognise_head({source.model.graph, outputs, head.input, count}, settings).value_or(head);
+    head = recognise_head({source.model.graph, outputs, head.input, count, true, next.extras},
+                          settings)
+               .value_or(head);
     declare_outputs(source.model.graph, outputs);
   } catch (const InputError& error) {
     throw InputError("the model's outputs cannot take {} classes ({}); export it with that many",
@@ -167,10 +211,14 @@ Dataset match_boxes(Head& head, const Matching& matching) {
   Settings& settings = job.settings;
   settings.fill("detect.class_ids",
                 fmt::format("{}", usual_class_ids(source.classes, head.classes)));
+  if (!require_shapes(head, matching)) {
+    fill_pose_settings(head, nullptr, settings);
+    return open_dataset(listing, {}, false, {}, ReadingOptions::of(settings));
+  }
   const BoxClasses* data = box_classes_in(listing);
   const bool untrained = source.model.graph.metadata.contains(kTrainedLayersKey);
-  if (learns_boxes(matching) &&
-      (untrained || needs_new_head(*data, classes_of(head, source, settings))))
+  if (learns_boxes(matching) && (untrained || has_other_keypoints(head, *data) ||
+                                 needs_new_head(*data, classes_of(head, source, settings))))
     settings.fill("train.head", "new");
   if (settings.is("train.head", "new")) {
     if (data == nullptr)
@@ -184,6 +232,12 @@ Dataset match_boxes(Head& head, const Matching& matching) {
     keep_head(head, source, *data, learns_boxes(matching) && !given.has("detect.class_ids"),
               settings);
   }
+  if (data != nullptr && has_other_keypoints(head, *data))
+    throw InputError(
+        "the data has {} keypoints, but the model {}; 'bitflock train' gives it a new head for "
+        "them",
+        data->keypoints, head.extras.keypoints());
+  fill_pose_settings(head, data, settings);
   fill_class_ids(head, source.classes, settings);
   return open_boxes(listing, classes_of(head, source, settings), ReadingOptions::of(settings));
 }

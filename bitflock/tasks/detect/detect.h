@@ -10,6 +10,8 @@ std::unique_ptr<Task> detect_task(Head head, Names classes, Thresholds threshold
 
 /// Matches the model's classes with the data's. To be taught other ones, it gets a new `head`.
 Dataset match_boxes(Head& head, const Matching& matching);
+/// Fills the settings of a pose model, and gives its head their sigmas. The data may be null.
+void fill_pose_settings(Head& head, const BoxClasses* data, Settings& settings);
 /// Chooses the tiles and the anchors that suit the labels, if they are to be learnt.
 void fit_to_boxes(Head& head, const Samples& training, const Matching& matching);
 
@@ -32,5 +34,11 @@ Graph silenced(Graph graph);
 /// names.
 Names replace_classes(Graph& graph, const Head& head, const Ints& inherited, bool untrained,
                       Key key);
+
+/// Gives them so many new keypoints. Returns the new weights' names.
+Names replace_keypoints(Graph& graph, const Head& head, std::int64_t count, Key key);
+
+/// Those that the graph has of: the classes' logits, and the distributions of the boxes' sides.
+Names undecoded_tensors(const Graph& graph);
 
 }  // namespace bitflock

@@ -1,6 +1,7 @@
 #include "bitflock/data/boxes/labels.h"
 #include "bitflock/exec/flow.h"
 #include "bitflock/tasks/detect/detect.h"
+#include "bitflock/tasks/detect/postprocessing.h"
 #include "bitflock/tasks/detect/recognition.h"
 #include "bitflock/tasks/metadata.h"
 #include "bitflock/tasks/table.h"
@@ -18,10 +19,23 @@ void fill_thresholds(const std::string& family, const char* confidence, Settings
   static const std::map<std::string, Names> protocols = {
       {"yolov3", {"best", "0.45", "100"}}, {"yolov5", {"all", "0.7", "300"}},
       {"yolov7", {"all", "0.65", "300"}},  {"yolov8", {"all", "0.7", "300"}},
-      {"yolo11", {"all", "0.7", "300"}},   {"yolox", {"best", "0.65", "100"}}};
+      {"yolo11", {"all", "0.7", "300"}},   {"yolox", {"best", "0.65", "100"}},
+      {"yolov6", {"all", "0.65", "300"}},  {"yolov10", {"all", "1", "300"}},
+      {"yolo26", {"all", "1", "300"}}};
   settings.fill("detect.confidence", confidence);
   for (std::size_t i = 0; const std::string& key : scoring_settings())
     settings.fill(key, protocols.at(family)[i++]);
+}
+
+// The file's own come first, since they decide what it gives.
+void fill_built_in(const Graph& graph, double confidence, Settings& settings) {
+  const std::optional<Thresholds> own = built_in_thresholds(graph);
+  if (!own) return;
+  settings.fill("detect.confidence", fmt::format("{}", std::max(confidence, own->confidence)));
+  settings.fill("detect.classes_per_box", own->all_classes_of_box ? "all" : "best");
+  settings.fill("detect.nms", fmt::format("{}", own->overlap));
+  settings.fill("detect.max_boxes", std::to_string(own->most));
+  if (own->across_classes) settings.set("detect.nms_within", "all");
 }
 
 class Detector : public TaskHandler {
@@ -32,21 +46,25 @@ class Detector : public TaskHandler {
     return {.normalization = "unit",
             .batch = 16,
             .epochs = "100",
-            .augment = "[mosaic,affine,flip,color]",
+            .augment = may_flip_ ? "[mosaic,affine,flip,color]" : "[mosaic,affine,color]",
             .fine_tuning_rate = "0.002",
             .layerwise = "1",
             .average = "0.999",
             .new_head_rate = 1,
             .restores_batch_norm = true,
-            .labels = "boxes in YOLO, COCO, Pascal VOC or xView form"};
+            .is_watched = true,
+            .labels = "boxes in YOLO, COCO, Pascal VOC, DOTA or xView form"};
   }
 
   Dataset match_data(const Matching& matching) override {
     Settings& settings = matching.job.settings;
+    fill_built_in(matching.source.model.graph, 0.001, settings);
     for (const std::string& key : scoring_settings())
       fill_stored(settings, matching.source.model.graph, key);
     fill_thresholds(settings.text("detect.head"), "0.001", settings);
-    return match_boxes(head_, matching);
+    Dataset dataset = match_boxes(head_, matching);
+    may_flip_ = head_.extras.kind != Extras::Kind::keypoints || settings.has("pose.flip");
+    return dataset;
   }
   void fit_to(const Samples& training, const Matching& matching) override {
     fit_to_boxes(head_, training, matching);
@@ -57,7 +75,11 @@ class Detector : public TaskHandler {
     return detect_task(head_, source.classes, Thresholds::of(settings));
   }
   [[nodiscard]] Samples views_of(const Samples& samples, const Settings& settings) const override {
-    return samples.cut(Tiling::of(settings, head_.input));
+    Tiling tiling = Tiling::of(settings, head_.input);
+    // The parts of a mask or a pose that tiles see cannot be joined.
+    if (head_.extras.kind == Extras::Kind::mask || head_.extras.kind == Extras::Kind::keypoints)
+      tiling.above = INT64_MAX;
+    return samples.cut(tiling);
   }
   [[nodiscard]] double chance(std::int64_t /*images*/) const override { return 1; }
   [[nodiscard]] std::string normalization_hint(const Settings& settings) const override {
@@ -68,6 +90,8 @@ class Detector : public TaskHandler {
   }
 
   [[nodiscard]] std::string predict(const PredictRequest& request) const override {
+    fill_built_in(request.source.model.graph, 0.25, request.settings);
+    if (head_.one_to_one) request.settings.fill("detect.nms", "1");
     fill_thresholds("yolov3", "0.25", request.settings);
     fill_class_ids(head_, request.source.classes, request.settings);
     return predict_boxes(head_, request);
@@ -78,22 +102,53 @@ class Detector : public TaskHandler {
 
  private:
   Head head_;
+  bool may_flip_ = true;
 };
 
+// A model with post-processing is read from in front of that, and then stays marked so.
+std::optional<Head> head_of(const Recognition& seen) {
+  SourceModel source = seen.source;
+  Graph graph = source.model.graph;
+  const bool is_marked = seen.is_wanted && mark_candidates(graph);
+  const Tensors outputs =
+      is_marked ? source.load(graph, runtime_for(seen.settings, seen.fleet), seen.fleet)
+                : seen.outputs;
+  Evidence evidence{graph,
+                    outputs,
+                    source.how.size(),
+                    std::ssize(seen.classes),
+                    seen.is_wanted,
+                    extras_of(graph, outputs, seen.settings)};
+  if (kind_of_extras(graph, seen.settings) != evidence.extras.kind) return std::nullopt;
+  if (const auto own = built_in_thresholds(graph); own && own->overlap == 1)
+    evidence.anchorless_name = graph.metadata["head"] == "v10Detect" ? "yolov10" : "yolo26";
+  std::optional<Head> head = recognise_head(evidence, seen.settings);
+  if (!head) return std::nullopt;
+  declare_outputs(source.model.graph, outputs);
+  if (const Extras& extras = head->extras; extras.kind == Extras::Kind::keypoints)
+    source.model.graph.metadata[kKeypointShapeKey] =
+        fmt::format("[{}, {}]", extras.keypoints(), extras.for_each_keypoint);
+  seen.source = std::move(source);
+  return head;
+}
+
+template <Extras::Kind Wanted>
 std::unique_ptr<TaskHandler> recognise_detector(const Recognition& seen) {
   SourceModel& source = seen.source;
   Settings& settings = seen.settings;
-  const Evidence evidence{source.model.graph, seen.outputs, source.how.size(),
-                          std::ssize(seen.classes), seen.is_wanted};
-  const std::optional<Head> head =
-      seen.takes_images ? recognise_head(evidence, settings) : std::nullopt;
-  if (!head && seen.is_asked)
+  // Any of them can be asked for its boxes alone.
+  const bool may_be = seen.takes_images &&
+                      (seen.is_asked || kind_of_extras(source.model.graph, settings) == Wanted) &&
+                      (seen.is_wanted || Wanted == Extras::Kind::none);
+  std::optional<Head> head = may_be ? head_of(seen) : std::nullopt;
+  if (seen.is_asked && (!head || (Wanted != Extras::Kind::none && head->extras.kind != Wanted)))
     throw InputError(
-        "task detect needs images, and a YOLO head that can be decoded; name it with detect.head, "
-        "or use task=distill");
+        "task {} needs images, and a YOLO head of that kind that can be decoded; name it with "
+        "detect.head, or use task=distill",
+        settings.text("task"));
   if (!head) return nullptr;
+  head->extras.kind = Wanted;
   seen.take_classes(head->classes);
-  declare_outputs(source.model.graph, seen.outputs);
   settings.fill("data.resize", "letterbox");
   if (seen.is_wanted) {
     settings.fill("detect.tile", std::to_string(head->input.longest()));
@@ -119,6 +174,22 @@ void describe_detector(Building& building) {
   building.request.classes = std::ssize(classes->names);
 }
 
+template <Extras::Kind Wanted>
+TaskRow row_with_shapes(std::string_view name) {
+  const auto seeks = [](const Graph& graph, const Job& job,
+                        bool is_asked) -> std::optional<Sought> {
+    if (!is_asked && (job.settings.has("task") || kind_of_extras(graph, job.settings) != Wanted))
+      return std::nullopt;
+    return Sought{
+        .boxes = true,
+        .shapes = Wanted == Extras::Kind::keypoints ? Shapes::keypoints : Shapes::outlines};
+  };
+  return {.name = name,
+          .recognise = recognise_detector<Wanted>,
+          .seeks = seeks,
+          .scoring_settings = scoring_settings()};
+}
+
 }  // namespace
 
 void declare_outputs(Graph& graph, const Tensors& outputs) {
@@ -140,9 +211,13 @@ void declare_outputs(Graph& graph, const Tensors& outputs) {
 
 TaskRow detect_row() {
   return {.name = "detect",
-          .recognise = recognise_detector,
+          .recognise = recognise_detector<Extras::Kind::none>,
           .describe_model = describe_detector,
           .scoring_settings = scoring_settings()};
 }
+
+TaskRow segment_row() { return row_with_shapes<Extras::Kind::mask>("segment"); }
+TaskRow pose_row() { return row_with_shapes<Extras::Kind::keypoints>("pose"); }
+TaskRow obb_row() { return row_with_shapes<Extras::Kind::angle>("obb"); }
 
 }  // namespace bitflock

@@ -16,6 +16,8 @@ at::Tensor Head::rows(const Tensors& outputs) const {
   if (!has_output_for_each_level()) {
     at::Tensor own = outputs[0].to(at::kFloat);
     if (layout == Layout::columns) own = own.transpose(1, 2);
+    // YOLOv6 has a column of ones in place of an objectness.
+    if (family == Family::yolov6) own = at::cat({own.slice(2, 0, 4), own.slice(2, 5)}, 2);
     if (!in_fractions && !as_corners) return own;
     const auto pair = [&](std::int64_t first) {
       const at::Tensor values = own.narrow(2, first, 2);

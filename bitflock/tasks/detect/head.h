@@ -24,11 +24,28 @@ struct Level {
   [[nodiscard]] std::int64_t cells() const { return grid.height * grid.width; }
 };
 
+/// What a candidate has after its classes.
+struct Extras {
+  enum class Kind : std::uint8_t {
+    none,
+    mask,       // the weights of the prototypes, which are the network's second output
+    keypoints,  // x and y in input pixels, and perhaps the chance that it is there
+    angle       // of its box
+  };
+
+  Kind kind = Kind::none;
+  std::int64_t count = 0;  // of values, also where the task leaves them unread
+  std::int64_t for_each_keypoint = 3;
+  std::vector<double> sigmas;  // of the keypoints
+
+  [[nodiscard]] std::int64_t keypoints() const { return count / for_each_keypoint; }
+};
+
 /// Every layout comes down to a row for each candidate: its box, its objectness if the family has
 /// one, and a score for each class.
 struct Head {
-  /// YOLOv7 is as v5, and YOLO11 as v8.
-  enum class Family : std::uint8_t { yolov3, yolov5, yolov8, yolox };
+  /// YOLOv7 is as v5, and YOLOv10, 11 and 26 as v8.
+  enum class Family : std::uint8_t { yolov3, yolov5, yolov6, yolov8, yolox };
   enum class Layout : std::uint8_t {
     rows,            // [N, candidates, values]
     columns,         // [N, values, candidates]
@@ -45,11 +62,15 @@ struct Head {
   std::vector<Level> levels;  // finest first; none if the grids behind decoded rows are unknown
   bool in_fractions = false;  // decoded boxes are in shares of the input's sides, not in pixels
   bool as_corners = false;    // they are two corners, not a centre and a size
+  Extras extras;
+  std::size_t output_count = 1;    // of the network
+  bool one_to_one = false;         // it gives each object one box, and needs no NMS
+  bool has_distributions = false;  // its boxes' sides are the means of distributions
 
   [[nodiscard]] bool has_anchors() const {
     return family == Family::yolov3 || family == Family::yolov5;
   }
-  [[nodiscard]] bool has_objectness() const { return family != Family::yolov8; }
+  [[nodiscard]] bool has_objectness() const { return has_anchors() || family == Family::yolox; }
   [[nodiscard]] bool has_output_for_each_level() const {
     return layout != Layout::rows && layout != Layout::columns;
   }
@@ -59,6 +80,9 @@ struct Head {
   /// [N, candidates, values], from the network's outputs. Decoded boxes become centres and sizes in
   /// pixels.
   [[nodiscard]] at::Tensor rows(const Tensors& outputs) const;
+  [[nodiscard]] at::Tensor extras_in(const at::Tensor& rows) const {
+    return rows.narrow(-1, values(), extras.count);
+  }
   /// What decoding needs to know of each candidate, a row each. Undefined for decoded rows.
   [[nodiscard]] at::Tensor priors() const;
   /// The centres and sizes in input pixels of some rows, given their `priors`.

@@ -7,6 +7,7 @@
 #include "bitflock/base/text.h"
 #include "bitflock/exec/flow.h"
 #include "bitflock/graph/builder.h"
+#include "bitflock/tasks/metadata.h"
 
 namespace bitflock {
 namespace {
@@ -14,21 +15,25 @@ namespace {
 constexpr double kInitialDeviation = 0.01;
 constexpr double kRareLogit = -5;  // of the chance that a candidate is an object
 
-// Those that score the classes, and with anchors all else too.
-std::vector<Node*> class_layers(Graph& graph, const Head& head) {
+// One for each grid. Where others have as many filters, its name holds one of the `hints`.
+std::vector<Node*> last_layers_with(Graph& graph, const Head& head, std::int64_t filters,
+                                    const Names& hints) {
   const TensorSet inner = before_layers(graph);
-  const std::int64_t filters =
-      head.has_anchors() ? std::ssize(head.levels[0].anchors) * head.values() : head.classes;
+  const Graph leading =
+      part_between(graph, {main_input(graph).name}, {network_outputs(graph).front()});
+  const Links links(leading);
   std::vector<Node*> layers;
   for (Node& node : graph.nodes) {
     if (node.op == "Conv" && is_weighted_layer(graph, node) && !inner.contains(node.outputs[0]) &&
-        node.integer("group", 1) == 1 && graph.constant(node, 1).size(0) == filters)
+        node.integer("group", 1) == 1 && graph.constant(node, 1).size(0) == filters &&
+        (head.has_output_for_each_level() || links.producer(node.outputs[0]) != nullptr))
       layers.push_back(&node);
   }
-  if (layers.size() > head.levels.size()) {  // the boxes or the objectness have as many filters
-    std::erase_if(layers, [](const Node* node) {
+  if (layers.size() > head.levels.size()) {
+    std::erase_if(layers, [&](const Node* node) {
       const std::string names = lower_case(node->label() + node->inputs[1]);
-      return names.find("cls") == std::string::npos && names.find("cv3") == std::string::npos;
+      return std::ranges::none_of(
+          hints, [&](const std::string& hint) { return names.find(hint) != std::string::npos; });
     });
   }
   if (layers.size() != head.levels.size())
@@ -37,6 +42,14 @@ std::vector<Node*> class_layers(Graph& graph, const Head& head) {
         "are {}; export the model with the data's classes",
         filters, head.levels.size(), layers.size());
   return layers;
+}
+
+// Those that score the classes, and with anchors all else too.
+std::vector<Node*> class_layers(Graph& graph, const Head& head) {
+  return last_layers_with(
+      graph, head,
+      head.has_anchors() ? std::ssize(head.levels[0].anchors) * head.values() : head.classes,
+      {"cls", "cv3"});
 }
 
 void refill(Graph& graph, Node& layer, const Head& head, const Ints& inherited, bool untrained,
@@ -73,10 +86,12 @@ class Recounter {
       : graph_(graph), builder_(graph), head_(head), added_(classes - head.classes) {}
 
   void follow(TensorSet carriers) {
+    const Flow flow(graph_);
     for (Node& node : graph_.nodes) {
       const auto carrier = std::ranges::find_if(
           node.inputs, [&](const std::string& name) { return carriers.contains(name); });
-      if (carrier == node.inputs.end() || node.op == "Shape") continue;
+      if (carrier == node.inputs.end() || node.op == "Shape" || flow.in_postprocessing(node))
+        continue;
       if (node.op == "Split") {
         recount(node, 1, [](const Ints& sizes) { return sizes.size() - 1; });
         carriers.insert(node.outputs.back());
@@ -139,6 +154,35 @@ class Recounter {
   TensorSet recounted_;
 };
 
+// A Reshape of keypoints has their values, or else their count, after the batch.
+void recount_keypoints(Graph& graph, TensorSet carriers, const Extras& before, std::int64_t count) {
+  const Flow flow(graph);
+  Builder builder(graph);
+  TensorSet done;
+  const auto recount = [&](Node& node, std::size_t input, std::size_t place) {
+    Ints sizes = to_ints(graph.constant(node, input));
+    if (place >= sizes.size() ||
+        (sizes[place] != before.count && sizes[place] != before.keypoints()))
+      return;
+    sizes[place] = sizes[place] == before.count ? count * before.for_each_keypoint : count;
+    node.inputs[input] = builder.constant("head.sizes", int_tensor(sizes));
+  };
+  for (Node& node : graph.nodes) {
+    const auto carries = [&](const std::string& name) { return carriers.contains(name); };
+    if (node.op == "Shape" || flow.in_postprocessing(node) ||
+        std::ranges::none_of(node.inputs, carries))
+      continue;
+    carriers.insert(node.outputs.begin(), node.outputs.end());
+    if (node.op != "Reshape") continue;
+    recount(node, 1, 1);
+    for (Node& maker : graph.nodes) {
+      if (maker.op == "Concat" && maker.outputs[0] == node.inputs[1] &&
+          done.insert(maker.outputs[0]).second)
+        recount(maker, 1, 0);
+    }
+  }
+}
+
 }  // namespace
 
 Graph silenced(Graph graph) {
@@ -162,6 +206,46 @@ Names replace_classes(Graph& graph, const Head& head, const Ints& inherited, boo
   Recounter(graph, head, std::ssize(inherited)).follow(carriers);
   prune(graph);
   return fresh;
+}
+
+Names replace_keypoints(Graph& graph, const Head& head, std::int64_t count, Key key) {
+  Names fresh;
+  TensorSet carriers;
+  Builder builder(graph);
+  for (Node* layer : last_layers_with(graph, head, head.extras.count, {"cv4", "kpt"})) {
+    Ints sizes = graph.constant(*layer, 1).sizes().vec();
+    sizes[0] = count * head.extras.for_each_keypoint;
+    layer->inputs = {
+        layer->inputs[0],
+        builder.constant("keypoints.weight",
+                         normal_tensor(sizes, kInitialDeviation, key.with(std::ssize(fresh)))),
+        builder.constant("keypoints.bias", at::zeros({sizes[0]}))};
+    fresh.insert(fresh.end(), {layer->inputs[1], layer->inputs[2]});
+    carriers.insert(layer->outputs[0]);
+  }
+  recount_keypoints(graph, carriers, head.extras, count);
+  graph.metadata[kKeypointShapeKey] = fmt::format("[{}, {}]", count, head.extras.for_each_keypoint);
+  graph.metadata.erase("kpt_names");
+  prune(graph);
+  return fresh;
+}
+
+// Only a Sigmoid whose result goes into the rows as it is can be that of the classes.
+Names undecoded_tensors(const Graph& graph) {
+  const Links links(graph);
+  Names logits;
+  for (Names waiting = {network_outputs(graph).front()}; !waiting.empty();) {
+    const Node* maker = links.producer(waiting.back());
+    waiting.pop_back();
+    if (maker != nullptr && maker->op == "Sigmoid") logits.push_back(maker->inputs[0]);
+    if (maker != nullptr && maker->is_any_of({"Concat", "Transpose"}))
+      waiting.insert(waiting.end(), maker->inputs.begin(), maker->inputs.end());
+  }
+  Names names = logits.size() == 1 ? logits : Names{};
+  for (const Node& node : graph.nodes) {
+    if (takes_expectation(graph, node)) names.push_back(node.inputs[0]);
+  }
+  return names;
 }
 
 }  // namespace bitflock

@@ -5,6 +5,7 @@
 #include "bitflock/data/boxes/labels.h"
 #include "bitflock/data/drawing.h"
 #include "bitflock/data/each_image.h"
+#include "bitflock/data/runs.h"
 #include "bitflock/tasks/detect/detect.h"
 #include "bitflock/tasks/prediction_record.h"
 #include "bitflock/train/sweep.h"
@@ -45,13 +46,35 @@ Image shrunk(const Samples& samples, std::int64_t index, Size size) {
   return picture;
 }
 
+Json encoded_mask(const Object& object, Size image) {
+  return {{"size", {image.height, image.width}}, {"counts", counts_text(object.mask, image)}};
+}
+
+Polygon corners_of(const Object& object) {
+  return object.outline.empty() ? Polygon{} : object.outline[0];
+}
+
+// What lies between its class and its score, in shares of the image.
+std::vector<double> yolo_numbers(Object object, Size image, bool by_mask) {
+  if (by_mask) object.outline = {contour_of(object.mask, image)};
+  Framing{Rect::of(image), {0, 0, 1, 1}}.move_to_input(object);
+  std::vector<double> numbers;
+  for (const auto [x, y] : corners_of(object)) numbers.insert(numbers.end(), {x, y});
+  if (object.outline.empty())
+    numbers = {object.box.x(), object.box.y(), object.box.width(), object.box.height()};
+  for (const auto& [at, score] : object.keypoints)
+    numbers.insert(numbers.end(), {at.x, at.y, score});
+  return numbers;
+}
+
 class BoxWriter {
  public:
-  explicit BoxWriter(const PredictRequest& request)
+  BoxWriter(const Head& head, const PredictRequest& request)
       : classes_(request.source.classes),
         ids_(request.settings.list<std::int64_t>("detect.class_ids")),
         wanted_(request.settings.list<std::string>("detect.write")),
-        out_(request.out) {}
+        out_(request.out),
+        has_masks_(head.extras.kind == Extras::Kind::mask) {}
 
   [[nodiscard]] bool wants(const char* kind) const { return std::ranges::count(wanted_, kind) > 0; }
 
@@ -68,8 +91,8 @@ class BoxWriter {
   [[nodiscard]] std::string picture(Image image, const Prediction& prediction) const {
     const Framing framing{Rect::of(prediction.size), Rect::of(image.size())};
     for (const Object& object : prediction.objects | std::views::reverse) {
-      draw_box(image, framing.to_input(object.box), colour_of_class(object.label),
-               fmt::format("{} {:.0f}", name_of(object), 100 * object.score));
+      draw_object(image, object, framing, prediction.size,
+                  fmt::format("{} {:.0f}", name_of(object), 100 * object.score));
     }
     return encode_jpeg(image);
   }
@@ -118,6 +141,10 @@ class BoxWriter {
                          {"name", name_of(object)},
                          {"score", object.score},
                          {"box", {box.left, box.top, box.right, box.bottom}}});
+      if (has_masks_) objects.back()["mask"] = encoded_mask(object, prediction.size);
+      for (const auto& [at, score] : object.keypoints)
+        objects.back()["keypoints"].push_back({at.x, at.y, score});
+      for (const auto [x, y] : corners_of(object)) objects.back()["corners"].push_back({x, y});
     }
     return {{"image", as_utf8(prediction.file)},
             {"width", prediction.size.width},
@@ -131,24 +158,36 @@ class BoxWriter {
     const bool is_number = prediction.name.find_first_not_of("0123456789") == std::string::npos;
     const std::optional<std::int64_t> number =
         is_number ? whole_number_in(prediction.name) : std::nullopt;
-    for (const auto& [box, label, score, crowd, difficult] : prediction.objects) {
+    for (const Object& object : prediction.objects) {
+      const Rect& box = object.box;
       entries.push_back({{"image_id", number ? Json(*number) : Json(as_utf8(prediction.name))},
                          {"file_name", as_utf8(fs::path(prediction.file).filename().string())},
-                         {"category_id", ids_[label]},
+                         {"category_id", ids_[object.label]},
                          {"bbox", {box.left, box.top, box.width(), box.height()}},
-                         {"score", score}});
+                         {"score", object.score}});
+      Json& entry = entries.back();
+      if (has_masks_) entry["segmentation"] = encoded_mask(object, prediction.size);
+      for (const auto [x, y] : corners_of(object)) {
+        for (const double value : {x, y}) entry["segmentation"][0].push_back(value);
+      }
+      for (const auto& [at, score] : object.keypoints) {
+        for (const double value : {at.x, at.y, score}) entry["keypoints"].push_back(value);
+      }
     }
   }
 
   void write_texts(const Prediction& prediction) const {
     std::string yolo;
     std::string xview;
-    for (const auto& [box, label, score, crowd, difficult] : prediction.objects) {
-      const Rect share = Framing{Rect::of(prediction.size), {0, 0, 1, 1}}.to_input(box);
-      yolo += fmt::format("{} {:.6f} {:.6f} {:.6f} {:.6f} {:.6f}\n", label, share.x(), share.y(),
-                          share.width(), share.height(), score);
+    for (const Object& object : prediction.objects) {
+      const Rect& box = object.box;
+      const std::vector<double> numbers =
+          yolo_numbers(object, prediction.size, has_masks_ && wants("yolo"));
+      if (!numbers.empty())
+        yolo +=
+            fmt::format("{} {:.6f} {:.6f}\n", object.label, fmt::join(numbers, " "), object.score);
       xview += fmt::format("{:.0f} {:.0f} {:.0f} {:.0f} {} {:.6f}\n", box.left, box.top, box.right,
-                           box.bottom, ids_[label], score);
+                           box.bottom, ids_[object.label], object.score);
     }
     if (wants("yolo")) out_.write(files_of(prediction).at("yolo"), yolo);
     if (wants("xview")) out_.write(files_of(prediction).at("xview"), xview);
@@ -158,6 +197,7 @@ class BoxWriter {
   Ints ids_;
   Names wanted_;
   PredictionFolder& out_;
+  bool has_masks_;
 };
 
 void write_pictures(const Samples& images, const std::vector<Prediction>& predictions,
@@ -177,7 +217,7 @@ std::string predict_boxes(const Head& head, const PredictRequest& request) {
   const SourceModel& source = request.source;
   const Settings& settings = request.settings;
   Fleet& fleet = request.fleet;
-  const BoxWriter writer(request);
+  const BoxWriter writer(head, request);
   const Thresholds thresholds = Thresholds::of(settings);
   const FixedModel model(source.model, fleet.threads());
   const Samples images = request.images();
@@ -223,8 +263,7 @@ Illustrations illustrate_boxes(const Head& head, const IllustrateRequest& reques
     std::map<std::int64_t, std::int64_t> counts;
     for (const Object& object : objects | std::views::reverse) {
       ++counts[object.label];
-      draw_box(image, framing.to_input(object.box), colour_of_class(object.label),
-               request.class_name(object.label));
+      draw_object(image, object, framing, view.image, request.class_name(object.label));
     }
     Names found;
     for (const auto& [label, count] : counts)

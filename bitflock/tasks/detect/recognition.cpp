@@ -4,6 +4,7 @@
 
 #include <ATen/ops/arange.h>
 #include "bitflock/exec/flow.h"
+#include "bitflock/tasks/metadata.h"
 #include "bitflock/train/trainable.h"
 
 namespace bitflock {
@@ -18,6 +19,7 @@ constexpr std::int64_t kFinestStride = 4;
 Family family_named(const std::string& name) {
   if (name == "yolov3") return Family::yolov3;
   if (name == "yolov5" || name == "yolov7") return Family::yolov5;
+  if (name == "yolov6") return Family::yolov6;
   return name == "yolox" ? Family::yolox : Family::yolov8;
 }
 
@@ -72,15 +74,23 @@ bool are_corners(const at::Tensor& boxes) {
                  .item<double>() > 0;
 }
 
+bool has_column_of_ones(const at::Tensor& output, Layout layout) {
+  const std::int64_t axis = layout == Layout::rows ? 2 : 1;
+  return output.size(axis) > 5 && output.select(axis, 4).eq(1).all().item<bool>();
+}
+
 std::optional<Head> one_output_as(Family family, Layout layout, const Evidence& evidence) {
   if (evidence.outputs[0].dim() != 3) return std::nullopt;
   Head head{family, layout, evidence.input};
+  head.extras = evidence.extras;
+  if (family == Family::yolov6 && !has_column_of_ones(evidence.outputs[0], layout))
+    return std::nullopt;
   const at::Tensor rows = head.rows(evidence.outputs).cpu()[0];
-  head.classes = rows.size(1) - head.first_class();
+  head.classes = rows.size(1) - head.first_class() - head.extras.count;
   if (head.classes < 1 || rows.size(0) == 0 ||
       (evidence.classes > 0 && head.classes != evidence.classes))
     return std::nullopt;
-  const at::Tensor scores = rows.slice(1, 4);
+  const at::Tensor scores = rows.slice(1, 4, head.values());
   constexpr double kRounding = 0.05;
   if (scores.min().item<double>() < -kRounding || scores.max().item<double>() > 1 + kRounding)
     return std::nullopt;
@@ -91,7 +101,8 @@ std::optional<Head> one_output_as(Family family, Layout layout, const Evidence& 
   head.in_fractions =
       !in_pixels && furthest > 0.5 && furthest < 2 && follows_grid(across, head.levels);
   head.decoded = in_pixels || head.in_fractions;
-  head.as_corners = head.decoded && are_corners(rows.narrow(1, 0, 4));
+  head.as_corners =
+      head.decoded && head.extras.kind != Extras::Kind::angle && are_corners(rows.narrow(1, 0, 4));
   if (!head.decoded && (family != Family::yolox || head.levels.empty())) return std::nullopt;
   if (head.levels.empty() && rows.size(0) <= rows.size(1)) return std::nullopt;
   return head;
@@ -106,7 +117,8 @@ bool fits_last_layers(const Head& head, const Graph& graph) {
     if (!inner.contains(weight.layer->outputs[0]) && values.dim() > 1)
       filters.insert(values.size(output_axis(*weight.layer, values)));
   }
-  if (head.has_anchors()) return filters.contains(kUsualAnchors * head.values());
+  if (head.has_anchors())
+    return filters.contains(kUsualAnchors * (head.values() + head.extras.count));
   if (head.has_objectness()) return filters.contains(head.classes) && filters.contains(1);
   const std::int64_t fewer = head.classes - 1;
   const bool may_be_boxes = fewer == 4 || fewer == 64;
@@ -118,13 +130,14 @@ std::optional<Head> head_of_one_output(const Evidence& evidence, Settings& setti
   Names possible;
   std::optional<Head> without_grids;
   for (const std::string& name :
-       named ? Names{settings.text("detect.head")} : Names{"yolov5", "yolov8", "yolox"}) {
+       named ? Names{settings.text("detect.head")} : Names{"yolov6", "yolov5", "yolov8", "yolox"}) {
     for (const Layout layout : {Layout::rows, Layout::columns}) {
       std::optional<Head> head = one_output_as(family_named(name), layout, evidence);
       if (head && head->levels.empty() && named) without_grids = head;
       if (!head || head->levels.empty()) continue;
-      if (named || evidence.classes > 0 || fits_last_layers(*head, evidence.graph)) {
-        settings.fill("detect.head", name);
+      if (named || evidence.classes > 0 || name == "yolov6" ||
+          fits_last_layers(*head, evidence.graph)) {
+        settings.fill("detect.head", name == "yolov8" ? evidence.anchorless_name : name);
         return head;
       }
       possible.push_back(fmt::format("detect.head={} for {} classes{}", name, head->classes,
@@ -232,14 +245,21 @@ std::optional<Head> head_of_levels(const Evidence& evidence, Settings& settings)
 
 std::optional<Head> recognise_head(const Evidence& evidence, Settings& settings) {
   const bool named = settings.has("detect.head");
-  // Ultralytics' other models have outputs like a detector's. Old YOLOv5 files add their grids.
-  const auto task = evidence.graph.metadata.find("task");
-  const bool is_plain = (task == evidence.graph.metadata.end() || task->second == "detect") &&
+  // Old YOLOv5 files add their grids.
+  const bool is_plain = evidence.extras.count > 0 ||
                         std::all_of(evidence.outputs.begin() + 1, evidence.outputs.end(),
                                     [](const at::Tensor& output) { return output.dim() == 5; });
   std::optional<Head> head =
       named || is_plain ? head_of_one_output(evidence, settings) : std::nullopt;
-  if (!head) head = head_of_levels(evidence, settings);
+  if (!head && evidence.extras.count == 0) head = head_of_levels(evidence, settings);
+  if (head) {
+    head->output_count = evidence.outputs.size();
+    head->one_to_one =
+        settings.is("detect.head", "yolov10") || settings.is("detect.head", "yolo26");
+    head->has_distributions = std::ranges::any_of(evidence.graph.nodes, [&](const Node& node) {
+      return takes_expectation(evidence.graph, node);
+    });
+  }
   if (head || !named || !evidence.may_ask) return head;
   std::vector<Ints> sizes;
   for (const at::Tensor& output : evidence.outputs) sizes.push_back(output.sizes().vec());
@@ -247,6 +267,37 @@ std::optional<Head> recognise_head(const Evidence& evidence, Settings& settings)
       "detect.head={}{} does not fit the model's outputs {}; task=distill quantizes any detector",
       settings.text("detect.head"),
       settings.has("detect.anchors") ? " with these detect.anchors" : "", sizes);
+}
+
+Extras::Kind kind_of_extras(const Graph& graph, const Settings& settings) {
+  const auto says = [&](const char* task) {
+    return settings.is("task", task) ||
+           (graph.metadata.contains("task") && graph.metadata.at("task") == task);
+  };
+  const auto has_rank = [&](std::size_t output, std::size_t rank) {
+    return graph.outputs[output].shape.value_or(std::vector<Dimension>{}).size() == rank;
+  };
+  if (says("obb")) return Extras::Kind::angle;
+  if (says("pose") || settings.has("pose.shape")) return Extras::Kind::keypoints;
+  const bool has_prototypes = graph.outputs.size() == 2 && has_rank(0, 3) && has_rank(1, 4);
+  return says("segment") || has_prototypes ? Extras::Kind::mask : Extras::Kind::none;
+}
+
+Extras extras_of(const Graph& graph, const Tensors& outputs, const Settings& settings) {
+  const Extras::Kind kind = kind_of_extras(graph, settings);
+  if (kind == Extras::Kind::angle) return {kind, 1};
+  if (kind == Extras::Kind::mask && outputs.size() == 2 && outputs[1].dim() == 4)
+    return {kind, outputs[1].size(1)};
+  if (kind != Extras::Kind::keypoints) return {};
+  Ints shape = keypoint_shape_in_metadata(graph);
+  if (shape.empty() && settings.has("pose.shape"))
+    shape = settings.list<std::int64_t>("pose.shape");
+  if (shape.size() != 2 || shape[0] < 1 || shape[0] > 1000 || (shape[1] != 2 && shape[1] != 3))
+    throw InputError(
+        "a pose model needs the count of its keypoints and of each one's 2 or 3 numbers; add them, "
+        "as "
+        "in 'pose.shape=[17,3]'");
+  return {kind, shape[0] * shape[1], shape[1]};
 }
 
 std::string spelled_anchors(const std::vector<Anchor>& anchors) {

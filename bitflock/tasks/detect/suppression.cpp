@@ -1,8 +1,14 @@
 #include "bitflock/tasks/detect/suppression.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
 
 #include <cmath>
+#include <numeric>
+
+#include "bitflock/data/geometry.h"
+#include "bitflock/exec/step.h"
+#include "bitflock/tasks/detect/shapes.h"
 
 namespace bitflock {
 namespace {
@@ -12,42 +18,83 @@ constexpr double kCoreSlack =
 constexpr double kNearEdge = 0.02;
 constexpr double kSamePart = 0.5;  // the IoU of two boxes within what both tiles see
 
-void sort_by_score(Objects& objects) {
-  std::ranges::stable_sort(objects, std::greater{}, &Object::score);
-}
+constexpr double kSameObject = 0.7;         // the IoU of two tiles' boxes, for a head without NMS
+constexpr std::size_t kMostRotated = 3000;  // candidates, each of which meets all better ones
 
-// `boxes` is [candidates, 4] and `scores` [candidates, classes].
-Objects candidates_in(const at::Tensor& boxes, const at::Tensor& scores,
-                      const Thresholds& thresholds) {
-  Objects candidates;
+struct Candidate {
+  RotatedBox box;
+  std::int64_t row;
+  std::int64_t label;
+  float score;
+
+  [[nodiscard]] Rect upright() const { return Rect::around(box.x, box.y, box.width, box.height); }
+};
+
+// `boxes` is [candidates, 4], or 5 with their angles, and `scores` [candidates, classes].
+std::vector<Candidate> candidates_in(const at::Tensor& boxes, const at::Tensor& scores,
+                                     const Thresholds& thresholds) {
+  std::vector<Candidate> candidates;
   const std::int64_t classes = scores.size(1);
+  const std::int64_t values = boxes.size(1);
   for (std::int64_t row = 0; row < boxes.size(0); ++row) {
     const float* own = scores.const_data_ptr<float>() + row * classes;
-    const float* box = boxes.const_data_ptr<float>() + row * 4;
-    if (!std::isfinite(box[0] + box[1] + box[2] + box[3])) continue;
+    const float* box = boxes.const_data_ptr<float>() + row * values;
+    if (!std::isfinite(std::reduce(box, box + values))) continue;
     const std::int64_t first =
         thresholds.all_classes_of_box ? 0 : std::max_element(own, own + classes) - own;
     for (std::int64_t label = first; label < (thresholds.all_classes_of_box ? classes : first + 1);
          ++label) {
       if (own[label] > thresholds.confidence)
-        candidates.push_back({Rect::around(box[0], box[1], box[2], box[3]), label, own[label]});
+        candidates.push_back(
+            {{box[0], box[1], box[2], box[3], values > 4 ? box[4] : 0}, row, label, own[label]});
     }
   }
-  sort_by_score(candidates);
+  std::ranges::stable_sort(candidates, std::greater{}, &Candidate::score);
   return candidates;
 }
 
-Objects suppressed(const Objects& candidates, const Thresholds& thresholds) {
-  Objects kept;
-  for (const Object& candidate : candidates) {
-    if (std::ssize(kept) == thresholds.most) break;
-    if (std::ranges::none_of(kept, [&](const Object& better) {
-          return thresholds.are_rivals(better, candidate) &&
-                 overlap(better.box, candidate.box) > thresholds.overlap;
-        }))
-      kept.push_back(candidate);
+// Rotated boxes take Fast NMS, as their makers do: one that was suppressed still suppresses others.
+std::vector<Candidate> suppressed(std::span<const Candidate> candidates,
+                                  const Thresholds& thresholds, bool rotated) {
+  std::vector<Candidate> kept;
+  for (std::size_t i = 0; i < candidates.size() && std::ssize(kept) < thresholds.most; ++i) {
+    if (rotated && i == kMostRotated) break;
+    const Candidate& own = candidates[i];
+    const auto suppresses = [&](const Candidate& better) {
+      if (!thresholds.across_classes && better.label != own.label) return false;
+      if (!rotated) return overlap(better.upright(), own.upright()) > thresholds.overlap;
+      const double reach = better.box.width + better.box.height + own.box.width + own.box.height;
+      return std::abs(better.box.x - own.box.x) + std::abs(better.box.y - own.box.y) < reach &&
+             probable_overlap(better.box, own.box) > thresholds.overlap;
+    };
+    if (std::ranges::none_of(rotated ? candidates.first(i) : std::span<const Candidate>(kept),
+                             suppresses))
+      kept.push_back(own);
   }
   return kept;
+}
+
+// `extras` is the candidate's, and `prototypes` its image's.
+Object object_of(const Candidate& candidate, const Head& head, const at::Tensor& extras,
+                 const at::Tensor& prototypes, const Scene& scene) {
+  using enum Extras::Kind;
+  Object object{candidate.upright(), candidate.label, candidate.score};
+  if (head.extras.kind == angle) object.box = bounds_of(object.outline = {candidate.box.corners()});
+  if (head.extras.kind == keypoints)
+    object.keypoints = keypoints_of(head.extras, elements<float>(extras.contiguous().clone()));
+  scene.framing.move_to_image(object);
+  object.box = object.box.within(scene.framing.in_image);
+  if (head.extras.kind == mask && !object.box.empty())
+    object.mask = mask_in(extras.matmul(prototypes.flatten(1)).view(prototypes.sizes().slice(1)),
+                          head.input, scene, object.box);
+  return object;
+}
+
+// IoU within a frame, or ProbIoU for rotated boxes.
+double overlap_within(const Object& a, const Object& b, const Rect& frame) {
+  if (a.outline.empty()) return overlap(a.box.within(frame), b.box.within(frame));
+  return probable_overlap(RotatedBox::around(clipped_to(a.outline, frame)),
+                          RotatedBox::around(clipped_to(b.outline, frame)));
 }
 
 // An object, as far as some tiles show it.
@@ -85,13 +132,18 @@ class KeptParts {
         const bool from_one_tile =
             both.area() == part.seen.area() && both.area() == kept.seen.area();
         if (!from_one_tile && (kept.is_cut || part.is_cut) &&
-            overlap(kept.object.box.within(both), box.within(both)) > kSamePart) {
+            overlap_within(kept.object, part.object, both) > kSamePart) {
+          if (std::vector<Polygon>& outline = kept.object.outline; !outline.empty())
+            outline = {RotatedBox::around({outline[0], part.object.outline[0]}).corners()};
           kept.object.box = kept.object.box.joined(box);
           kept.seen = kept.seen.joined(part.seen);
           enter(index);
           return;
         }
-        if (overlap(kept.object.box, box) > thresholds_.overlap) return;
+        const bool has_no_limit = thresholds_.overlap >= 1 && !from_one_tile;
+        if (overlap_within(kept.object, part.object, kept.object.box.joined(box)) >
+            (has_no_limit ? kSameObject : thresholds_.overlap))
+          return;
       }
     }
     parts_.push_back(part);
@@ -134,16 +186,23 @@ Thresholds Thresholds::of(const Settings& settings) {
 std::vector<Sighting> sightings_in(const Head& head, const Tensors& outputs,
                                    const std::vector<Scene>& scenes, const Thresholds& thresholds) {
   const at::Tensor rows = head.rows(outputs).cpu();
-  const at::Tensor boxes = head.boxes(rows, head.priors()).contiguous();
+  const bool rotated = head.extras.kind == Extras::Kind::angle;
+  const at::Tensor extras = head.extras_in(rows);
+  at::Tensor boxes = head.boxes(rows, head.priors()).contiguous();
+  if (rotated) boxes = at::cat({boxes, extras}, 2).contiguous();
   at::Tensor scores = head.probabilities(rows.narrow(2, head.first_class(), head.classes));
   if (head.has_objectness()) scores = scores * head.probabilities(rows.narrow(2, 4, 1));
   std::vector<Sighting> sightings;
   for (std::int64_t image = 0; image < std::ssize(scenes); ++image) {
     const Scene& scene = scenes[image];
-    Objects found =
-        suppressed(candidates_in(boxes[image], scores[image].contiguous(), thresholds), thresholds);
-    for (Object& object : found)
-      object.box = scene.framing.to_image(object.box).within(scene.framing.in_image);
+    const at::Tensor prototypes = head.extras.kind == Extras::Kind::mask
+                                      ? outputs[1][image].cpu().to(at::kFloat).contiguous()
+                                      : at::Tensor();
+    Objects found;
+    for (const Candidate& own :
+         suppressed(candidates_in(boxes[image], scores[image].contiguous(), thresholds), thresholds,
+                    rotated))
+      found.push_back(object_of(own, head, extras[image][own.row], prototypes, scene));
     std::erase_if(found, [](const Object& object) { return object.box.empty(); });
     sightings.push_back({scene.view, std::move(found)});
   }
@@ -186,6 +245,20 @@ void append_sighting(std::vector<double>& numbers, const Sighting& sighting) {
     append(object.box);
     numbers.insert(numbers.end(), {static_cast<double>(object.label), object.score,
                                    object.crowd ? 1.0 : 0.0, object.difficult ? 1.0 : 0.0});
+    const auto append_all = [&](const auto& items, auto append_one) {
+      numbers.push_back(static_cast<double>(items.size()));
+      std::ranges::for_each(items, append_one);
+    };
+    append_all(object.outline, [&](const Polygon& part) {
+      append_all(part, [&](Point at) { numbers.insert(numbers.end(), {at.x, at.y}); });
+    });
+    append_all(object.keypoints, [&](const Keypoint& own) {
+      numbers.insert(numbers.end(), {own.place.x, own.place.y, own.score});
+    });
+    append_all(object.mask, [&](const auto& run) {
+      numbers.insert(numbers.end(),
+                     {static_cast<double>(run.first), static_cast<double>(run.second)});
+    });
   }
 }
 
@@ -200,8 +273,18 @@ Sighting take_sighting(std::span<const double>& numbers) {
   const Box image = next_box();
   Sighting sighting{{{image.height, image.width}, next_box(), next_rect()}};
   sighting.objects.resize(std::llround(next()));
-  for (Object& object : sighting.objects)
+  const auto sized = [&](auto& items) -> auto& {
+    items.resize(std::llround(next()));
+    return items;
+  };
+  for (Object& object : sighting.objects) {
     object = {next_rect(), std::llround(next()), next(), next() != 0, next() != 0};
+    for (Polygon& part : sized(object.outline)) {
+      for (Point& at : sized(part)) at = {next(), next()};
+    }
+    for (Keypoint& keypoint : sized(object.keypoints)) keypoint = {{next(), next()}, next()};
+    for (auto& run : sized(object.mask)) run = {std::llround(next()), std::llround(next())};
+  }
   return sighting;
 }
 

@@ -1,7 +1,9 @@
+#include <ATen/ops/stack.h>
+
 #include "bitflock/exec/flow.h"
-#include "bitflock/tasks/detect/average_precision.h"
 #include "bitflock/tasks/detect/detect.h"
 #include "bitflock/tasks/detect/loss.h"
+#include "bitflock/tasks/detect/scoring.h"
 
 namespace bitflock {
 namespace {
@@ -14,7 +16,6 @@ const Object* first_on(const Object& object, const Objects& others, bool of_its_
   return found == others.end() ? nullptr : &*found;
 }
 
-// A tally has two sightings for each view: what was found, and what is there.
 class Detect : public Task {
  public:
   Detect(Head head, Names classes, Thresholds thresholds)
@@ -24,28 +25,53 @@ class Detect : public Task {
         thresholds_(thresholds) {}
 
   [[nodiscard]] Names loss_tensors(const Graph& graph) const override {
-    return network_outputs(graph);
+    Names names = network_outputs(graph);
+    if (!head_.has_objectness())
+      std::ranges::copy(undecoded_tensors(graph), std::back_inserter(names));
+    return names;
+  }
+
+  [[nodiscard]] Names loss_parts() const override {
+    Names names = {"box", "class"};
+    if (head_.has_distributions && !head_.has_objectness()) names.emplace_back("dfl");
+    if (head_.extras.kind != Extras::Kind::none)
+      names.emplace_back(std::array{"", "mask", "keypoint", "angle"}.at(
+          static_cast<std::size_t>(head_.extras.kind)));
+    return names;
   }
 
   [[nodiscard]] at::Tensor label_loss(const Tensors& tensors, const Slice& slice) const override {
-    return detection_loss(head_, head_.rows(tensors), priors_beside(tensors[0]), slice.scenes);
+    const at::Tensor rows = head_.rows(tensors);
+    const at::Tensor on_host = head_.has_objectness() ? at::Tensor() : rows.detach().cpu();
+    std::vector<Assignment> assignments;
+    for (std::int64_t image = 0; const Scene& scene : slice.scenes) {
+      std::ranges::copy(head_.has_objectness()
+                            ? assign_by_anchors(head_, scene.objects, image)
+                            : assign_by_alignment(head_, on_host[image], scene.objects, image),
+                        std::back_inserter(assignments));
+      ++image;
+    }
+    Tensors parts = head_.has_objectness()
+                        ? anchor_loss(head_, rows, priors_beside(rows), slice.scenes, assignments)
+                        : aligned_loss(head_, rows, std::span(tensors).subspan(head_.output_count),
+                                       slice.scenes, assignments);
+    if (head_.extras.kind != Extras::Kind::none)
+      parts.push_back(shape_loss(head_, tensors, assignments));
+    return at::stack(parts);
   }
 
   [[nodiscard]] at::Tensor teacher_loss(const Tensors& tensors,
                                         const Tensors& teachers) const override {
-    return imitation_loss(head_, head_.rows(tensors), head_.rows(teachers),
-                          priors_beside(tensors[0]));
+    return imitation_loss(head_, tensors, teachers, priors_beside(tensors[0]));
   }
 
   [[nodiscard]] Tally tally(const Tensors& outputs, const Tensors& /*reference*/,
                             const Slice& slice) const override {
     Tally tally;
     if (!slice.has_objects) return tally;
-    const std::vector<Sighting> sightings = sightings_in(head_, outputs, slice.scenes, thresholds_);
-    for (std::size_t i = 0; i < sightings.size(); ++i) {
-      append_sighting(tally, sightings[i]);
-      append_sighting(tally, {slice.scenes[i].view, slice.scenes[i].objects});
-    }
+    for (std::size_t i = 0;
+         Sighting& sighting : sightings_in(head_, outputs, slice.scenes, thresholds_))
+      add_to_tally(tally, head_, std::move(sighting), slice.scenes[i++].objects);
     return tally;
   }
 
@@ -54,28 +80,7 @@ class Detect : public Task {
   }
 
   [[nodiscard]] Metrics metrics(const Tally& total) const override {
-    if (total.empty()) return {};
-    AveragePrecision precision;
-    std::vector<Sighting> found;
-    Objects truths;
-    for (std::span<const double> rest = total; !rest.empty();) {
-      found.push_back(take_sighting(rest));
-      std::ranges::copy(take_sighting(rest).objects, std::back_inserter(truths));
-      if (found.back().view.is_last())
-        precision.add_image(merge_sightings(std::exchange(found, {}), thresholds_),
-                            std::exchange(truths, {}));
-    }
-    const auto by_class = precision.by_class();
-    Metrics metrics = {{"ap50", 0}, {"ap", 0}};
-    for (const auto& [label, figures] : by_class) {
-      metrics[0].second += 100 * figures.at_half / static_cast<double>(by_class.size());
-      metrics[1].second += 100 * figures.mean / static_cast<double>(by_class.size());
-      const std::string name =
-          kOfClass + (classes_.empty() ? std::to_string(label) : classes_[label]);
-      metrics.insert(metrics.end(),
-                     {{"ap50" + name, 100 * figures.at_half}, {"ap" + name, 100 * figures.mean}});
-    }
-    return metrics;
+    return detection_metrics(total, head_, thresholds_, classes_);
   }
 
   [[nodiscard]] Slice labelled_by(const Tensors& outputs, Slice slice) const override {
@@ -85,6 +90,11 @@ class Detect : public Task {
     slice.has_objects = true;
     for (std::size_t i = 0; Sighting& sighting : sure_sightings(outputs, slice))
       slice.scenes[i++].objects = std::move(sighting.objects);
+    for (Scene& scene : slice.scenes) {
+      for (Object& object : scene.objects) {
+        for (Keypoint& keypoint : object.keypoints) keypoint.score = std::round(keypoint.score);
+      }
+    }
     return slice;
   }
 
@@ -103,8 +113,7 @@ class Detect : public Task {
 
   [[nodiscard]] std::vector<Stake> stakes(const Tensors& tensors,
                                           const Tensors& exact) const override {
-    return {
-        imitation_stake(head_, head_.rows(tensors), head_.rows(exact), priors_beside(tensors[0]))};
+    return {imitation_stake(head_, tensors, exact, priors_beside(tensors[0]))};
   }
 
   // Brier's score: an object should get a box that scores 1, and any other box should score 0.

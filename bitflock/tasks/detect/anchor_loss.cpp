@@ -1,7 +1,8 @@
+// YOLOv3's loss, for heads with an objectness.
+
 #include "bitflock/tasks/detect/loss.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/maximum.h>
 #include <ATen/ops/minimum.h>
 #include <ATen/ops/ones.h>
@@ -74,7 +75,8 @@ void claim_cells(const Head& head, const Level& level, const Object& object, dou
   }
 }
 
-// 0 for the candidates whose cell lies in a crowd, else 1. Undefined if there is no crowd.
+}  // namespace
+
 at::Tensor outside_crowds(const Head& head, const std::vector<Scene>& scenes,
                           std::int64_t candidates) {
   at::Tensor weights;
@@ -99,9 +101,8 @@ at::Tensor outside_crowds(const Head& head, const std::vector<Scene>& scenes,
   return weights;
 }
 
-}  // namespace
-
-std::vector<Assignment> assign(const Head& head, const Objects& objects) {
+std::vector<Assignment> assign_by_anchors(const Head& head, const Objects& objects,
+                                          std::int64_t image) {
   Claims claims;
   for (const Object& object : objects) {
     if (object.crowd) continue;
@@ -117,7 +118,7 @@ std::vector<Assignment> assign(const Head& head, const Objects& objects) {
   }
   std::vector<Assignment> assignments;
   for (const auto& [candidate, claim] : claims) {
-    if (claim.second != nullptr) assignments.push_back({candidate, claim.second});
+    if (claim.second != nullptr) assignments.push_back({image, candidate, claim.second});
   }
   return assignments;
 }
@@ -140,30 +141,28 @@ std::pair<at::Tensor, at::Tensor> complete_iou(const at::Tensor& boxes, const at
   return {iou - apart.square().sum(1) / hull.square().sum(1) - skew_weight * skew, iou.detach()};
 }
 
-at::Tensor detection_loss(const Head& head, const at::Tensor& rows, const at::Tensor& priors,
-                          const std::vector<Scene>& scenes) {
+Tensors anchor_loss(const Head& head, const at::Tensor& rows, const at::Tensor& priors,
+                    const std::vector<Scene>& scenes, const std::vector<Assignment>& assignments) {
   const auto there = [&](const at::Tensor& tensor) { return to_device(tensor, rows.device()); };
   at::Tensor counted = outside_crowds(head, scenes, rows.size(1));
   Ints places;
   Ints candidates;
   Ints labels;
   std::vector<double> truths;
-  for (std::int64_t image = 0; image < std::ssize(scenes); ++image) {
-    for (const auto& [candidate, object] : assign(head, scenes[image].objects)) {
-      places.push_back(image * rows.size(1) + candidate);
-      candidates.push_back(candidate);
-      labels.push_back(object->label);
-      truths.insert(truths.end(),
-                    {object->box.x(), object->box.y(), object->box.width(), object->box.height()});
-      if (counted.defined()) counted.data_ptr<float>()[places.back()] = 1;
-    }
+  for (const auto& [image, candidate, object, weight] : assignments) {
+    places.push_back(image * rows.size(1) + candidate);
+    candidates.push_back(candidate);
+    labels.push_back(object->label);
+    truths.insert(truths.end(),
+                  {object->box.x(), object->box.y(), object->box.width(), object->box.height()});
+    if (counted.defined()) counted.data_ptr<float>()[places.back()] = 1;
   }
 
   // A cross-entropy is softplus(logit) - target * logit, so only the assigned need their targets.
   at::Tensor as_background =
       at::softplus(head.logits(rows.narrow(2, 4, head.has_objectness() ? 1 : head.classes)));
   if (counted.defined()) as_background = as_background * there(counted).unsqueeze(2);
-  if (places.empty()) return as_background.sum();
+  if (places.empty()) return {at::zeros({}, rows.options()), as_background.sum()};
 
   const at::Tensor assigned = rows.flatten(0, 1).index_select(0, there(int_tensor(places)));
   const auto [complete, iou] = complete_iou(
@@ -174,67 +173,9 @@ at::Tensor detection_loss(const Head& head, const at::Tensor& rows, const at::Te
                                         .scatter_(1, int_tensor(labels).unsqueeze(1), 1));
   const at::Tensor classes = head.logits(assigned.narrow(1, head.first_class(), head.classes));
   const at::Tensor of_label = (classes * is_label).sum(1);
-  const at::Tensor loss = as_background.sum() + kBoxWeight * (1 - complete).sum();
-  if (!head.has_objectness()) return loss - (iou * of_label).sum();
-  return loss - (iou * head.logits(assigned.select(1, 4))).sum() + at::softplus(classes).sum() -
-         of_label.sum();
-}
-
-namespace {
-
-constexpr double kBoxErrorWeight = 25;  // a tenth of a box's size counts as half a logit
-
-at::Tensor scores_of(const Head& head, const at::Tensor& rows) {
-  return rows.narrow(2, 4, head.values() - 4);
-}
-
-// How much each of a teacher's candidates counts.
-struct Interest {
-  at::Tensor in_scores;
-  at::Tensor in_box;
-  at::Tensor boxes;
-  at::Tensor sizes;  // that errors of the boxes are measured in
-
-  Interest(const Head& head, const at::Tensor& teacher, const at::Tensor& priors)
-      : in_scores(head.probabilities(scores_of(head, teacher))),
-        in_box(head.has_objectness() ? in_scores.narrow(2, 0, 1) : in_scores.amax(2, true)),
-        boxes(head.boxes(teacher, priors)),
-        sizes(boxes.narrow(2, 2, 2).abs().repeat({1, 1, 2}) + 1) {
-    constexpr double kBackground = 0.001;  // of a candidate in which the teacher sees nothing
-    if (head.has_objectness())
-      in_scores = at::cat({in_box, in_box * in_scores.narrow(2, 1, head.classes)}, 2);
-    in_scores = in_scores + kBackground / static_cast<double>(in_scores.size(2));
-  }
-};
-
-}  // namespace
-
-at::Tensor imitation_loss(const Head& head, const at::Tensor& rows, const at::Tensor& teacher,
-                          const at::Tensor& priors) {
-  const Interest interest(head, teacher, priors);
-  // Bounded, since an exponential size can be far off.
-  const at::Tensor box_errors =
-      ((head.boxes(rows, priors) - interest.boxes) / interest.sizes).square().log1p();
-  const at::Tensor score_errors =
-      (head.logits(scores_of(head, rows)) - head.logits(scores_of(head, teacher))).square();
-  const at::Tensor errors = (score_errors * interest.in_scores).sum({1, 2}) +
-                            kBoxErrorWeight * (box_errors * interest.in_box).sum({1, 2});
-  return (errors / (interest.in_scores.sum({1, 2}) + 1)).sum();
-}
-
-Stake imitation_stake(const Head& head, const at::Tensor& rows, const at::Tensor& teacher,
-                      const at::Tensor& priors) {
-  constexpr double kAllowedError = 0.3;  // of a logit; that costs YOLOs up to half a point of AP
-  const Interest interest(head, teacher, priors);
-  const at::Tensor total = interest.in_scores.sum({1, 2}, true) + 1;
-  // A sure score's logit is far off after the smallest change, which alters no ranking.
-  const at::Tensor doubt = 1 - head.probabilities(scores_of(head, teacher)).pow(16);
-  const at::Tensor scores =
-      head.logits(scores_of(head, rows)) * (interest.in_scores * doubt / total).sqrt();
-  const at::Tensor boxes = head.boxes(rows, priors) / interest.sizes *
-                           (kBoxErrorWeight * interest.in_box / total).sqrt();
-  return {at::cat({boxes, scores}, 2),
-          kAllowedError * kAllowedError * static_cast<double>(rows.size(0))};
+  return {kBoxWeight * (1 - complete).sum(), as_background.sum() -
+                                                 (iou * head.logits(assigned.select(1, 4))).sum() +
+                                                 at::softplus(classes).sum() - of_label.sum()};
 }
 
 }  // namespace bitflock
