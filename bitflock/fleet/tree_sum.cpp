@@ -3,6 +3,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
+#include <functional>
+
 namespace bitflock {
 namespace {
 
@@ -11,6 +13,23 @@ std::byte* bytes_of(const at::Tensor& tensor) { return static_cast<std::byte*>(t
 at::Tensor merged(const at::Tensor& left, const at::Tensor& right, Merge merge) {
   if (merge == Merge::add) return left.add(right);
   return merge == Merge::min ? left.clamp_max(right) : left.clamp_min(right);
+}
+
+// Whole rows; or else of one size, as NCCL gathers them, of which the last may end early or be
+// empty.
+Share part_of_elements(std::int64_t elements, std::int64_t rows, int size, int rank) {
+  if (rows > 0) {
+    const Share share = Share::of(rows, rank, size);
+    return {share.begin * (elements / rows), share.end * (elements / rows)};
+  }
+  const std::int64_t shard = (elements + size - 1) / size;
+  return {std::min(rank * shard, elements), std::min((rank + 1) * shard, elements)};
+}
+
+at::Tensor room_for_total(const at::Tensor& spare, std::int64_t count, bool stays_partial,
+                          at::TensorOptions options) {
+  if (spare.defined() && spare.numel() == count) return spare;
+  return stays_partial ? at::zeros({count}, options) : at::empty({count}, options);
 }
 
 }  // namespace
@@ -74,15 +93,8 @@ at::Tensor exchange_subtrees(Channel& channel, std::int64_t slices, Merge merge,
   const int size = channel.size();
   const auto options = at::TensorOptions(type).device(channel.memory());
   const std::size_t element_size = c10::elementSize(type);
-  // Of one size, as NCCL gathers them. The last ones may end early, or be empty.
   const std::int64_t shard = (elements + size - 1) / size;
-  const auto shard_of = [&](int rank) {
-    if (rows > 0) {
-      const Share share = Share::of(rows, rank, size);
-      return Share{share.begin * (elements / rows), share.end * (elements / rows)};
-    }
-    return Share{std::min(rank * shard, elements), std::min((rank + 1) * shard, elements)};
-  };
+  const auto shard_of = std::bind_front(part_of_elements, elements, rows, size);
   std::vector<std::vector<Subtree>> subtrees;
   std::vector<std::size_t> shard_bytes;
   std::size_t rounds = 0;
@@ -121,10 +133,8 @@ at::Tensor exchange_subtrees(Channel& channel, std::int64_t slices, Merge merge,
                                           : received.narrow(0, first, mine.size()));
     }
   }
-  const std::int64_t room = rows > 0 ? elements : shard * size;
-  at::Tensor total = spare;
-  if (!spare.defined() || spare.numel() != room)
-    total = rows > 0 ? at::zeros({room}, options) : at::empty({room}, options);
+  const at::Tensor total =
+      room_for_total(spare, rows > 0 ? elements : shard * size, rows > 0, options);
   total.narrow(0, mine.begin, mine.size()).copy_(tree.take_total());
   if (rows > 0) return total;
   channel.all_gather(bytes_of(total), Parts::adjoining(std::vector(size, shard * element_size)));

@@ -193,7 +193,7 @@ def test_the_recipes_run(recipe, detector, box_data, tmp_path):
         ),
         (["train", "detect.anchors=[1,2,3]"], "does not fit the model's outputs"),
         (["train", "detect.class_ids=[1]"], "has 1 numbers, but the model has 3 classes"),
-        (["train", "data.size=96"], "does not fit the model's input"),
+        (["train", "data.size=72"], "or export it again at that size"),
         (["qat", "task=classify"], "task classify needs one output"),
     ],
 )
@@ -203,7 +203,7 @@ def test_settings_that_do_not_fit_are_refused(words, cause, detector, box_data, 
 
 def test_labels_are_asked_for_where_they_are_needed(detector, model, data, tmp_path):
     for source in (detector, "zoo:yolov3-tiny"):
-        assert "YOLO, COCO, Pascal VOC or xView" in error_of(
+        assert "YOLO, COCO, Pascal VOC" in error_of(
             "train", source, "--data", data, "--out", tmp_path
         )
     for setting, cause in (

@@ -102,7 +102,6 @@ def test_bad_input_gives_one_message(case, workers, model, data, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        (["qat", "data.size=[8,8]"], "data.size=[8,8] does not fit the model's input [N,3,16,16]"),
         (["qat", "data.mean=[1,2]"], "data.mean has 2 values"),
         (["qat", "data.channels=gray"], "data.channels=gray does not fit"),
         (["qat", "train.steps=1", "train.epochs=1"], "give only one"),

@@ -87,7 +87,7 @@ at::Tensor imitation_loss(const Head& head, const Tensors& outputs, const Tensor
       (head.logits(scores_of(head, rows)) - head.logits(scores_of(head, teacher))).square();
   const at::Tensor errors = (score_errors * interest.in_scores).sum({1, 2}) +
                             kBoxErrorWeight * (box_errors * interest.in_box).sum({1, 2});
-  const at::Tensor loss = (errors / (interest.in_scores.sum({1, 2}) + 1)).sum();
+  at::Tensor loss = (errors / (interest.in_scores.sum({1, 2}) + 1)).sum();
   if (head.extras.kind == Extras::Kind::none) return loss;
   return loss + (shape_values(head, outputs, teachers, interest) -
                  shape_values(head, teachers, teachers, interest))

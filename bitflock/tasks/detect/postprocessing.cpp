@@ -67,6 +67,17 @@ void choose_best_anew(Graph& graph, const Head& head, std::int64_t most) {
   if (output.shape && output.shape->size() == 3) output.shape->back() = {6 + head.extras.count};
 }
 
+// The lengths of a Split's parts, or else the bounds of a Slice.
+Ints moved_cuts(Ints sizes, bool are_lengths, const Head& before, std::int64_t added) {
+  std::int64_t end = 0;
+  for (std::int64_t& size : sizes) {
+    end = are_lengths ? end + size : size;
+    const bool ends_extras = !are_lengths && end == before.values() + before.extras.count;
+    if (size > 0 && (end == before.values() || ends_extras)) size += added;
+  }
+  return sizes;
+}
+
 // Where the candidates are taken apart into boxes, classes and extras.
 void move_cuts(Graph& graph, const Head& before, std::int64_t added) {
   Builder builder(graph);
@@ -75,15 +86,10 @@ void move_cuts(Graph& graph, const Head& before, std::int64_t added) {
     if (node.inputs.empty() || !whole.contains(node.inputs[0])) continue;
     if (node.op == "Transpose") whole.insert(node.outputs[0]);
     for (std::size_t input = 1; input <= 2 && node.is_any_of({"Slice", "Split"}); ++input) {
-      Ints sizes = to_ints(graph.constant(node, input));
+      const Ints sizes = to_ints(graph.constant(node, input));
       if (sizes.empty()) continue;
-      std::int64_t end = 0;
-      for (std::int64_t& size : sizes) {
-        end = node.op == "Split" ? end + size : size;
-        const bool ends_extras = node.op == "Slice" && end == before.values() + before.extras.count;
-        if (size > 0 && (end == before.values() || ends_extras)) size += added;
-      }
-      node.inputs[input] = builder.constant("head.sizes", int_tensor(sizes));
+      node.inputs[input] = builder.constant(
+          "head.sizes", int_tensor(moved_cuts(sizes, node.op == "Split", before, added)));
     }
   }
 }

@@ -130,14 +130,15 @@ std::optional<Head> head_of_one_output(const Evidence& evidence, Settings& setti
   Names possible;
   std::optional<Head> without_grids;
   for (const std::string& name :
-       named ? Names{settings.text("detect.head")} : Names{"yolov6", "yolov5", "yolov8", "yolox"}) {
+       named ? Names{settings.text("detect.head")}
+             : Names{"yolov6", "yolov5", evidence.anchorless_name, "yolox"}) {
     for (const Layout layout : {Layout::rows, Layout::columns}) {
       std::optional<Head> head = one_output_as(family_named(name), layout, evidence);
       if (head && head->levels.empty() && named) without_grids = head;
       if (!head || head->levels.empty()) continue;
       if (named || evidence.classes > 0 || name == "yolov6" ||
           fits_last_layers(*head, evidence.graph)) {
-        settings.fill("detect.head", name == "yolov8" ? evidence.anchorless_name : name);
+        settings.fill("detect.head", name);
         return head;
       }
       possible.push_back(fmt::format("detect.head={} for {} classes{}", name, head->classes,

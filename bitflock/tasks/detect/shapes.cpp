@@ -39,7 +39,7 @@ Runs mask_in(const at::Tensor& logits, Size input, const Scene& scene, const Rec
     rows.push_back(Between::at(cell_of(0, y).y(), grid.height));
   Runs runs;
   std::vector<float> column(grid.height);
-  const float* values = logits.const_data_ptr<float>();
+  const auto* values = logits.const_data_ptr<float>();
   for (std::int64_t x = std::llround(box.left); x < std::llround(box.right) && !rows.empty(); ++x) {
     const Between across = Between::at(cell_of(x, 0).x(), grid.width);
     for (std::int64_t y = rows.front().first; y <= rows.back().second; ++y)
