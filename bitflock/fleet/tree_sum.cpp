@@ -133,8 +133,7 @@ at::Tensor exchange_subtrees(Channel& channel, std::int64_t slices, Merge merge,
                                           : received.narrow(0, first, mine.size()));
     }
   }
-  const at::Tensor total =
-      room_for_total(spare, rows > 0 ? elements : shard * size, rows > 0, options);
+  at::Tensor total = room_for_total(spare, rows > 0 ? elements : shard * size, rows > 0, options);
   total.narrow(0, mine.begin, mine.size()).copy_(tree.take_total());
   if (rows > 0) return total;
   channel.all_gather(bytes_of(total), Parts::adjoining(std::vector(size, shard * element_size)));
