@@ -31,6 +31,7 @@ def export(name, folder, size=SIDE, classes=5, **options):
     if "v8" not in name:
         layout["scales"] = {"n": [0.5, 0.25, 512]}  # attention needs 64 channels a head
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # an export changes the count, and with it the statistics' last bits
     network = type(theirs.model)(layout, verbose=False)
     network.args, network.task = theirs.model.args, theirs.task
     for layer in network.modules():

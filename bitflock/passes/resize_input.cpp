@@ -113,6 +113,11 @@ class InputResizer {
       grids_.try_emplace(grid, result.after.sizes().slice(2).vec());
       counts_.try_emplace(grid[0] * grid[1], std::vector<Stretch>{{1, grid}});
     }
+    // A sum over a map is then divided by a count that cannot be told from other numbers.
+    if (node.op == "ReduceSum" && result.before.sizes() == result.after.sizes() &&
+        values_.contains(node.inputs[0]) &&
+        values_.at(node.inputs[0]).before.sizes() != values_.at(node.inputs[0]).after.sizes())
+      refuse_resizing(node);
     if (node.op != "Concat") return;
     const std::int64_t axis = node.integer("axis", 0);
     if (result.before.size(axis) == result.after.size(axis)) return;
@@ -235,8 +240,9 @@ class InputResizer {
       return;
     }
     std::int64_t& largest = *std::ranges::max_element(sizes);
-    if (largest * count % before != 0) refuse_resizing(node);
-    largest = largest * count / before;
+    // Of several axes, nothing says which counts windows and which is a window's size.
+    if (largest != before) refuse_resizing(node);
+    largest = count;
   }
 
   // The axes fall into groups that hold as many elements in the input as in the result.
