@@ -12,7 +12,6 @@ from support import (
     attempt,
     bitflock,
     error_of,
-    logged_steps,
     results_in,
     save_classifier,
     summary_of,
@@ -140,7 +139,8 @@ def test_starting_again_points_to_resume(qat, broken):
 def test_a_folder_is_locked_against_a_second_run(qat, tmp_path):
     out = tmp_path / "run"
     with Running(*qat, out, fault=at_step(2, "sleep", 1000)):
-        wait_until(lambda: logged_steps(out))
+        # TensorBoard's event is the last that the first step writes.
+        wait_until(lambda: any(b"train/loss" in f.read_bytes() for f in out.glob("tensorboard/*")))
         before = contents(out)
         assert "is locked" in error_of(*qat, out, "--force")
         assert "is locked" in error_of("resume", out)
