@@ -78,8 +78,10 @@ class Scoring:
         return found
 
     def precisions(self, session: Session) -> Array:
+        return self.precisions_of(self.found_by(session))
+
+    def precisions_of(self, found: list[dict[str, Any]]) -> Array:
         """The AP in percent of all images, and then without each group of them."""
-        found = self.found_by(session)
         with contextlib.redirect_stdout(io.StringIO()):
             judge = COCOeval(self.truth, self.truth.loadRes(found), "bbox")
             judge.params.areaRng, judge.params.maxDets = judge.params.areaRng[:1], [100]

@@ -123,7 +123,7 @@ std::span<const SettingSpec> setting_specs() {
     {.key = "train.gradients", .type = text, .derived = "int8 with AVX-512 VNNI, but bfloat16 with AMX or on a GPU that has it; else float32",
      .help = "The number format of the integer path's backward pass; int8 rounds at random.",
      .choices = {"bfloat16", "float32", "int8"}},
-    {.key = "train.precision", .type = text, .derived = "float32; where the device has it, bfloat16 for codebook, for a codec, and for train on a GPU",
+    {.key = "train.precision", .type = text, .derived = "float32; where the device has it, bfloat16 for codebook, for a codec, for train of a detector, and for train on a GPU",
      .help = "The number format of convolutions in float training and in the teacher.",
      .choices = {"float32", "bfloat16"}},
 
@@ -208,7 +208,7 @@ std::span<const SettingSpec> setting_specs() {
 
     {.key = "detect.head", .type = text, .derived = "the model's, else by its outputs and last layers; else it is asked for",
      .help = "How a detector's outputs are decoded.",
-     .choices = {"yolov3", "yolov5", "yolov6", "yolov7", "yolov8", "yolov10", "yolo11", "yolo26", "yolox"}, .is_stored = true},
+     .choices = {"yolov3", "yolov5", "yolov6", "yolov7", "yolov8", "yolov10", "yolo11", "yolo26", "yolox", "detr", "rtdetr"}, .is_stored = true},
     {.key = "detect.anchors", .type = reals, .derived = "the model's; else they are asked for",
      .help = "Widths and heights in turn, in input pixels, from the finest grid to the coarsest; for outputs that are not decoded.",
      .min = 0.01, .is_stored = true},

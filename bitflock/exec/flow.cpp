@@ -26,10 +26,43 @@ bool reads_any(const Node& node, const TensorSet& tensors) {
                              [&](const std::string& name) { return tensors.contains(name); });
 }
 
+// The boxes and scores of a decoder that follows a TopK: the two Sigmoids that all outputs come
+// from, or else the first two outputs.
+Names ends_of_decoder(const Graph& graph, const Flow& flow) {
+  const auto decodes = [&](const Node& node) {
+    return node.op == "GridSample" && flow.in_postprocessing(node);
+  };
+  const auto picks_otherwise = [](const Node& node) { return picks(node) && node.op != "TopK"; };
+  if (std::ranges::none_of(graph.nodes, decodes) ||
+      std::ranges::any_of(graph.nodes, picks_otherwise))
+    return {};
+  Names outputs = graph.output_names();
+  TensorSet front(outputs.begin(), outputs.end());
+  Names sigmoids;
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    const auto is_in_front = [&](const std::string& name) { return front.contains(name); };
+    if (std::ranges::none_of(node->outputs, is_in_front) || !flow.follows_layer(node->outputs[0]))
+      continue;
+    if (multiplies(*node)) {
+      outputs.resize(outputs.size() < 2 ? 0 : 2);
+      return outputs;
+    }
+    if (node->op == "Sigmoid") {
+      sigmoids.push_back(node->outputs[0]);
+    } else {
+      front.insert(node->inputs.begin(), node->inputs.end());
+    }
+  }
+  return sigmoids.size() == 2 ? sigmoids : Names{};
+}
+
 }  // namespace
 
 Flow::Flow(const Graph& graph) {
-  if (graph.metadata.contains(kCandidatesKey)) candidates_ = {graph.metadata.at(kCandidatesKey)};
+  if (graph.metadata.contains(kCandidatesKey)) {
+    const Names names = split(graph.metadata.at(kCandidatesKey), "\n");
+    candidates_.insert(names.begin(), names.end());
+  }
   for (const auto& [name, value] : graph.initializers) {
     if (value.scalar_type() == at::kFloat) floats_.insert(name);
   }
@@ -46,7 +79,7 @@ void Flow::follow(const Node& node) {
   const bool from_input = reads_values && reads_any(node, from_input_);
   const bool after_layer = from_input && (multiplies(node) || reads_any(node, after_layer_));
   const bool in_postprocessing = reads_any(node, postprocessing_) || reads_any(node, candidates_) ||
-                                 (after_layer && picks(node));
+                                 (candidates_.empty() && after_layer && picks(node));
   const bool varying = reads_any(node, varying_);
   for (std::size_t i = 0; i < node.outputs.size(); ++i) {
     const std::string& output = node.outputs[i];
@@ -101,6 +134,10 @@ Names network_outputs(const Graph& graph) {
 bool mark_candidates(Graph& graph) {
   if (std::ranges::none_of(graph.nodes, picks)) return false;
   const Flow flow(graph);
+  if (const Names both = ends_of_decoder(graph, flow); !both.empty()) {
+    graph.metadata[kCandidatesKey] = both[0] + "\n" + both[1];
+    return true;
+  }
   const Names ends = network_outputs(graph);
   TensorSet front(ends.begin(), ends.end());
   for (const Port& output : graph.outputs) front.erase(output.name);

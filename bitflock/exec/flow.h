@@ -10,8 +10,8 @@ namespace bitflock {
 
 using TensorSet = std::set<std::string>;
 
-/// In a graph's metadata: the tensor that holds a detector's candidates. All that reads it is
-/// post-processing.
+/// In a graph's metadata: the tensors that hold a detector's candidates, a line each. All that
+/// reads them is post-processing, and nothing else.
 inline constexpr const char* kCandidatesKey = "bitflock.candidates";
 
 /// A graph is a network, and often post-processing: all from where NMS, TopK or ArgMax picks among
@@ -54,8 +54,8 @@ class Flow {
 /// from.
 Names network_outputs(const Graph& graph);
 
-/// Sets that key to the last Concat through which all that post-processing reads has come. Returns
-/// whether there is one.
+/// Sets that key to the last Concat through which all that post-processing reads has come, or to
+/// the ends of a decoder whose queries a TopK picks. Returns whether there are such.
 bool mark_candidates(Graph& graph);
 
 /// The tensors from which some weighted layer is still to come. Weights may lie behind quantizers.

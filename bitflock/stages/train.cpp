@@ -15,11 +15,13 @@ TrainingPreset float_preset(const StageContext& context) {
             .adamw = {"0.003", "0.05"},
             .sgd = {"0.1", "0.0005"},
             .averages = true,
-            .from_scratch = true};
+            .from_scratch = true,
+            .bfloat16_on_cpu = task.bfloat16_on_cpu};
   return {.stream = 1,
           .adamw = {task.fine_tuning_rate, "0.05"},
           .sgd = {"0.003", "0.0005"},
-          .averages = true};
+          .averages = true,
+          .bfloat16_on_cpu = task.bfloat16_on_cpu};
 }
 
 void resolve_train(StageContext& context) {

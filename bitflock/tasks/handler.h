@@ -46,6 +46,7 @@ struct TaskDefaults {
   /// A new head starts from nothing, and must learn faster than the layers that it sits on.
   double new_head_rate = 10;
   bool restores_batch_norm = false;
+  bool bfloat16_on_cpu = false;  // in float training
   bool is_watched = false;  // it is scored as it learns from labels, since its loss says little
   std::optional<TrainingPreset> preset;  // in place of that of float training
   // For messages.

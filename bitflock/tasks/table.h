@@ -12,7 +12,8 @@ struct Recognition {
   Settings& settings;
   Fleet& fleet;
   bool takes_images;
-  Names classes;  // in its metadata
+  Names classes;         // in its metadata
+  Names config_classes;  // in a file beside it
   /// The data, listed anew if maps are wanted. It is empty if there is none.
   std::function<const Listing&(bool with_maps)> listing;
   bool is_asked = false;  // the settings name this very task, so a misfit is an error

@@ -22,10 +22,11 @@ struct Account {
     const Tally own = task.tally(outputs, reference, slice);
     double signal = 0;
     double noise = 0;
+    const Tensors ordered = reference.empty() ? outputs : task.in_order_of(outputs, reference);
     for (std::size_t i = 0; i < reference.size(); ++i) {
       const at::Tensor exact = reference[i].to(at::kDouble);
       signal += exact.square().sum().item<double>();
-      noise += (outputs[i].to(at::kDouble) - exact).square().sum().item<double>();
+      noise += (ordered[i].to(at::kDouble) - exact).square().sum().item<double>();
     }
     all.insert(all.end(), {static_cast<double>(slice.images()), signal, noise,
                            static_cast<double>(own.size())});

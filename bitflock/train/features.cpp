@@ -28,6 +28,8 @@ Features Features::shared_by(const Graph& student, const Graph& teacher) {
   const auto is_inner = [&](const std::string& name) { return inner.contains(name); };
   Features all;
   for (const Node& node : teacher.nodes) {
+    // From here on, the two may have their rows in different orders.
+    if (has_trait(node, kPicks) && is_inner(node.inputs[0])) break;
     if (!node.is_any_of({"Add", "Concat"}) || std::ranges::count_if(node.inputs, is_inner) < 2)
       continue;
     const Node* next = teachers.sole_reader(node.outputs[0]);

@@ -1,5 +1,7 @@
 #include "bitflock/train/model.h"
 
+#include <ATen/ops/ones.h>
+
 #include <algorithm>
 
 #include "bitflock/exec/flow.h"
@@ -12,6 +14,11 @@ bool takes_scale(const Port& port) { return port.name == "scale_factor"; }
 
 bool takes_size(const Port& port) {
   return std::ranges::count(Names{"im_shape", "image_shape", "orig_target_sizes"}, port.name) > 0;
+}
+
+// Hugging Face's name for the pixels that are not padding.
+bool takes_mask(const Port& port) {
+  return port.name == "pixel_mask" && port.shape && port.shape->size() == 3;
 }
 
 at::Tensor in_type_of(const Port& port, const at::Tensor& values) {
@@ -40,9 +47,16 @@ Feeds feeds_for(const Graph& graph, const Tensors& inputs) {
   feeds[main.name] = in_type_of(main, images);
   const bool channels_first = images.size(1) <= 3;
   for (const Port& port : graph.inputs) {
+    if (&port == &main) continue;
+    Ints sides = images.sizes().slice(channels_first ? 2 : 1, 2).vec();
+    if (takes_mask(port)) {
+      for (const std::size_t axis : {1, 2}) {
+        if (const std::int64_t size = (*port.shape)[axis].size; size > 0) sides[axis - 1] = size;
+      }
+      feeds[port.name] = at::ones({images.size(0), sides[0], sides[1]}, port.type);
+    }
     if (!takes_scale(port) && !takes_size(port)) continue;
-    const Ints row =
-        takes_scale(port) ? Ints{1, 1} : images.sizes().slice(channels_first ? 2 : 1, 2).vec();
+    const Ints row = takes_scale(port) ? Ints{1, 1} : sides;
     feeds[port.name] = int_tensor(row).to(port.type).expand({images.size(0), 2});
   }
   return feeds;
@@ -55,7 +69,7 @@ void require_fed_by_images(const Graph& graph) {
   prune(network);
   const Links links(network);
   for (const Port& port : graph.inputs) {
-    if (&port == &main_input(graph) || takes_scale(port) || takes_size(port) ||
+    if (&port == &main_input(graph) || takes_scale(port) || takes_size(port) || takes_mask(port) ||
         links.readers(port.name).empty())
       continue;
     throw InputError(

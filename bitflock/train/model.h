@@ -11,7 +11,7 @@ struct Model {
 };
 
 /// From a slice's inputs: one for each of the graph's, or images alone. Those go to its main input,
-/// and the inputs in which detectors take the images' size and scale are filled in.
+/// and the inputs in which detectors take the images' size, scale and mask are filled in.
 Feeds feeds_for(const Graph& graph, const Tensors& inputs);
 /// Refuses a model whose network needs an input that does not follow from images.
 void require_fed_by_images(const Graph& graph);

@@ -58,6 +58,11 @@ class Task : public Losses {
     const Metrics figures = metrics(total);
     return figures.empty() ? std::nullopt : std::optional(100 - figures.front().second);
   }
+  /// Where the order of the outputs' rows means nothing, they are given that of the float model's.
+  [[nodiscard]] virtual Tensors in_order_of(const Tensors& outputs,
+                                            const Tensors& /*reference*/) const {
+    return outputs;
+  }
   /// The loss tensors in pieces whose errors count alike, however large their values are.
   [[nodiscard]] virtual Tensors parts(const Tensors& tensors) const { return tensors; }
 

@@ -161,6 +161,7 @@ SourceModel open_model(Graph graph, Settings& settings, Fleet& fleet, const Expo
   const Tensors outputs = source.load(std::move(graph), runtime_for(settings, fleet), fleet);
   recognise_task(
       {source, outputs, settings, fleet, arrays == nullptr, classes_in_metadata(source.model.graph),
+       config.classes,
        [&](bool with_maps) -> const Listing& { return listing ? listing(with_maps) : nothing; }});
   if (arrays == nullptr) {
     settle_preprocessing(source, given, settings, fleet);

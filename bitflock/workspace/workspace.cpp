@@ -87,7 +87,7 @@ void take_names(SourceModel& source, const Names& names, const Listing& listing)
 void require_use_for_labels(const Job& job, bool has_labels, Progress& progress) {
   if (job.settings.has("train.teacher")) return;
   constexpr const char* kKnown =
-      "its outputs are not those of a classifier, a YOLO detector that bitflock decodes, or a "
+      "its outputs are not those of a classifier, a detector that bitflock decodes, or a "
       "dense model";
   if (job.role.teaches)
     throw InputError(

@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
+import queries
 import yolos
 from running import Running, file_fault
 from support import (
@@ -177,6 +178,7 @@ CASES = {
     "yolo-pose": ["train", *STEPS, "eval.images=3"],
     "yolo-obb": ["train", *STEPS, "detect.tile=48", "eval.images=3"],
     "yolo-end-to-end": ["train", *STEPS, "data.size=96", "eval.images=3"],
+    "detect-queries": ["qat", *STEPS, "data.normalize=unit", "eval.images=3"],
     # A third of the masks are ignored whole, and so are some slices of one or two.
     "dense-recipe": [
         "run",
@@ -255,6 +257,8 @@ def command_of(case, model, data, out):
         model = save_inverted_residuals(out.parent / "planned.onnx", outlier=3000)
     if "attention" in case:
         model = save_attention(out.parent / "attention.onnx")
+    if "queries" in case:
+        model = queries.export("rtdetr-picked", out.parent / "queries.onnx")
     if "swatches" in case:  # the labels choose the normalization
         model = save_colour_model(out.parent / "colours.onnx", "signed", "bgr")
         data = write_swatches(out.parent / "swatches", 9)

@@ -1,6 +1,7 @@
 """Masks, keypoints, rotated boxes, built-in post-processing and other input sizes."""
 
 import contextlib
+import functools
 import io
 import json
 
@@ -12,7 +13,7 @@ from pycocotools.cocoeval import COCOeval
 
 import yolos
 from boxes import NAMES, detections, write
-from support import bitflock, error_of, evaluate, outputs_in_onnxruntime, run_stage
+from support import Net, bitflock, error_of, evaluate, outputs_in_onnxruntime, run_stage
 
 METRICS = {"segment": "mask_ap", "pose": "keypoint_ap", "obb": "ap"}
 
@@ -22,14 +23,19 @@ def ultralytics():
     return pytest.importorskip("ultralytics")
 
 
+@pytest.fixture(scope="module")
+def exports(ultralytics, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exports")
+    return functools.cache(lambda task: yolos.export(yolos.EXPORTS[task][0], folder))
+
+
 @pytest.fixture(scope="module", params=METRICS)
-def trained(request, ultralytics, tmp_path_factory):
+def trained(request, exports, tmp_path_factory):
     """The task, its data, and a run that gave an export a new head for it."""
     task, folder = request.param, tmp_path_factory.mktemp(request.param)
     splits = {"train": yolos.shapes(task, 96, 1), "val": yolos.shapes(task, 40, 2)}
     data = yolos.write_shapes(folder / "data", task, **splits)
-    model = yolos.export(yolos.EXPORTS[task][0], folder)
-    run_stage("train", model, data, folder / "run", "train.steps=240", "train.batch=8")
+    run_stage("train", exports(task), data, folder / "run", "train.steps=240", "train.batch=8")
     return task, data, folder / "run"
 
 
@@ -186,3 +192,61 @@ def test_a_resized_model_is_one_exported_at_that_size(
         np.testing.assert_allclose(own, other, atol=1e-4)
     onnx.checker.check_model(tmp_path / "run/model.onnx", full_check=True)
     assert "export it again" in error_of("eval", large, "--data", box_data, "data.size=100")
+
+
+CORNERS = "10 10 30 10 30 20 10 20"
+
+
+@pytest.mark.parametrize(
+    ("task", "file", "labels", "message"),
+    [
+        ("obb", "labelTxt/a.txt", f"{CORNERS} red 0\n1 2 3 red 0", "line 2: it is not 'x1 y1"),
+        ("obb", "labelTxt/a.txt", f"{CORNERS} red 0\nnan{CORNERS[2:]} red 0", "line 2"),
+        ("segment", "labels/a.txt", "0 .1 .1 .5 .1 .5 .5 .2", "line 1"),
+        ("segment", "a.json", {"segmentation": [[1, 2, 3, 4, 5, 6, 7]]}, "odd count"),
+        ("segment", "a.json", {"segmentation": "none"}, "not in COCO's form"),
+        ("segment", "a.json", {"segmentation": {"size": [64, 96], "counts": [9, 10**9]}}, "mask"),
+        ("segment", "a.json", {"segmentation": {"size": [10**9] * 2, "counts": [0]}}, "mask"),
+        ("pose", "a.json", {"keypoints": [1, 2, 2, 4]}, "three numbers each"),
+        ("pose", "labels/a.txt", "0 .5 .5 .2 .2 .5 .5 2", "3 keypoints of 3 numbers"),
+    ],
+)
+def test_a_malformed_shape_is_named(task, file, labels, message, exports, tmp_path):
+    (tmp_path / "images").mkdir()
+    yolos.shapes(task, 1, 0)["0000"][0].save(tmp_path / "images/a.png")
+    if isinstance(labels, dict):
+        one = labels | {"id": 1, "image_id": 1, "category_id": 1, "bbox": [1, 2, 9, 9]}
+        lists = {"images": [{"id": 1, "file_name": "a.png"}], "annotations": [one]}
+        labels = json.dumps(lists | {"categories": [{"id": 1, "name": "red"}]})
+    elif task != "obb":
+        shape = "kpt_shape: [3, 3]" if task == "pose" else ""
+        write(tmp_path / "data.yaml", f"train: images\nnames: [red]\n{shape}")
+    write(tmp_path / file, labels)
+    error = error_of("train", exports(task), "--data", tmp_path, "--out", tmp_path / "run")
+    assert message in error
+    assert file in error
+
+
+def test_corners_are_recognised_where_a_blank_image_turns_them_inside_out(ultralytics, tmp_path):
+    model = onnx.load(yolos.export("yolo26n", tmp_path, nms=False))
+    coarsest = next(one for one in model.graph.node if one.name.endswith("cv2.2.2/Conv"))
+    coarsest.input[2] = "turned"
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(4, -3, "f"), "turned"))
+    onnx.save(model, tmp_path / "turned.onnx")
+    image = yolos.shapes("detect", 1, 0, 64)["0000"][0]
+    image.save(tmp_path / "1.png")
+    found = detections(tmp_path / "turned.onnx", tmp_path / "1.png", tmp_path / "out")
+    pixels = np.asarray(image, np.float32).transpose(2, 0, 1)[None] / 255
+    rows = outputs_in_onnxruntime(tmp_path / "turned.onnx", {"images": pixels})[0][0]
+    corners = np.cumsum(np.reshape(found[0]["bbox"], (2, 2)), 0).ravel()
+    assert np.abs(rows[:, :4].clip(0, 64) - corners).max(1).min() < 0.02
+
+
+@pytest.mark.parametrize("op", ["Reshape", "ReduceSum"])
+def test_a_size_that_would_take_a_guess_is_refused(op, data, tmp_path):
+    net = Net((1, 3, 16, 16))
+    sizes = [1, 4, 4, 4, 4, 4] if op == "Reshape" else [2, 3]
+    result = net.node(op, net.conv("x", 3, 4, "conv"), net.integers(*sizes))
+    model = net.save(tmp_path / "model.onnx", result)
+    error = error_of("eval", model, "--data", data, "data.size=32")
+    assert f"({op}) holds values that fit only the exported size" in error

@@ -21,10 +21,27 @@ BoxClasses classes_of(const Head& head, const SourceModel& source, const Setting
 }
 
 void require_grids(const Head& head) {
+  if (head.family == Head::Family::detr)
+    throw InputError(
+        "a DETR cannot learn from labels here; calibrate and qat need none, and train can follow a "
+        "train.teacher");
   if (head.levels.empty())
     throw InputError(
         "the grids behind the model's output are unknown, so it cannot learn from labels; it can "
         "from a teacher, with train.distill=1");
+}
+
+// A DETR has a score for each of COCO's category ids, of which some are unused.
+void name_classes_by_ids(const Head& head, const BoxClasses& data, SourceModel& source) {
+  const auto count = std::ssize(data.names);
+  if (head.family != Head::Family::detr || !source.classes.empty() || !data.named || count == 0 ||
+      count >= head.classes)
+    return;
+  const Ints ids = data.ids.empty() ? usual_class_ids(data.names, count) : data.ids;
+  if (std::ranges::min(ids) < 0 || std::ranges::max(ids) + 1 != head.classes) return;
+  for (const std::int64_t id : counting(head.classes)) source.classes.push_back(std::to_string(id));
+  for (std::size_t i = 0; i < ids.size(); ++i) source.classes[ids[i]] = data.names[i];
+  source.guesses_class_order = true;
 }
 
 bool needs_new_head(const BoxClasses& data, const BoxClasses& model) {
@@ -216,6 +233,7 @@ Dataset match_boxes(Head& head, const Matching& matching) {
     return open_dataset(listing, {}, false, {}, ReadingOptions::of(settings));
   }
   const BoxClasses* data = box_classes_in(listing);
+  if (data != nullptr) name_classes_by_ids(head, *data, source);
   const bool untrained = source.model.graph.metadata.contains(kTrainedLayersKey);
   if (learns_boxes(matching) && (untrained || has_other_keypoints(head, *data) ||
                                  needs_new_head(*data, classes_of(head, source, settings))))

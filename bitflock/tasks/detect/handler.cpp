@@ -21,7 +21,8 @@ void fill_thresholds(const std::string& family, const char* confidence, Settings
       {"yolov7", {"all", "0.65", "300"}},  {"yolov8", {"all", "0.7", "300"}},
       {"yolo11", {"all", "0.7", "300"}},   {"yolox", {"best", "0.65", "100"}},
       {"yolov6", {"all", "0.65", "300"}},  {"yolov10", {"all", "1", "300"}},
-      {"yolo26", {"all", "1", "300"}}};
+      {"yolo26", {"all", "1", "300"}},     {"detr", {"best", "1", "100"}},
+      {"rtdetr", {"all", "1", "300"}}};
   settings.fill("detect.confidence", confidence);
   for (std::size_t i = 0; const std::string& key : scoring_settings())
     settings.fill(key, protocols.at(family)[i++]);
@@ -52,6 +53,7 @@ class Detector : public TaskHandler {
             .average = "0.999",
             .new_head_rate = 1,
             .restores_batch_norm = true,
+            .bfloat16_on_cpu = true,
             .is_watched = true,
             .labels = "boxes in YOLO, COCO, Pascal VOC, DOTA or xView form"};
   }
@@ -84,6 +86,7 @@ class Detector : public TaskHandler {
   [[nodiscard]] double chance(std::int64_t /*images*/) const override { return 1; }
   [[nodiscard]] std::string normalization_hint(const Settings& settings) const override {
     const char* usual = head_.family == Head::Family::yolox ? "raw" : "unit";
+    if (settings.is("detect.head", "detr")) usual = "imagenet";
     return fmt::format("\n  models with its detect.head={} mostly take {}",
                        settings.text("detect.head"),
                        Normalization::named(usual, settings.text("data.channels")).words());
@@ -116,7 +119,7 @@ std::optional<Head> head_of(const Recognition& seen) {
   Evidence evidence{graph,
                     outputs,
                     source.how.size(),
-                    std::ssize(seen.classes),
+                    std::ssize(seen.classes.empty() ? seen.config_classes : seen.classes),
                     seen.is_wanted,
                     extras_of(graph, outputs, seen.settings)};
   if (kind_of_extras(graph, seen.settings) != evidence.extras.kind) return std::nullopt;
@@ -143,13 +146,16 @@ std::unique_ptr<TaskHandler> recognise_detector(const Recognition& seen) {
   std::optional<Head> head = may_be ? head_of(seen) : std::nullopt;
   if (seen.is_asked && (!head || (Wanted != Extras::Kind::none && head->extras.kind != Wanted)))
     throw InputError(
-        "task {} needs images, and a YOLO head of that kind that can be decoded; name it with "
+        "task {} needs images, and a head of that kind that can be decoded; name it with "
         "detect.head, or use task=distill",
         settings.text("task"));
   if (!head) return nullptr;
   head->extras.kind = Wanted;
   seen.take_classes(head->classes);
-  settings.fill("data.resize", "letterbox");
+  if (seen.classes.empty() && std::ssize(seen.config_classes) == head->classes)
+    source.classes = seen.config_classes;
+  // A DETR must be told of any padding.
+  settings.fill("data.resize", head->family == Head::Family::detr ? "stretch" : "letterbox");
   if (seen.is_wanted) {
     settings.fill("detect.tile", std::to_string(head->input.longest()));
     settings.fill("detect.tile_above", "0");

@@ -10,11 +10,20 @@ namespace {
 // Pairs of x and y: a centre is origin + offset * reach, and a size is a multiple of the anchor's.
 enum Prior : std::uint8_t { kOrigin = 0, kReach = 2, kAnchor = 4, kPriorValues = 6 };
 
+at::Tensor query_rows(const Head& head, const Tensors& outputs) {
+  using enum Head::QueryOutputs::Scores;
+  at::Tensor scores = outputs[head.queries.scores].to(at::kFloat);
+  if (head.queries.kind == sigmoid_logits) scores = scores.sigmoid();
+  if (head.queries.kind == softmax_logits) scores = scores.softmax(2).slice(2, 0, -1);
+  return at::cat({outputs[head.queries.boxes].to(at::kFloat), scores}, 2);
+}
+
 }  // namespace
 
 at::Tensor Head::rows(const Tensors& outputs) const {
   if (!has_output_for_each_level()) {
-    at::Tensor own = outputs[0].to(at::kFloat);
+    at::Tensor own =
+        layout == Layout::queries ? query_rows(*this, outputs) : outputs[0].to(at::kFloat);
     if (layout == Layout::columns) own = own.transpose(1, 2);
     // YOLOv6 has a column of ones in place of an objectness.
     if (family == Family::yolov6) own = at::cat({own.slice(2, 0, 4), own.slice(2, 5)}, 2);

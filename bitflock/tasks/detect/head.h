@@ -1,6 +1,6 @@
 #pragma once
 
-// How a YOLO model's outputs stand for boxes.
+// How a detector's outputs stand for boxes.
 
 #include "bitflock/data/image.h"
 #include "bitflock/exec/autograd.h"
@@ -45,13 +45,22 @@ struct Extras {
 /// one, and a score for each class.
 struct Head {
   /// YOLOv7 is as v5, and YOLOv10, 11 and 26 as v8.
-  enum class Family : std::uint8_t { yolov3, yolov5, yolov6, yolov8, yolox };
+  enum class Family : std::uint8_t { yolov3, yolov5, yolov6, yolov8, yolox, detr };
   enum class Layout : std::uint8_t {
     rows,            // [N, candidates, values]
     columns,         // [N, values, candidates]
     channels_first,  // for each level, [N, anchors * values, y, x]
     channels_last,   // [N, y, x, anchors * values]
-    cells            // [N, anchors, y, x, values]
+    cells,           // [N, anchors, y, x, values]
+    queries          // [N, queries, 4] and [N, queries, classes]
+  };
+  /// Where a head of queries has them, and what its scores are.
+  struct QueryOutputs {
+    enum class Scores : std::uint8_t { probabilities, sigmoid_logits, softmax_logits };
+
+    std::size_t boxes = 0;
+    std::size_t scores = 0;
+    Scores kind = Scores::probabilities;  // a softmax has one more class, for no object
   };
 
   Family family;
@@ -66,13 +75,14 @@ struct Head {
   std::size_t output_count = 1;    // of the network
   bool one_to_one = false;         // it gives each object one box, and needs no NMS
   bool has_distributions = false;  // its boxes' sides are the means of distributions
+  QueryOutputs queries;
 
   [[nodiscard]] bool has_anchors() const {
     return family == Family::yolov3 || family == Family::yolov5;
   }
   [[nodiscard]] bool has_objectness() const { return has_anchors() || family == Family::yolox; }
   [[nodiscard]] bool has_output_for_each_level() const {
-    return layout != Layout::rows && layout != Layout::columns;
+    return layout != Layout::rows && layout != Layout::columns && layout != Layout::queries;
   }
   [[nodiscard]] std::int64_t first_class() const { return has_objectness() ? 5 : 4; }
   [[nodiscard]] std::int64_t values() const { return first_class() + classes; }

@@ -6,6 +6,7 @@
 
 #include "bitflock/device/gpu.h"
 #include "bitflock/tasks/detect/loss.h"
+#include "bitflock/tasks/detect/queries.h"
 
 namespace bitflock {
 namespace {
@@ -77,7 +78,7 @@ at::Tensor shape_values(const Head& head, const Tensors& outputs, const Tensors&
 
 at::Tensor imitation_loss(const Head& head, const Tensors& outputs, const Tensors& teachers,
                           const at::Tensor& priors) {
-  const at::Tensor rows = head.rows(outputs);
+  const at::Tensor rows = head.rows(matched_outputs(head, outputs, teachers));
   const at::Tensor teacher = head.rows(teachers);
   const Interest interest(head, teacher, priors);
   // Bounded, since an exponential size can be far off.
@@ -98,7 +99,7 @@ at::Tensor imitation_loss(const Head& head, const Tensors& outputs, const Tensor
 
 Stake imitation_stake(const Head& head, const Tensors& outputs, const Tensors& teachers,
                       const at::Tensor& priors) {
-  const at::Tensor rows = head.rows(outputs);
+  const at::Tensor rows = head.rows(matched_outputs(head, outputs, teachers));
   const at::Tensor teacher = head.rows(teachers);
   constexpr double kAllowedError = 0.3;  // of a logit; that costs YOLOs up to half a point of AP
   const Interest interest(head, teacher, priors);

@@ -4,6 +4,7 @@
 
 #include <ATen/ops/arange.h>
 #include "bitflock/exec/flow.h"
+#include "bitflock/tasks/detect/queries.h"
 #include "bitflock/tasks/metadata.h"
 #include "bitflock/train/trainable.h"
 
@@ -65,13 +66,12 @@ bool follows_grid(const at::Tensor& across, const std::vector<Level>& levels) {
   return levels.empty();
 }
 
-// A right edge moves with the left one, as a width does not.
-bool are_corners(const at::Tensor& boxes) {
-  const at::Tensor centred = boxes - boxes.mean(0);
-  return (boxes.narrow(1, 2, 2) >= boxes.narrow(1, 0, 2)).all().item<bool>() &&
-         (centred.select(1, 0) * (2 * centred.select(1, 2) - centred.select(1, 0)))
-                 .sum()
-                 .item<double>() > 0;
+// A right edge moves with the left one, as a width does not. Single boxes prove nothing: where
+// there is no object, a head without distributions may even turn them inside out.
+bool are_corners(const at::Tensor& rows, const std::vector<Level>& levels) {
+  const at::Tensor boxes = rows.slice(0, 0, levels.empty() ? INT64_MAX : levels[0].cells());
+  const at::Tensor starts = boxes.narrow(1, 0, 2) - boxes.narrow(1, 0, 2).mean(0);
+  return (starts * (2 * boxes.narrow(1, 2, 2) - starts)).sum().item<double>() > 0;
 }
 
 bool has_column_of_ones(const at::Tensor& output, Layout layout) {
@@ -102,7 +102,7 @@ std::optional<Head> one_output_as(Family family, Layout layout, const Evidence& 
       !in_pixels && furthest > 0.5 && furthest < 2 && follows_grid(across, head.levels);
   head.decoded = in_pixels || head.in_fractions;
   head.as_corners =
-      head.decoded && head.extras.kind != Extras::Kind::angle && are_corners(rows.narrow(1, 0, 4));
+      head.decoded && head.extras.kind != Extras::Kind::angle && are_corners(rows, head.levels);
   if (!head.decoded && (family != Family::yolox || head.levels.empty())) return std::nullopt;
   if (head.levels.empty() && rows.size(0) <= rows.size(1)) return std::nullopt;
   return head;
@@ -250,9 +250,13 @@ std::optional<Head> recognise_head(const Evidence& evidence, Settings& settings)
   const bool is_plain = evidence.extras.count > 0 ||
                         std::all_of(evidence.outputs.begin() + 1, evidence.outputs.end(),
                                     [](const at::Tensor& output) { return output.dim() == 5; });
-  std::optional<Head> head =
-      named || is_plain ? head_of_one_output(evidence, settings) : std::nullopt;
-  if (!head && evidence.extras.count == 0) head = head_of_levels(evidence, settings);
+  std::optional<Head> head;
+  if (!named || names_queries(settings)) head = head_of_queries(evidence, settings);
+  if (head) return head;
+  if (!names_queries(settings)) {
+    if (named || is_plain) head = head_of_one_output(evidence, settings);
+    if (!head && evidence.extras.count == 0) head = head_of_levels(evidence, settings);
+  }
   if (head) {
     head->output_count = evidence.outputs.size();
     head->one_to_one =

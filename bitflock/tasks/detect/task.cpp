@@ -3,6 +3,7 @@
 #include "bitflock/exec/flow.h"
 #include "bitflock/tasks/detect/detect.h"
 #include "bitflock/tasks/detect/loss.h"
+#include "bitflock/tasks/detect/queries.h"
 #include "bitflock/tasks/detect/scoring.h"
 
 namespace bitflock {
@@ -26,7 +27,7 @@ class Detect : public Task {
 
   [[nodiscard]] Names loss_tensors(const Graph& graph) const override {
     Names names = network_outputs(graph);
-    if (!head_.has_objectness())
+    if (!head_.has_objectness() && head_.layout != Head::Layout::queries)
       std::ranges::copy(undecoded_tensors(graph), std::back_inserter(names));
     return names;
   }
@@ -103,11 +104,18 @@ class Detect : public Task {
     return has_objects ? Task::shortfall(total) : std::nullopt;
   }
 
+  [[nodiscard]] Tensors in_order_of(const Tensors& outputs,
+                                    const Tensors& reference) const override {
+    return matched_outputs(head_, outputs, reference);
+  }
+
   // Beside boxes in pixels, no error in the scores would show.
   [[nodiscard]] Tensors parts(const Tensors& tensors) const override {
     const at::Tensor rows = head_.rows(tensors);
     at::Tensor scores = head_.probabilities(rows.narrow(2, head_.first_class(), head_.classes));
     if (head_.has_objectness()) scores = scores * head_.probabilities(rows.narrow(2, 4, 1));
+    // The order of queries means nothing.
+    if (head_.layout == Head::Layout::queries) return {std::get<0>(scores.cpu().sort(1))};
     return {rows.narrow(2, 0, 4), scores};
   }
 
