@@ -87,10 +87,11 @@ def box_data(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def detector(tmp_path_factory, box_data):
-    """Trained from a cfg alone."""
+    """Trained from a cfg alone, in the number format that every CPU has."""
     folder = tmp_path_factory.mktemp("detector")
     cfg = write(folder / "small.cfg", small_cfg())
-    run_stage("train", cfg, box_data, folder / "run", "train.steps=400", "train.lr=0.01")
+    settings = ["train.steps=400", "train.lr=0.01", "train.precision=float32"]
+    run_stage("train", cfg, box_data, folder / "run", *settings)
     return folder / "run/model.onnx"
 
 

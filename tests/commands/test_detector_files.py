@@ -277,6 +277,7 @@ def test_other_heads_are_recognised_and_learn_new_classes(layout, pictures, box_
         tmp_path / "run",
         "train.steps=150",
         "train.lr=0.01",
+        "train.precision=float32",
         *WORDS[layout],
     )
     assert summary["metrics"]["ap50"] > 25
@@ -394,9 +395,8 @@ def test_ultralytics_exports(name, dynamic, pictures, box_data, tmp_path, monkey
         rows = theirs.model(torch.from_numpy(pictures[1]))[0].transpose(1, 2)
     assert_finds(model, pictures[0], tmp_path / "out", rows[..., :4], rows[..., 4:])
 
-    exact = run_stage(
-        "train", model, box_data, tmp_path / "float", "train.steps=60", "train.slice=8"
-    )
+    words = ["train.steps=60", "train.slice=8", "train.precision=float32"]
+    exact = run_stage("train", model, box_data, tmp_path / "float", *words)
     assert exact["metrics"]["ap50"] > exact["baseline"]["ap50"] + 5
     assert "BatchNormalization" not in operators_in(tmp_path / "float/model.onnx")
     words = ["train.steps=3", "quant.target=tensorrt", "quant.rounding=nearest"]
@@ -413,7 +413,7 @@ def test_restored_batch_normalization_changes_no_output(pictures, box_data, tmp_
     model = tmp_path / "model.onnx"
     save_rows(model, "cells", pictures[1])
     words = ["train.steps=1", "train.lr=0", "train.batch=43", "train.slice=43", "data.augment=[]"]
-    words += WORDS["cells"]
+    words += [*WORDS["cells"], "train.precision=float32"]
     outputs = []
     for choice in ("keep", "restore"):
         run_stage("train", model, box_data, tmp_path / choice, *words, f"train.batch_norm={choice}")

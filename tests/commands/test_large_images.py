@@ -104,6 +104,7 @@ def test_a_large_image_trains_by_chips(tmp_path):
     cfg = write(tmp_path / "small.cfg", small_cfg())
     settings = ["train.steps=250", "train.lr=0.01", "train.sampling=balanced"]
     settings += ["data.augment=[affine,turn,vflip]", "data.rotation=10", "data.shear=3"]
+    settings += ["train.precision=float32"]
     summary = run_stage("train", cfg, tmp_path / "data", tmp_path / "run", *settings)
     assert summary["metrics"]["ap50"] > 80
     assert list(summary["metrics"]["classes"]) == ["Fixed-wing Aircraft", "Small Car", "Building"]
