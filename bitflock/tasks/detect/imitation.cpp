@@ -101,20 +101,28 @@ Stake imitation_stake(const Head& head, const Tensors& outputs, const Tensors& t
                       const at::Tensor& priors) {
   const at::Tensor rows = head.rows(matched_outputs(head, outputs, teachers));
   const at::Tensor teacher = head.rows(teachers);
-  constexpr double kAllowedError = 0.3;  // of a logit; that costs YOLOs up to half a point of AP
+  const bool has_queries = head.layout == Head::Layout::queries;
+  // Of a logit. That costs YOLOs up to half a point of AP; queries are far less steady.
+  const double allowed = has_queries ? 0.6 : 0.3;
   const Interest interest(head, teacher, priors);
   const at::Tensor total = interest.in_scores.sum({1, 2}, true) + 1;
   // A sure score's logit is far off after the smallest change, which alters no ranking.
   const at::Tensor doubt = 1 - head.probabilities(scores_of(head, teacher)).pow(16);
-  const at::Tensor scores =
-      head.logits(scores_of(head, rows)) * (interest.in_scores * doubt / total).sqrt();
-  const at::Tensor boxes = head.boxes(rows, priors) / interest.sizes *
-                           (kBoxErrorWeight * interest.in_box / total).sqrt();
-  at::Tensor values = at::cat({boxes, scores}, 2);
+  const auto in_logits = [&](const at::Tensor& own) {
+    return at::cat({head.boxes(own, priors) / interest.sizes * std::sqrt(kBoxErrorWeight),
+                    head.logits(scores_of(head, own))},
+                   2);
+  };
+  at::Tensor values = in_logits(rows);
+  // A query between two objects leaps at the smallest change, and loses no more than one of them.
+  if (has_queries) values = (values - in_logits(teacher)).tanh();
+  const at::Tensor weights =
+      at::cat({interest.in_box.expand({-1, -1, 4}), interest.in_scores * doubt}, 2);
+  values = values * (weights / total).sqrt();
   if (head.extras.kind != Extras::Kind::none)
     values =
         at::cat({values.flatten(1), shape_values(head, outputs, teachers, interest).flatten(1)}, 1);
-  return {values, kAllowedError * kAllowedError * static_cast<double>(rows.size(0))};
+  return {values, allowed * allowed * static_cast<double>(rows.size(0))};
 }
 
 }  // namespace bitflock
