@@ -148,7 +148,9 @@ def test_other_forms_of_labels_score_alike(trained, tmp_path):
 
 def test_boxes_alone_do_not_teach_shapes(trained, box_data, tmp_path):
     model = trained[2] / "model.onnx"
-    assert "have only boxes" in error_of("train", model, "--data", box_data, "--out", tmp_path)
+    assert "have none; task=detect" in error_of(
+        "train", model, "--data", box_data, "--out", tmp_path
+    )
     assert "ap" in evaluate(model, box_data, "task=detect")
 
 

@@ -159,8 +159,7 @@ Tensors anchor_loss(const Head& head, const at::Tensor& rows, const at::Tensor& 
   }
 
   // A cross-entropy is softplus(logit) - target * logit, so only the assigned need their targets.
-  at::Tensor as_background =
-      at::softplus(head.logits(rows.narrow(2, 4, head.has_objectness() ? 1 : head.classes)));
+  at::Tensor as_background = at::softplus(head.logits(rows.narrow(2, 4, 1)));
   if (counted.defined()) as_background = as_background * there(counted).unsqueeze(2);
   if (places.empty()) return {at::zeros({}, rows.options()), as_background.sum()};
 

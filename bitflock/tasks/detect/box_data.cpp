@@ -75,7 +75,7 @@ bool require_shapes(const Head& head, const Matching& matching) {
   const bool scores_boxes = head.extras.kind == mask;
   if (job.role.teaches || (job.role.scores && !scores_boxes && !job.settings.has("train.teacher")))
     throw InputError(
-        "task {} needs labels with {}, and those in '{}' have only boxes; task=detect uses those",
+        "task {} needs labels with {}, and those in '{}' have none; task=detect needs only boxes",
         job.settings.text("task"), lacking, job.data);
   matching.progress.note(fmt::format("note: the labels have no {}, so {}", lacking,
                                      scores_boxes ? "only boxes are scored" : "they are not used"));
