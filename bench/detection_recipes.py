@@ -29,7 +29,7 @@ def scene(
     for place in np.ndindex(*SIDE // PATCH):
         if random.random() < 0.5:
             continue
-        source, corner = cells[random.integers(len(cells))], place * PATCH
+        source, corner = cells[random.integers(len(cells))], PATCH * place
         image.paste(Image.open(source).reduce(4), (*corner.tolist(),))
         labels = source.parents[2] / "labels" / source.parent.name / f"{source.stem}.txt"
         for label, *box in np.loadtxt(labels, ndmin=2):

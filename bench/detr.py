@@ -55,7 +55,7 @@ def main() -> int:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     model, run = options.out / "model.onnx", options.out / "int8"
-    processor = AutoImageProcessor.from_pretrained(NAME)  # type: ignore[no-untyped-call]
+    processor = AutoImageProcessor.from_pretrained(NAME)
     if not model.exists():
         network = Exported().eval()
         for part in (processor, network.detr.config):
@@ -63,7 +63,7 @@ def main() -> int:
         torch.onnx.export(network, (torch.zeros(1, 3, SIDE, SIDE),), model, dynamo=False)
     if not (run / "model.onnx").exists():
         words = [PROGRAM, "calibrate", model, "--data", options.coco, "--out", run, "--force"]
-        subprocess.run(words, check=True)
+        subprocess.run(list(map(str, words)), check=True)
     summary = json.loads((run / "summary.json").read_text())
     scoring = Scoring([(options.coco, "val2017")])
     exact, int8 = (judged(file, processor, scoring) for file in (model, run / "model.onnx"))

@@ -59,7 +59,7 @@ def export(start: Path, size: int) -> Path:
 
 def figures(results: Any) -> dict[str, float]:
     """By our names."""
-    found = {}
+    found: dict[str, float] = {}
     for prefix, part in (("", "box"), ("mask_", "seg"), ("keypoint_", "pose")):
         if own := getattr(results, part, None):
             found |= {f"{prefix}ap": 100 * own.map, f"{prefix}ap50": 100 * own.map50}

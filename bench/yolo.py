@@ -61,7 +61,7 @@ def ours(command: str, model: Path, data: Path, out: Path, *settings: str) -> Fi
 
 def start_for(layout: str, source: Path, data: Path, size: int) -> Path:
     files = sorted(data.parent.glob("images/train/*"))[:64]
-    pixels = np.stack([Image.open(file).resize((size, size)) for file in files])
+    pixels = np.stack([np.asarray(Image.open(file).resize((size, size))) for file in files])
     images = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
     return peer.checkpoint(layout, source, images, data.parent / f"{layout}.pt")
 

@@ -49,7 +49,8 @@ def scene(task: str, random: np.random.Generator) -> tuple[Image.Image, list[lis
     and hue, and the other tasks one for each form."""
     ground = Image.fromarray(random.integers(50, 170, (8, 8, 3), np.uint8))
     image = ground.resize((4 * SIDE, 4 * SIDE), Image.Resampling.BICUBIC)
-    rows, taken = [], []
+    rows = []
+    taken: list[tuple[Array, float]] = []
     for _ in range(random.integers(2, 7)):
         radius = np.exp(random.uniform(np.log(6 if task == "detect" else 12), np.log(45))) / SIDE
         centre = random.uniform(1.3 * radius, 1 - 1.3 * radius, 2)
