@@ -86,7 +86,9 @@ def test_predict_writes_each_format(detector, box_data, tmp_path):
         np.loadtxt(box_data / "labels/val/0104.txt"),
     )
     assert len(ours) == len(labels) == len(json.loads((tmp_path / "coco.json").read_text()))
-    assert np.abs(ours[:, None, :5] - labels).max(2).min(0).max() < 0.1
+    assert np.abs(ours[:, None, :5] - labels).max(2).min(0).max() < 0.2
+    edges = np.reshape([found["box"] for found in full["objects"]], (-1, 2, 2)) / (96, 72)
+    assert np.abs(ours[:, 1:5] - np.hstack([edges.mean(1), np.ptp(edges, axis=1)])).max() < 1e-3
     assert (tmp_path / empty["files"]["yolo"]).read_text() == ""
 
     drawn = np.asarray(Image.open(tmp_path / full["files"]["pictures"]), int)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from boxes import NAMES, scenes, small_cfg, write, write_images, write_voc
+from boxes import NAMES, scenes, small_cfg, write, write_dataset, write_images, write_voc
 from support import (
     PLAIN,
     Net,
@@ -351,13 +351,15 @@ def test_a_detector_is_scored_as_its_family_is_unless_it_stores_another_way(box_
     assert evaluate(tmp_path / "run/model.onnx", box_data)["ap"] == reported["ap"]
 
 
-def test_boxes_show_the_normalization_and_the_order_of_the_classes(detector, box_data, tmp_path):
+def test_boxes_show_the_normalization_and_the_order_of_the_classes(detector, tmp_path):
     model = onnx.load(detector)
     kept = [(p.key, p.value) for p in model.metadata_props if p.key.startswith("bitflock.detect")]
     words = [f"{key.removeprefix('bitflock.')}={value}" for key, value in kept]
     del model.metadata_props[:]
     onnx.save(model, bare := tmp_path / "bare.onnx")
-    assert evaluate(bare, box_data, *words)["ap"] == evaluate(detector, box_data)["ap"]
+    # So small a model finds most objects under a wrong normalization too: that takes many to show.
+    data = write_dataset(tmp_path / "data", val=scenes(200, 3))
+    assert evaluate(bare, data, *words)["ap"] == evaluate(detector, data)["ap"]
 
     # VOC files give names alone, which are then numbered alphabetically.
     named = scenes(30, 5)

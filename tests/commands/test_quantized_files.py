@@ -228,8 +228,11 @@ def test_a_batch_of_one_in_the_graph_calibrates_alike_in_any_slices(tmp_path):
         quantize("calibrate", model, data, tmp_path / size, f"train.slice={size}", *settings)
         for size in "18"
     )
-    assert one.read_bytes() == eight.read_bytes()
-    before, after = onnx.load(model).graph, onnx.load(eight).graph
+    before, single, after = (onnx.load(file).graph for file in (model, one, eight))
+    assert single.node == after.node
+    # A float kernel may sum in another order for another batch size.
+    for pair in zip(single.initializer, after.initializer, strict=True):
+        np.testing.assert_allclose(*map(onnx.numpy_helper.to_array, pair), rtol=1e-5)
     assert (after.input, after.output) == (before.input, before.output)
 
 

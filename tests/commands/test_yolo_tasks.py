@@ -252,3 +252,31 @@ def test_a_size_that_would_take_a_guess_is_refused(op, data, tmp_path):
     model = net.save(tmp_path / "model.onnx", result)
     error = error_of("eval", model, "--data", data, "data.size=32")
     assert f"({op}) holds values that fit only the exported size" in error
+
+
+def test_sizes_that_grow_along_the_grid_are_not_taken_for_corners(ultralytics, tmp_path):
+    model = onnx.load(yolos.export("yolov8n", tmp_path))
+    finest = next(one for one in model.graph.node if one.name.endswith("cv2.0.2/Conv"))
+    # Each edge lies as many cells away as the cell's number along its axis.
+    bins, (down, across) = np.arange(16)[:, None, None], np.indices((8, 8))
+    ramps = np.concatenate([50 * (bins == far) for far in (across, down) * 2])[None].astype("f")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(ramps, "ramps"))
+    weights = next(one for one in model.graph.initializer if one.name == finest.input[1])
+    # The ramps go in through the layer itself, as if it had learned them.
+    weights.CopyFrom(
+        onnx.numpy_helper.from_array(np.eye(64, dtype="f")[..., None, None], weights.name)
+    )
+    place = list(model.graph.node).index(finest)
+    model.graph.node.insert(place, onnx.helper.make_node("Add", [finest.input[0], "ramps"], ["in"]))
+    model.graph.node[place + 1].input[0] = "in"
+    onnx.save(model, tmp_path / "ramps.onnx")
+    image = yolos.shapes("detect", 1, 0, 64)["0000"][0]
+    image.save(tmp_path / "1.png")
+    found = detections(tmp_path / "ramps.onnx", tmp_path / "1.png", tmp_path / "out")
+    pixels = np.asarray(image, np.float32).transpose(2, 0, 1)[None] / 255
+    rows = outputs_in_onnxruntime(tmp_path / "ramps.onnx", {"images": pixels})[0][0].T
+    wanted = np.hstack([rows[:, :2] - rows[:, 2:4] / 2, rows[:, :2] + rows[:, 2:4] / 2]).clip(0, 64)
+    assert found
+    for one in found:
+        corners = np.cumsum(np.reshape(one["bbox"], (2, 2)), 0).ravel()
+        assert np.abs(wanted - corners).max(1).min() < 0.02

@@ -1,5 +1,8 @@
+#include <ATen/TensorOperators.h>
+
 #include "bitflock/data/boxes/labels.h"
 #include "bitflock/exec/flow.h"
+#include "bitflock/graph/builder.h"
 #include "bitflock/tasks/detect/detect.h"
 #include "bitflock/tasks/detect/postprocessing.h"
 #include "bitflock/tasks/detect/recognition.h"
@@ -108,6 +111,30 @@ class Detector : public TaskHandler {
   bool may_flip_ = true;
 };
 
+// A right edge moves along the grid with the left one, as a width does not. The last layers are
+// silenced, so that only the decoding shows: on a blank image they may give boxes of any shape.
+bool gives_corners(const Head& head, SourceModel source, Graph graph, const Recognition& seen) {
+  if (!head.decoded || head.layout == Head::Layout::queries ||
+      head.extras.kind == Extras::Kind::angle)
+    return false;
+  const TensorSet inner = before_layers(graph);
+  Builder builder(graph);
+  for (const Node& node : builder.take_nodes()) {
+    graph.nodes.push_back(node);
+    if (!node.is_any_of({"Conv", "Gemm", "MatMul"}) || !inner.contains(node.inputs[0]) ||
+        inner.contains(node.outputs[0]))
+      continue;
+    const std::string loud = graph.nodes.back().outputs[0] = builder.fresh_name(node.outputs[0]);
+    graph.nodes.push_back({.op = "Sub", .inputs = {loud, loud}, .outputs = node.outputs});
+  }
+  const Tensors outputs =
+      source.load(std::move(graph), runtime_for(seen.settings, seen.fleet), seen.fleet);
+  const at::Tensor boxes = head.rows(outputs).cpu()[0].slice(
+      0, 0, head.levels.empty() ? INT64_MAX : head.levels[0].cells());
+  const at::Tensor starts = boxes.narrow(1, 0, 2) - boxes.narrow(1, 0, 2).mean(0);
+  return (starts * (2 * boxes.narrow(1, 2, 2) - starts)).sum().item<double>() > 0;
+}
+
 // A model with post-processing is read from in front of that, and then stays marked so.
 std::optional<Head> head_of(const Recognition& seen) {
   SourceModel source = seen.source;
@@ -127,6 +154,7 @@ std::optional<Head> head_of(const Recognition& seen) {
     evidence.anchorless_name = graph.metadata["head"] == "v10Detect" ? "yolov10" : "yolo26";
   std::optional<Head> head = recognise_head(evidence, seen.settings);
   if (!head) return std::nullopt;
+  head->as_corners = gives_corners(*head, source, graph, seen);
   declare_outputs(source.model.graph, outputs);
   if (const Extras& extras = head->extras; extras.kind == Extras::Kind::keypoints)
     source.model.graph.metadata[kKeypointShapeKey] =

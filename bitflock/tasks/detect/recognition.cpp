@@ -66,14 +66,6 @@ bool follows_grid(const at::Tensor& across, const std::vector<Level>& levels) {
   return levels.empty();
 }
 
-// A right edge moves with the left one, as a width does not. Single boxes prove nothing: where
-// there is no object, a head without distributions may even turn them inside out.
-bool are_corners(const at::Tensor& rows, const std::vector<Level>& levels) {
-  const at::Tensor boxes = rows.slice(0, 0, levels.empty() ? INT64_MAX : levels[0].cells());
-  const at::Tensor starts = boxes.narrow(1, 0, 2) - boxes.narrow(1, 0, 2).mean(0);
-  return (starts * (2 * boxes.narrow(1, 2, 2) - starts)).sum().item<double>() > 0;
-}
-
 bool has_column_of_ones(const at::Tensor& output, Layout layout) {
   const std::int64_t axis = layout == Layout::rows ? 2 : 1;
   return output.size(axis) > 5 && output.select(axis, 4).eq(1).all().item<bool>();
@@ -101,8 +93,6 @@ std::optional<Head> one_output_as(Family family, Layout layout, const Evidence& 
   head.in_fractions =
       !in_pixels && furthest > 0.5 && furthest < 2 && follows_grid(across, head.levels);
   head.decoded = in_pixels || head.in_fractions;
-  head.as_corners =
-      head.decoded && head.extras.kind != Extras::Kind::angle && are_corners(rows, head.levels);
   if (!head.decoded && (family != Family::yolox || head.levels.empty())) return std::nullopt;
   if (head.levels.empty() && rows.size(0) <= rows.size(1)) return std::nullopt;
   return head;
