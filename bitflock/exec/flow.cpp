@@ -1,6 +1,7 @@
 #include "bitflock/exec/flow.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "bitflock/base/text.h"
 #include "bitflock/exec/layers.h"
@@ -39,18 +40,18 @@ Names ends_of_decoder(const Graph& graph, const Flow& flow) {
   Names outputs = graph.output_names();
   TensorSet front(outputs.begin(), outputs.end());
   Names sigmoids;
-  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+  for (const Node& node : graph.nodes | std::views::reverse) {
     const auto is_in_front = [&](const std::string& name) { return front.contains(name); };
-    if (std::ranges::none_of(node->outputs, is_in_front) || !flow.follows_layer(node->outputs[0]))
+    if (std::ranges::none_of(node.outputs, is_in_front) || !flow.follows_layer(node.outputs[0]))
       continue;
-    if (multiplies(*node)) {
+    if (multiplies(node)) {
       outputs.resize(outputs.size() < 2 ? 0 : 2);
       return outputs;
     }
-    if (node->op == "Sigmoid") {
-      sigmoids.push_back(node->outputs[0]);
+    if (node.op == "Sigmoid") {
+      sigmoids.push_back(node.outputs[0]);
     } else {
-      front.insert(node->inputs.begin(), node->inputs.end());
+      front.insert(node.inputs.begin(), node.inputs.end());
     }
   }
   return sigmoids.size() == 2 ? sigmoids : Names{};

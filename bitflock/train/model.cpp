@@ -21,6 +21,16 @@ bool takes_mask(const Port& port) {
   return port.name == "pixel_mask" && port.shape && port.shape->size() == 3;
 }
 
+// An export may fix its sides at other than the image's.
+at::Tensor full_mask(const Port& port, Ints sizes) {
+  if (port.shape) {
+    for (const std::size_t axis : {1, 2}) {
+      if (const std::int64_t size = (*port.shape)[axis].size; size > 0) sizes[axis] = size;
+    }
+  }
+  return at::ones(sizes, port.type);
+}
+
 at::Tensor in_type_of(const Port& port, const at::Tensor& values) {
   if (port.type == at::kByte && values.is_floating_point())
     return values.round().clamp(0, 255).to(at::kByte);
@@ -49,12 +59,7 @@ Feeds feeds_for(const Graph& graph, const Tensors& inputs) {
   for (const Port& port : graph.inputs) {
     if (&port == &main) continue;
     Ints sides = images.sizes().slice(channels_first ? 2 : 1, 2).vec();
-    if (takes_mask(port)) {
-      for (const std::size_t axis : {1, 2}) {
-        if (const std::int64_t size = (*port.shape)[axis].size; size > 0) sides[axis - 1] = size;
-      }
-      feeds[port.name] = at::ones({images.size(0), sides[0], sides[1]}, port.type);
-    }
+    if (takes_mask(port)) feeds[port.name] = full_mask(port, {images.size(0), sides[0], sides[1]});
     if (!takes_scale(port) && !takes_size(port)) continue;
     const Ints row = takes_scale(port) ? Ints{1, 1} : sides;
     feeds[port.name] = int_tensor(row).to(port.type).expand({images.size(0), 2});

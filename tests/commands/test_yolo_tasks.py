@@ -172,7 +172,8 @@ def test_post_processing_stays_and_gives_our_boxes(name, nms, ultralytics, tmp_p
         pixels = np.asarray(image, np.float32).transpose(2, 0, 1)[None] / 255
         rows = outputs_in_onnxruntime(model, {"images": pixels})[0][0]
         ours = [(one["score"], one["category_id"]) for one in found if one["image_id"] == int(key)]
-        theirs = rows[rows[:, 4] > threshold][:3, 4:]
+        has_area = (rows[:, 2:4].clip(0, 64) > rows[:, :2].clip(0, 64)).all(1)
+        theirs = rows[(rows[:, 4] > threshold) & has_area][:3, 4:]
         np.testing.assert_allclose(np.reshape(ours[:3], (-1, 2)), theirs, atol=1e-3)
 
 
