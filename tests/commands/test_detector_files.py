@@ -8,7 +8,16 @@ import numpy as np
 import onnx
 import pytest
 
-from boxes import NAMES, scenes, small_cfg, write, write_dataset, write_images, write_voc
+from boxes import (
+    NAMES,
+    detections,
+    scenes,
+    small_cfg,
+    write,
+    write_dataset,
+    write_images,
+    write_voc,
+)
 from support import (
     PLAIN,
     Net,
@@ -422,3 +431,15 @@ def test_restored_batch_normalization_changes_no_output(pictures, box_data, tmp_
         feeds = {"x": pictures[1][:1]}
         outputs.append(outputs_in_onnxruntime(tmp_path / choice / "model.onnx", feeds)[0])
     assert 60 < decibels(*outputs) < np.inf
+
+
+def test_corners_without_a_grid_are_recognised(pictures, tmp_path):
+    starts = np.linspace(2, 50, 10)
+    rows = np.stack([starts, starts, starts + 4, starts + 4, np.full(10, 0.9)], 1)
+    net = Net((1, 3, SIZE, SIZE))
+    features = net.node("Flatten", net.node("GlobalAveragePool", net.conv("x", 3, 4, "stem")))
+    flat = net.node("Gemm", features, net.constant(np.zeros((4, 50))), net.constant(rows.ravel()))
+    model = net.save(tmp_path / "model.onnx", net.node("Reshape", flat, net.integers(1, 10, 5)))
+    image = min(pictures[0].iterdir())
+    found = detections(model, image, tmp_path / "out", "detect.head=yolov8", *PLAIN)
+    assert np.allclose([one["bbox"][2:] for one in found], np.full((10, 2), 4), atol=0.01)

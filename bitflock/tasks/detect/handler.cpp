@@ -117,7 +117,8 @@ bool gives_corners(const Head& head, SourceModel source, Graph graph, const Reco
   if (!head.decoded || head.layout == Head::Layout::queries ||
       head.extras.kind == Extras::Kind::angle)
     return false;
-  const TensorSet inner = before_layers(graph);
+  // Without a grid, only the layers themselves spread the boxes.
+  const TensorSet inner = head.levels.empty() ? TensorSet() : before_layers(graph);
   Builder builder(graph);
   for (const Node& node : builder.take_nodes()) {
     graph.nodes.push_back(node);

@@ -102,7 +102,7 @@ Stake imitation_stake(const Head& head, const Tensors& outputs, const Tensors& t
   const at::Tensor rows = head.rows(matched_outputs(head, outputs, teachers));
   const at::Tensor teacher = head.rows(teachers);
   const bool has_queries = head.layout == Head::Layout::queries;
-  // Of a logit. That costs YOLOs up to half a point of AP; queries are far less steady.
+  // Of a logit. That costs most YOLOs under half a point of AP; queries are far less steady.
   const double allowed = has_queries ? 0.6 : 0.3;
   const Interest interest(head, teacher, priors);
   const at::Tensor total = interest.in_scores.sum({1, 2}, true) + 1;
