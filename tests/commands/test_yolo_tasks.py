@@ -159,9 +159,11 @@ def test_post_processing_stays_and_gives_our_boxes(name, nms, ultralytics, tmp_p
     splits = {split: yolos.shapes("detect", 32, n, 64) for n, split in enumerate(("train", "val"))}
     data = yolos.write_shapes(tmp_path / "data", "detect", **splits)
     model = yolos.export(name, tmp_path, nms=nms)
-    words = ["train.steps=30" if name == "yolo26n" else "train.steps=200", "train.batch=8"]
-    run_stage("train", model, data, tmp_path / "run", *words)
+    summary = run_stage("train", model, data, tmp_path / "run", "train.steps=200", "train.batch=8")
     model = tmp_path / "run/model.onnx"
+    # The new head has learnt its boxes in the form in which the file is read.
+    assert evaluate(model, data)["ap"] == pytest.approx(summary["metrics"]["ap"], abs=0.01)
+    assert summary["metrics"]["ap"] > 1
     onnx.checker.check_model(model, full_check=True)
     threshold = 0.25 if nms else 0.001
     found = detections(

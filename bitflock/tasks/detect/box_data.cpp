@@ -106,9 +106,9 @@ void give_new_head(Head& head, const BoxClasses& data, const Matching& matching)
   try {
     const Tensors outputs =
         source.load(std::move(graph), runtime_for(settings, matching.fleet), matching.fleet);
-    head = recognise_head({source.model.graph, outputs, head.input, count, true, next.extras},
-                          settings)
-               .value_or(head);
+    // Only as a check of the outputs: untrained layers would not show how the boxes are spelled.
+    recognise_head({source.model.graph, outputs, head.input, count, true, next.extras}, settings);
+    head = next;
     declare_outputs(source.model.graph, outputs);
   } catch (const InputError& error) {
     throw InputError("the model's outputs cannot take {} classes ({}); export it with that many",
