@@ -31,6 +31,7 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(yaml-cpp REQUIRED)
 find_package(CLI11 REQUIRED)
+find_path(FLATBUFFERS_HEADERS flatbuffers/flatbuffers.h REQUIRED)
 find_library(HIGHWAY_LIBRARY hwy REQUIRED)
 find_library(WEBP_LIBRARY webp REQUIRED)
 find_library(ZIP_LIBRARY zip REQUIRED)
@@ -65,7 +66,7 @@ target_link_libraries(
             "${WEBP_LIBRARY}" "${ZIP_LIBRARY}" pugixml::pugixml yaml-cpp)
 
 # These folders spend next to none of a run's time, and compile twice as fast with -O1.
-set(wiring "/bitflock/(graph|passes|targets|zoo|tasks(/classify|/codec|/distill)?|workspace|stages|run|report|commands)/[^/]*$")
+set(wiring "/bitflock/(graph|passes|targets(/litert)?|zoo|tasks(/classify|/codec|/distill)?|workspace|stages|run|report|commands)/[^/]*$")
 set(wiring_sources ${library_sources})
 list(FILTER wiring_sources INCLUDE REGEX "${wiring}")
 list(FILTER library_sources EXCLUDE REGEX "${wiring}")
@@ -87,7 +88,8 @@ add_library(bitflock_library STATIC $<TARGET_OBJECTS:bitflock_computing> ${wirin
                                     ${event_source})
 unite_by_folder(bitflock_library ${wiring_sources})
 target_compile_options(bitflock_library PRIVATE -O1)
-target_include_directories(bitflock_library SYSTEM PRIVATE "${PROJECT_BINARY_DIR}")
+target_include_directories(bitflock_library SYSTEM PRIVATE "${PROJECT_BINARY_DIR}"
+                                                           "${FLATBUFFERS_HEADERS}")
 target_link_libraries(bitflock_library PUBLIC bitflock_dependencies)
 target_precompile_headers(bitflock_library REUSE_FROM bitflock_computing)
 

@@ -5,10 +5,11 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 purpose=$1
 
-packages=(ca-certificates ccache cmake curl g++ libcli11-dev libfmt-dev libgmock-dev libgtest-dev
-  libhwy-dev libjpeg-dev libonnx-dev libopenmpi-dev libpng-dev libprotobuf-dev libpugixml-dev
-  libtiff-dev libutf8proc-dev libwebp-dev libxxhash-dev libyaml-cpp-dev libzip-dev mold ninja-build
-  nlohmann-json3-dev openmpi-bin protobuf-compiler python3 python3-venv zlib1g-dev)
+packages=(ca-certificates ccache cmake curl g++ libcli11-dev libflatbuffers-dev libfmt-dev
+  libgmock-dev libgtest-dev libhwy-dev libjpeg-dev libonnx-dev libopenmpi-dev libpng-dev
+  libprotobuf-dev libpugixml-dev libtiff-dev libutf8proc-dev libwebp-dev libxxhash-dev
+  libyaml-cpp-dev libzip-dev mold ninja-build nlohmann-json3-dev openmpi-bin protobuf-compiler
+  python3 python3-venv zlib1g-dev)
 [[ $purpose != all ]] || packages+=(chromium chromium-driver iproute2 time)
 tools/install-packages.sh "${packages[@]}"
 

@@ -70,6 +70,19 @@ std::string file_of(const Model& original, const fs::path& path) {
   return serialize_onnx(freeze(original.graph));
 }
 
+// The float original, to be timed, if there is one and the runtime's format can hold it.
+Names original_files(const Workspace& work, const Writer* format, Progress& progress) {
+  const Settings& settings = work.job.settings;
+  if (!work.teacher) return {};
+  if (format == nullptr) return {file_of(*work.teacher, settings.text("train.teacher"))};
+  try {
+    return {format->write(work.teacher->graph, "", settings)};
+  } catch (const InputError& error) {
+    progress.note(fmt::format("note: the original is not timed, since {}", error.what()));
+    return {};
+  }
+}
+
 std::string table_of(std::string_view runtime, const Metrics& reported, const Metrics& measured,
                      const std::vector<double>& times) {
   const auto row = [](const auto& label, const auto& first, const auto& second) {
@@ -96,12 +109,19 @@ std::string run_verify(const Job& job, Fleet& fleet, Progress& progress) {
   Inputs inputs(fleet);
   const Workspace work = Workspace::open(scoring_job(job, run, progress), inputs, progress);
   work.require_images_to_score();
-  const Target& target = Target::named(work.job.settings.text("quant.target"));
+  const Target& named = Target::named(work.job.settings.text("quant.target"));
+  // A float result has only its ONNX file.
+  const Target& target = named.own_format() == nullptr || is_quantized(work.source.model.graph)
+                             ? named
+                             : Target::all().front();
   if (target.runtime != target.name)
     progress.note(fmt::format("note: {} needs its own device, so {} runs the file here",
                               target.name, target.runtime));
 
-  const OutsideRuntime outside(target.runtime, work.job.model);
+  const Writer* format = target.own_format();
+  fs::path file = work.job.model;
+  if (format != nullptr) file.replace_extension(format->ending);
+  const OutsideRuntime outside(target.runtime, file);
   ScoreRequest request = work.scoring(work.source.model, work.teacher, fleet, progress);
   request.outside = &outside;
   // As in the run: qat compares a file that was quantized already with itself in float.
@@ -109,10 +129,7 @@ std::string run_verify(const Job& job, Fleet& fleet, Progress& progress) {
     request.original->graph = remove_quantizers(request.original->graph);
   const Metrics metrics = work.handler().score(request);
 
-  Names originals;
-  if (work.teacher)
-    originals.push_back(file_of(*work.teacher, work.job.settings.text("train.teacher")));
-  std::vector<double> times = outside.milliseconds(originals);
+  std::vector<double> times = outside.milliseconds(original_files(work, format, progress));
   for (double& time : times)
     time /=
         static_cast<double>(std::max<std::int64_t>(1, work.source.model.runtime.batching.baked));

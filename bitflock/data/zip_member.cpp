@@ -34,4 +34,23 @@ std::optional<std::string> read_member(zip_t* archive, std::uint64_t index, std:
   return bytes;
 }
 
+std::string zip_of(const char* name, const std::string& content) {
+  constexpr zip_uint16_t kFirstDay = 33;
+  const std::unique_ptr<zip_source_t, decltype(&zip_source_free)> file(
+      zip_source_buffer_create(nullptr, 0, 0, nullptr), zip_source_free);
+  zip_t* archive = zip_open_from_source(file.get(), ZIP_TRUNCATE, nullptr);
+  if (archive == nullptr) throw std::bad_alloc();
+  zip_source_keep(file.get());
+  zip_file_add(archive, name, zip_source_buffer(archive, content.data(), content.size(), 0), 0);
+  zip_set_file_compression(archive, 0, ZIP_CM_STORE, 0);
+  zip_file_set_dostime(archive, 0, 0, kFirstDay, 0);
+  zip_stat_t whole{};
+  if (zip_close(archive) != 0 || zip_source_stat(file.get(), &whole) != 0 ||
+      zip_source_open(file.get()) != 0)
+    throw std::bad_alloc();
+  std::string bytes(whole.size, '\0');
+  zip_source_read(file.get(), bytes.data(), bytes.size());
+  return bytes;
+}
+
 }  // namespace bitflock

@@ -20,7 +20,8 @@ class Inserter {
         options_(options) {}
 
   void add_scale(const ScaleGroup& group, Scale scale) {
-    if (options_.target.activations == Target::Codes::shifted && group.observed.size() == 1)
+    if (options_.target.activations == Target::Codes::shifted && scale.spec.low >= 0 &&
+        group.observed.size() == 1)
       scale.step =
           scale.step.clamp_max(largest_scale(original_, links_, group.observed[0], scale.spec));
     const std::string name = builder_.constant(group.tensors.front() + "_s", scale.step);
@@ -40,7 +41,8 @@ class Inserter {
       for (const std::string& output : node.outputs) quantize_activation(output);
     }
     for (Port& output : graph_.outputs) {
-      if (scales_.contains(output.name) && scales_.at(output.name).ends_model)
+      if (scales_.contains(output.name) &&
+          (scales_.at(output.name).ends_model || options_.target.integer_only))
         output.name = quantized_.at(output.name);
     }
   }

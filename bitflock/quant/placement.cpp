@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "bitflock/exec/flow.h"
+#include "bitflock/quant/integer_only.h"
 
 namespace bitflock {
 namespace {
@@ -30,6 +31,9 @@ class Placer {
       for (const std::string& output : node.outputs)
         depths_[output] = depth + (layers_.contains(&node) ? 1 : 0);
     }
+    if (!target.integer_only) return;
+    plain_ends_ = plain_ends(graph);
+    inside_activations_ = inside_activations(graph);
   }
 
   Placement run() {
@@ -54,6 +58,9 @@ class Placer {
   [[nodiscard]] bool feeds_layer(const Node& node) const {
     return std::ranges::any_of(node.outputs,
                                [&](const auto& name) { return before_layers_.contains(name); });
+  }
+  [[nodiscard]] bool may_take_codes(const Node& node) const {
+    return feeds_layer(node) || plain_ends_.contains(node.outputs[0]);
   }
   [[nodiscard]] bool feeds_codes(const Node& node) const {
     return std::ranges::any_of(node.outputs,
@@ -113,7 +120,7 @@ class Placer {
     if (const Precision* asked = precision_of(node)) {
       quantize(inputs, asked->activations);
       quantize(node.outputs.size() > 1 ? node.outputs : Names{result_of(node)}, asked->activations);
-    } else if (!feeds_layer(node) || inputs.empty()) {
+    } else if (!may_take_codes(node) || inputs.empty()) {
       return;
     } else if (target_.results == Target::Results::all) {
       place_everywhere(node, inputs);
@@ -138,9 +145,11 @@ class Placer {
     for (const std::string& input : inputs) {
       if (links_.producer(input) == nullptr) quantize({input});
     }
-    if (is_among(node, target_.viewing_operators)) return;
+    if (is_among(node, target_.viewing_operators) || inside_activations_.contains(node.outputs[0]))
+      return;
     const Node* next = links_.sole_reader(node.outputs[0]);
-    const bool inside_silu = node.op == "Sigmoid" && next != nullptr && next->op == "Mul" &&
+    const bool inside_silu = !target_.integer_only && node.op == "Sigmoid" && next != nullptr &&
+                             next->op == "Mul" &&
                              std::ranges::count(next->inputs, node.inputs[0]) > 0;
     const Node* source = links_.producer(inputs[0]);
     const bool ends_float_layer =
@@ -165,11 +174,12 @@ class Placer {
     const Names inputs = activations_in(node.inputs);
     const bool wanted = demands_.contains(node.outputs[0]) ||
                         (node.op == "MaxPool" && demands_.contains(node.inputs[0]));
-    if (!wanted || !feeds_layer(node) || inputs.size() < node.inputs.size()) return;
+    const bool has_constants = node.op == "Concat" && inputs.size() < node.inputs.size();
+    if (!wanted || !may_take_codes(node) || (has_constants && !target_.integer_only)) return;
     quantize(inputs);
     quantize({node.outputs[0]});
     for (const std::string& input : inputs) ties_.emplace_back(node.outputs[0], input);
-    pooled_.insert(node.outputs[0]);
+    if (!has_constants) pooled_.insert(node.outputs[0]);
   }
 
   [[nodiscard]] Placement groups() const {
@@ -201,8 +211,11 @@ class Placer {
         group.observed.push_back(tensor);
       group.bits = std::max(group.bits, demands_.at(tensor));
     }
-    for (ScaleGroup& group : placement)
+    for (ScaleGroup& group : placement) {
       group.bits = group.bits > 0 ? group.bits : precisions_.between;
+      if (target_.integer_only && group.observed.size() == 1)
+        group.fixed = litert::fixed_scale(links_.producer(group.observed[0]), group.bits);
+    }
     return placement;
   }
 
@@ -236,6 +249,8 @@ class Placer {
   std::map<std::string, int> depths_;   // the most layers on any way to a tensor
   std::map<std::string, int> demands_;  // the tensors to quantize, with their bits
   std::vector<std::pair<std::string, std::string>> ties_;
+  TensorSet plain_ends_;
+  TensorSet inside_activations_;
   TensorSet pooled_;  // they hold only values of the tensors that they are tied to
 };
 

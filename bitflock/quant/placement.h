@@ -4,6 +4,7 @@
 
 #include "bitflock/exec/quantizer.h"
 #include "bitflock/quant/precision.h"
+#include "bitflock/targets/litert/kernels.h"
 
 namespace bitflock {
 
@@ -14,12 +15,14 @@ struct ScaleGroup {
   int bits = 8;
   bool ends_model = false;  // no layer follows
   bool for_layers = false;  // they round again what another group has given more bits
+  std::optional<litert::FixedScale> fixed;
 };
 
 /// In the order of computation.
 using Placement = std::vector<ScaleGroup>;
 
-/// The arithmetic after a model's last layers stays float, unless `precisions` names it.
+/// The arithmetic after a model's last layers stays float, unless `precisions` names it. For a
+/// target that is integer only, just that which decodes does.
 Placement place_quantizers(const Graph& graph, const Target& target, const Precisions& precisions);
 
 /// Whether the node only moves or selects the values of its first input.

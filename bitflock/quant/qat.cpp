@@ -55,6 +55,15 @@ std::set<std::string> scales_before(const Graph& graph, const std::vector<Traina
   return scales;
 }
 
+std::set<std::string> prescribed_scales(const Graph& graph, const Links& links) {
+  std::set<std::string> scales;
+  for (const Node& node : graph.nodes) {
+    if (node.op == kQuantizer && litert::fixed_scale(links.producer(node.inputs[0]), 8))
+      scales.insert(node.inputs[1]);
+  }
+  return scales;
+}
+
 // Half of a quantizer's codes.
 float reach_of(const Node& quantizer) {
   const QuantizerSpec spec = QuantizerSpec::of(quantizer);
@@ -145,7 +154,8 @@ std::vector<Trainable> qat_trainables(const Graph& graph, const FrozenLayers& fr
   }
   if (options.quant.target.power_of_two) return trainable;
 
-  const std::set<std::string> fixed = scales_before(graph, trainable);
+  std::set<std::string> fixed = scales_before(graph, trainable);
+  if (options.quant.target.integer_only) fixed.merge(prescribed_scales(graph, links));
   for (const Node& node : graph.nodes) {
     if (node.op != kQuantizer || graph.constant(node, 0).defined()) continue;
     const std::string& name = node.inputs[1];

@@ -2,9 +2,11 @@
 
 #include <c10/util/accumulate.h>
 #include <ranges>
+#include "bitflock/exec/window.h"
 #include "bitflock/graph/builder.h"
 #include "bitflock/passes/channel_groups.h"
 #include "bitflock/passes/flagged_layers.h"
+#include "bitflock/quant/integer_only.h"
 #include "bitflock/quant/observer.h"
 #include "bitflock/quant/timetable.h"
 
@@ -28,6 +30,20 @@ Graph with_global_pools(Graph graph, const Sizes& sizes) {
     graph.nodes.push_back(std::move(node));
   }
   prune(graph);
+  return graph;
+}
+
+// An AveragePool has its input's scale, which is far too coarse for the mean of a whole map.
+Graph with_global_means(Graph graph, const Sizes& sizes) {
+  for (Node& node : graph.nodes) {
+    if (node.op != "AveragePool" || sizes[node.inputs[0]].size() != 4) continue;
+    const auto covers_map = [](const kernels::Sweep& sweep) {
+      return sweep.output == 1 && sweep.pad == 0 && sweep.kernel == sweep.input;
+    };
+    const kernels::ConvShape shape = pool_shape(node, sizes[node.inputs[0]]);
+    if (covers_map(shape.rows) && covers_map(shape.columns))
+      node = {"GlobalAveragePool", node.name, node.inputs, node.outputs};
+  }
   return graph;
 }
 
@@ -142,9 +158,10 @@ Graph respelled(const Model& model, const CalibrationContext& context) {
   const Target& target = context.options.target;
   const bool for_speed = context.options.for_speed && target.rewrites_around_codes;
   Graph graph = model.graph;
-  if (for_speed || graph.uses("ReduceMean")) {
+  if (for_speed || target.integer_only || graph.uses("ReduceMean")) {
     const Sizes sizes = Sizes::of(model, context.slices, context.fleet);
     graph = with_global_pools(std::move(graph), sizes);
+    if (target.integer_only) graph = with_unit_norms(with_global_means(std::move(graph), sizes));
     if (for_speed) graph = with_fixed_sides(with_flagged_softmaxes(std::move(graph), sizes), sizes);
   }
   if (for_speed) graph = with_padded_channels({graph, model.runtime}, context);

@@ -36,7 +36,7 @@ Extent chosen_range(const Histogram& histogram, const ScaleGroup& group,
 Scale symmetric_scale(const Histogram& histogram, Extent range, const ScaleGroup& group,
                       const QuantOptions& options) {
   const bool is_signed =
-      options.target.activations == Target::Codes::always_signed || histogram.extent.min < 0;
+      options.target.activations != Target::Codes::signed_if_need_be || histogram.extent.min < 0;
   const std::int64_t levels = std::int64_t{1} << group.bits;
   const QuantizerSpec spec =
       is_signed ? QuantizerSpec{-levels / 2, levels / 2 - 1} : QuantizerSpec{0, levels - 1};
@@ -81,8 +81,10 @@ at::Tensor power_of_two_above(const at::Tensor& values) {
 
 Scale activation_scale(const Histogram& histogram, const ScaleGroup& group,
                        const QuantOptions& options) {
+  if (group.fixed) return {at::scalar_tensor(group.fixed->step), group.fixed->spec};
   const Extent range = chosen_range(histogram, group, options);
-  if (options.target.activations != Target::Codes::shifted)
+  if (options.target.activations != Target::Codes::shifted ||
+      (options.target.integer_only && group.bits > 8))
     return symmetric_scale(histogram, range, group, options);
   const std::int64_t high = (std::int64_t{1} << group.bits) - 1;
   // A tensor that was always zero gets the range 0 to 1.

@@ -90,6 +90,8 @@ class Inspector {
     if (!flow_.varies(where)) return;
     if (graph_.constant(node, 1).numel() > 1)
       flag(where, "an activation has a scale for each channel");
+    if (target_.integer_only && spec.bits() > 8 && (spec.low >= 0 || spec.zero_point != 0))
+      flag(where, "its 16-bit codes are not signed and symmetric");
     if (target_.activations == Target::Codes::shifted) return;
     if (spec.zero_point != 0) flag(where, "it is not symmetric: its zero point is not 0");
     if (target_.activations == Target::Codes::always_signed && spec.low >= 0)
@@ -139,6 +141,17 @@ class Inspector {
     }
   }
 
+  void check_fixed(const std::string& tensor) {
+    const Node* quantizer = effective_quantizer(tensor);
+    if (quantizer == nullptr) return;
+    const Node* source = plain_links_.producer(tensor);
+    const QuantizerSpec own = QuantizerSpec::of(*quantizer);
+    const std::optional<litert::FixedScale> fixed = litert::fixed_scale(source, own.bits());
+    if (fixed && (!all_of(graph_.constant(*quantizer, 1) == fixed->step) ||
+                  own.zero_point - own.low != fixed->spec.zero_point - fixed->spec.low))
+      flag(tensor, fmt::format("its scale is not the fixed one of a {}", source->op));
+  }
+
   void check_placement(const Placement& placement) {
     TensorSet wanted;
     for (const ScaleGroup& group : placement) {
@@ -146,6 +159,7 @@ class Inspector {
       for (const std::string& tensor : group.tensors) {
         if (effective_quantizer(tensor) == nullptr) flag(tensor, "it must be quantized");
       }
+      if (group.fixed) check_fixed(group.observed[0]);
     }
     for (const Node& node : plain_.nodes) {
       if (std::ranges::count(target_.sharing_operators, node.op) > 0 && !shares_scale(node))

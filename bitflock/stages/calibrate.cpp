@@ -36,7 +36,8 @@ StageRow calibrate_row() {
           .topics = "running scoring quantizing",
           .help = "Post-training quantization (PTQ): make a model int8 without training",
           .example = "model.onnx --data images --out run",
-          .usual = {{"quant.target=openvino", "onnxruntime (default), openvino, tensorrt or tidl"},
+          .usual = {{"quant.target=openvino",
+                     "onnxruntime (default), openvino, tensorrt, tidl or litert"},
                     {"quant.max_drop=0.5", "Use mixed precision to lose at most so many points"},
                     {"quant.weight_bits=4", "Bits in a weight (8)"},
                     {"quant.rounding=learned", "AdaRound; compensated is GPTQ"}}};

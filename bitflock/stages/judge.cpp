@@ -86,7 +86,15 @@ Closeness Judge::closeness_of(const Graph& graph, const Model& original) const {
 
 Verdict Judge::verdict_on(const Graph& graph) {
   const Model exact = {float_twin(), context_.input().runtime};
-  if (!max_drop_) return guard_verdict(closeness_of(graph, exact));
+  if (!max_drop_) {
+    Verdict verdict = guard_verdict(closeness_of(graph, exact));
+    // A raised layer takes many times as long there, which only a rescue is worth.
+    if (Target::named(context_.settings().text("quant.target")).integer_only) {
+      verdict.is_good = verdict.is_tolerable;
+      verdict.excess.reset();
+    }
+    return verdict;
+  }
   const Model& original = work_.teacher ? *work_.teacher : exact;
   double drop = 0;
   if (context_.judged.labelled()) {

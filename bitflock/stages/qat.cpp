@@ -114,21 +114,22 @@ class QatStage : public Stage {
 }  // namespace
 
 StageRow qat_row() {
-  return {.name = "qat",
-          .role = {.compresses = true},
-          .resolve = resolve_qat,
-          .plan = plan_as<QatStage>,
-          .quantizes = true,
-          .efforts = calibration_efforts(),
-          .topics = "running scoring quantizing training quantized-training",
-          .help = "Quantization-aware training (QAT), after calibration if the model is float",
-          .example = "model.onnx --data images --out run --workers 2",
-          .usual = {{"quant.target=openvino", "onnxruntime (default), openvino, tensorrt or tidl"},
-                    {"quant.weight_bits=4", "Bits in a weight (8)"},
-                    {"train.epochs=5",
-                     "Length of training (3, within 150 to 2000 steps; more at 4 bits)"},
-                    {"train.distill=0.5",
-                     "The loss's share from the float model; labels give the rest (1)"}}};
+  return {
+      .name = "qat",
+      .role = {.compresses = true},
+      .resolve = resolve_qat,
+      .plan = plan_as<QatStage>,
+      .quantizes = true,
+      .efforts = calibration_efforts(),
+      .topics = "running scoring quantizing training quantized-training",
+      .help = "Quantization-aware training (QAT), after calibration if the model is float",
+      .example = "model.onnx --data images --out run --workers 2",
+      .usual = {
+          {"quant.target=openvino", "onnxruntime (default), openvino, tensorrt, tidl or litert"},
+          {"quant.weight_bits=4", "Bits in a weight (8)"},
+          {"train.epochs=5", "Length of training (3, within 150 to 2000 steps; more at 4 bits)"},
+          {"train.distill=0.5",
+           "The loss's share from the float model; labels give the rest (1)"}}};
 }
 
 }  // namespace bitflock

@@ -1,6 +1,10 @@
 #include "bitflock/stages/quantizing.h"
 
+#include <fmt/ranges.h>
+
 #include "bitflock/passes/passes.h"
+#include "bitflock/quant/gates.h"
+#include "bitflock/quant/integer_only.h"
 #include "bitflock/quant/respell.h"
 #include "bitflock/quant/violations.h"
 #include "bitflock/stages/judge.h"
@@ -59,6 +63,23 @@ void check_what_stays(const Workspace& work, Progress& progress) {
                   settings.text("quant.target"), violations));
 }
 
+// Refuses, before any work, what the target's own format cannot hold.
+void check_format(const Workspace& work, Progress& progress) {
+  const Settings& settings = work.job.settings;
+  const QuantOptions options = QuantOptions::of(settings);
+  const Writer* format = options.target.own_format();
+  if (format == nullptr) return;
+  Graph graph = work.source.model.graph;
+  if (!is_quantized(graph)) {
+    graph = with_unit_norms(folded_model(work).graph);
+    if (const Names floats = without_integer_kernel(graph); !floats.empty())
+      progress.note(fmt::format("note: {} has no integer kernel for {}, which will run in float",
+                                options.target.name, fmt::join(floats, ", ")));
+    graph = with_any_scales(graph, Precisions::of(graph, settings), options);
+  }
+  format->write(graph, "", settings);
+}
+
 }  // namespace
 
 void resolve_quantizing(StageContext& context) {
@@ -68,6 +89,7 @@ void resolve_quantizing(StageContext& context) {
   } else if (!context.follows_another) {
     check_what_stays(context.work, context.progress);
   }
+  check_format(context.work, context.progress);
   resolve_judging(context);
 }
 
@@ -80,13 +102,19 @@ Judged calibrate(const Workspace& work, const std::function<Verdict(const Graph&
                  Fleet& fleet, Progress& progress) {
   const Settings& settings = work.job.settings;
   Model model = folded_model(work);
-  const CalibrationContext context{work.drawn_slices(settings.integer("quant.images")),
-                                   work.task->loss_tensors(model.graph),
-                                   options_for(model.graph, settings, progress),
-                                   fleet,
-                                   progress,
-                                   *work.task};
+  CalibrationContext context{work.drawn_slices(settings.integer("quant.images")),
+                             work.task->loss_tensors(model.graph),
+                             options_for(model.graph, settings, progress),
+                             fleet,
+                             progress,
+                             *work.task};
   model.graph = respelled(model, context);
+  if (context.options.target.integer_only && context.options.equalize != false) {
+    if (std::optional<Graph> gated = with_gate_filters(model, settings, context)) {
+      model.graph = std::move(*gated);
+      context.options.equalize = true;
+    }
+  }
   const Planner planner(model, Precisions::of(model.graph, settings), context);
   Calibration calibration(model, planner.fastest(), context);
   if (!judge) return {calibration.finished(planner.fastest())};

@@ -73,7 +73,7 @@ OutsideRuntime::OutsideRuntime(std::string_view runtime, const fs::path& model)
   if (!failure.empty())
     throw InputError("cannot start '{}': {}; set {} to a Python that has {}", python_, failure,
                      kPythonVariable, runtime_);
-  send(read_onnx_bytes(model));
+  send(model.extension() == ".onnx" ? read_onnx_bytes(model) : read_file(model, "model"));
 }
 
 OutsideRuntime::~OutsideRuntime() {
@@ -113,8 +113,9 @@ Json OutsideRuntime::ask(Json request, const Names& files) const {
   for (const std::string& file : files) send(file);
   Json reply = Json::parse(receive());
   if (reply.contains("missing"))
-    throw InputError("'{}' has no module {}; pip install onnx {}, or set {} to another Python",
-                     python_, reply["missing"].dump(), runtime_, kPythonVariable);
+    throw InputError("'{}' has no module {}; pip install {}, or set {} to another Python", python_,
+                     reply["missing"].dump(), reply["packages"].get<std::string>(),
+                     kPythonVariable);
   if (reply.contains("error"))
     throw RunError("{} cannot run '{}': {}", runtime_, model_.string(),
                    reply["error"].get<std::string>());

@@ -31,7 +31,7 @@ class OutsideRuntime {
   [[nodiscard]] Tensors run_slice(const Model& model, const Tensors& inputs,
                                   const Names& wanted) const;
   /// Of a run on one thread, with the first inputs that it was given: the model's, then those of
-  /// the `others`, which are the bytes of ONNX files.
+  /// the `others`, which are the bytes of files in its format.
   [[nodiscard]] std::vector<double> milliseconds(const Names& others) const;
 
  private:

@@ -9,6 +9,7 @@ import statistics
 import struct
 import sys
 import time
+import zipfile
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
@@ -26,7 +27,9 @@ def in_onnxruntime(model: bytes, wanted: list[str], threads: int) -> Session:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # an error reaches the user as our own
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        with_outputs(model, wanted), options, providers=["CPUExecutionProvider"]
+    )
     return lambda feeds: list(session.run(wanted or None, feeds))
 
 
@@ -37,7 +40,7 @@ def in_openvino(model: bytes, wanted: list[str], threads: int) -> Session:
     core = openvino.Core()
     # On some CPUs it would compute the float layers in bfloat16.
     options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
-    compiled = core.compile_model(core.read_model(model), "CPU", options)
+    compiled = core.compile_model(core.read_model(with_outputs(model, wanted)), "CPU", options)
 
     def run(feeds: Arrays) -> list[Any]:
         results = compiled(feeds)
@@ -46,17 +49,75 @@ def in_openvino(model: bytes, wanted: list[str], threads: int) -> Session:
     return run
 
 
-RUNTIMES = {"onnxruntime": in_onnxruntime, "openvino": in_openvino}
+def in_litert(model: bytes, wanted: list[str], threads: int) -> Session:
+    """It takes and gives the ONNX file's tensors, by the description behind the model."""
+    import numpy as np
+    from ai_edge_litert.interpreter import Interpreter
+
+    with zipfile.ZipFile(io.BytesIO(model)) as archive:
+        places = json.loads(archive.read("metadata.json"))["bitflock.tensors"]
+    if wanted:
+        model = with_litert_outputs(model, [places[name]["name"] for name in wanted])
+    interpreter = Interpreter(model_content=model, num_threads=threads or os.cpu_count())
+    interpreter.allocate_tensors()
+    ports = interpreter.get_input_details() + interpreter.get_output_details()
+    details = {port["name"]: port for port in ports}
+
+    def run(feeds: Arrays) -> list[Any]:
+        for name, values in feeds.items():
+            port, values = details[name], values.transpose(places[name]["axes"])
+            scale, zero_point = port["quantization"]
+            if scale:
+                codes = np.iinfo(port["dtype"])
+                values = np.clip(np.rint(values / scale) + zero_point, codes.min, codes.max)
+            interpreter.set_tensor(port["index"], values.astype(port["dtype"], order="C"))
+        interpreter.invoke()
+        results = []
+        for place in map(places.get, wanted):
+            port = details[place["name"]]
+            values, (scale, zero_point) = (
+                interpreter.get_tensor(port["index"]),
+                port["quantization"],
+            )
+            values = (values.astype(np.float32) - zero_point) * scale if scale else values
+            results.append(values.transpose(np.argsort(place["axes"])).copy())
+        return results
+
+    return run
+
+
+def with_litert_outputs(model: bytes, wanted: list[str]) -> bytes:
+    import flatbuffers
+    from ai_edge_litert.schema_py_generated import ModelT
+
+    parsed, builder = ModelT.InitFromPackedBuf(model, 0), flatbuffers.Builder()
+    graph = parsed.subgraphs[0]
+    inner = {i for i, one in enumerate(graph.tensors) if one.name.decode() in wanted}
+    if inner <= set(graph.outputs):
+        return model
+    graph.outputs = sorted(inner.union(graph.outputs))
+    builder.Finish(parsed.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
 
 
 def with_outputs(model: bytes, wanted: list[str]) -> bytes:
     """Scores take the tensors in front of post-processing, which need not be outputs."""
+    if not wanted:
+        return model
     import onnx
 
     parsed = onnx.load_from_string(model)
     inner = [name for name in wanted if all(port.name != name for port in parsed.graph.output)]
     parsed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
     return bytes(parsed.SerializeToString())
+
+
+# Each with what to install for it.
+RUNTIMES = {
+    "onnxruntime": (in_onnxruntime, "onnx onnxruntime"),
+    "openvino": (in_openvino, "onnx openvino"),
+    "litert": (in_litert, "ai-edge-litert"),
+}
 
 
 def milliseconds(sessions: list[Session], feeds: Arrays) -> list[float]:
@@ -80,7 +141,7 @@ def receive() -> bytes:
 
 class Server:
     def __init__(self, runtime: str, model: bytes) -> None:
-        self.open, self.model = RUNTIMES[runtime], model
+        self.open, self.model = RUNTIMES[runtime][0], model
         self.session: Session | None = None
         self.example: Arrays = {}
 
@@ -93,7 +154,7 @@ class Server:
         wanted = request["outputs"]
         feeds = dict(zip(request["inputs"], map(np.load, map(io.BytesIO, files)), strict=True))
         if self.session is None:
-            self.session = self.open(with_outputs(self.model, wanted), wanted, 0)
+            self.session = self.open(self.model, wanted, 0)
             self.example = feeds
         results = []
         for output in self.session(feeds):
@@ -111,7 +172,7 @@ def serve(runtime: str, replies: BinaryIO) -> None:
         try:
             reply, results = server.answer(request, files)
         except ModuleNotFoundError as error:
-            reply, results = {"missing": error.name}, []
+            reply, results = {"missing": error.name, "packages": RUNTIMES[runtime][1]}, []
         except Exception as error:
             reply, results = {"error": " ".join(str(error).split())}, []
         for message in (json.dumps(reply).encode(), *results):

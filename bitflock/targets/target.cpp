@@ -4,7 +4,7 @@
 
 namespace bitflock {
 
-Writer::Write tidl_compile_options, tidl_clip_model, tidl_import_settings;
+Writer::Write tidl_compile_options, tidl_clip_model, tidl_import_settings, litert_model;
 
 std::span<const Target> Target::all() {
   static const std::vector<Target> targets = {
@@ -52,8 +52,24 @@ std::span<const Target> Target::all() {
        .writers = {{".tidl.json", tidl_compile_options},
                    {".clip.onnx", tidl_clip_model},
                    {".clip.txt", tidl_import_settings}}},
+      {.name = "litert",
+       .runtime = "litert",
+       .results = Results::all,
+       .sharing_operators = {"AveragePool", "Concat", "MaxPool", "Resize"},
+       .viewing_operators = {"Flatten", "Identity", "Pad", "Reshape", "Slice", "Split", "Squeeze",
+                             "Transpose", "Unsqueeze"},
+       .pairs = Pairs::along_filter,
+       .takes_16_bits = true,
+       .takes_float_layers = false,
+       .integer_only = true,
+       .writers = {{".tflite", litert_model, true}}},
   };
   return targets;
+}
+
+const Writer* Target::own_format() const {
+  const auto found = std::ranges::find_if(writers, &Writer::is_model);
+  return found == writers.end() ? nullptr : &*found;
 }
 
 const Target& Target::named(std::string_view name) {

@@ -13,6 +13,8 @@ struct Writer {
 
   const char* ending;  // after the model's stem
   Write* write;
+  /// Whether the runtime runs this file and not model.onnx. It may then refuse a graph.
+  bool is_model = false;
 };
 
 /// What a runtime asks of a quantized file. Placing quantizers and checking files both read this.
@@ -56,6 +58,9 @@ struct Target {
   bool takes_fewer_bits = false;
   bool takes_16_bits = false;
   bool takes_float_layers = true;
+  /// Whether all runs in a fixed set of integer kernels, from the inputs to the outputs. Their
+  /// rules are in litert/kernels.h. Those for 16 bits are symmetric, and far slower.
+  bool integer_only = false;
   /// Whether it quantizes a float layer between two quantizers by itself, and runs a
   /// DequantizeLinear once for each node that reads it.
   bool rewrites_around_codes = false;
@@ -64,6 +69,9 @@ struct Target {
   /// Whether a plan may be slower than float on one of them, if it gains more on the others.
   bool trades_between_cpus = false;
   std::vector<Writer> writers;
+
+  /// The one that `is_model`, or null.
+  [[nodiscard]] const Writer* own_format() const;
 
   /// The first is the default.
   static std::span<const Target> all();

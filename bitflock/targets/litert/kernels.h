@@ -1,0 +1,25 @@
+#pragma once
+
+// What LiteRT's integer kernels ask of the quantizers around them.
+
+#include "bitflock/exec/curves.h"
+#include "bitflock/exec/quantizer.h"
+
+namespace bitflock::litert {
+
+/// Whether LiteRT has the node, but no integer kernel for it.
+bool runs_in_float(const Graph& graph, const Node& node);
+
+/// The activation behind the tensor that is spelled in several nodes and runs as one, if any.
+std::optional<Curve> whole_activation(const Graph& graph, const Links& links,
+                                      const std::string& tensor);
+
+struct FixedScale {
+  float step;
+  QuantizerSpec spec;
+};
+
+/// What the specification prescribes for the node's result, if anything. The node may be null.
+std::optional<FixedScale> fixed_scale(const Node* node, int bits);
+
+}  // namespace bitflock::litert
