@@ -4,10 +4,8 @@ of onnx2tf, and on microcontrollers. Files in --out that exist are used again.""
 import argparse
 import contextlib
 import json
-import re
 import subprocess
 import sys
-import tarfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +13,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 from coco_boxes import Scoring, jackknife_error, letterboxed
-from litert_files import Tflite
-from modern import TIMM, export
+from modern import TIMM, export, extract
 from PIL import Image
 from runtimes import Array, Session, cpu_name, milliseconds, session_of
 from torchvision import transforms
 
+from litert_files import Tflite, in_tflite_micro, off_the_npu
 from ours import check
 from running import PROGRAM
 
@@ -30,6 +28,7 @@ NORMALIZATIONS = {
     "unit": (0, 1),
 }
 PEER_IMAGES = 200
+CHIPS = ["ethos-u55-128", "ethos-u65-256", "ethos-u85-256"]
 
 
 @dataclass
@@ -72,7 +71,10 @@ def by_onnx2tf(program: Path, model: Path, images: list[Array], out: Path) -> Pa
         out.mkdir()
         np.save(out / "images.npy", np.concatenate(images).transpose(0, 2, 3, 1))
         # It would download this for a self-test.
-        np.save(out / "calibration_image_sample_data_20x128x128x3_float32.npy", np.ones((20, 128, 128, 3), np.float32))  # fmt: skip
+        np.save(
+            out / "calibration_image_sample_data_20x128x128x3_float32.npy",
+            np.ones((20, 128, 128, 3), np.float32),
+        )
         own = onnx.load(model)
         onnx.save(own, out / "model.onnx")  # it rewrites its input
         port = own.graph.input[0]
@@ -82,7 +84,9 @@ def by_onnx2tf(program: Path, model: Path, images: list[Array], out: Path) -> Pa
             words += ["-kat", port.name]
         wanted = out / "model_integer_quant.tflite"
         with (out / "log").open("w") as log:
-            run = subprocess.Popen(words, cwd=out, stdout=log, stderr=log, env={"PATH": f"{program.parent}:/usr/bin"})  # fmt: skip
+            run = subprocess.Popen(
+                words, cwd=out, stdout=log, stderr=log, env={"PATH": f"{program.parent}:/usr/bin"}
+            )
         while not wanted.exists() and run.poll() is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 run.wait(1)
@@ -133,22 +137,15 @@ def scores(name: str, sessions: dict[str, Session], out: Path) -> dict[str, floa
 
 
 def on_microcontrollers(file: Path, images: list[Array]) -> list[bool]:
-    from tflite_micro.python.tflite_micro import runtime
-
-    micro, usual, alike = runtime.Interpreter.from_file(str(file)), Tflite(file), []
-    scale, zero_point = usual.input["quantization"]
-    for image in images:
-        codes = np.clip(np.rint(image.transpose(0, 2, 3, 1) / scale) + zero_point, -128, 127)
-        micro.set_input(codes.astype(np.int8, "C"), 0)
-        micro.invoke()
-        alike.append(micro.get_output(0).argmax() == usual(image)[0].argmax())
-    met = [check("tflite-micro's agreement with LiteRT", 100 * float(np.mean(alike)), 95)]
-    for chip in ("ethos-u55-128", "ethos-u65-256", "ethos-u85-256"):
-        words = [sys.executable, "-m", "ethosu.vela", file, "--accelerator-config", chip]
-        printed = subprocess.check_output([*map(str, words), "--output-dir", file.parent / "vela"])
-        on_cpu = re.findall(rb"CPU operators = (\d+)", printed)[0]
-        met.append(check(f"operators that Vela leaves off the {chip}", int(on_cpu), most=0))
-    return met
+    usual = Tflite(file)
+    alike = [
+        own.argmax() == usual(image)[0].argmax()
+        for own, image in zip(in_tflite_micro(file, images), images, strict=True)
+    ]
+    return [
+        check("tflite-micro's agreement with LiteRT", 100 * float(np.mean(alike)), 95),
+        *(check(f"operators off the {chip}", off_the_npu(file, chip), most=0) for chip in CHIPS),
+    ]
 
 
 def measure(name: str, options: argparse.Namespace) -> list[bool]:
@@ -196,13 +193,10 @@ def main() -> int:
     parser.add_argument("--command", choices=["qat", "calibrate"], default="qat")
     parser.add_argument("--onnx2tf", type=Path, help="that program, in an environment of its own")
     options = parser.parse_args()
-    if not (options.out / "coco").exists():
-        for pattern in ("imagenet/*.tar", "cifar10/*.tar", "detection/*coco.tar"):
-            for archive in options.shared.glob(pattern):
-                with tarfile.open(archive) as opened:
-                    opened.extractall(options.out)
+    extract(options.shared, options.out)
     print(cpu_name())
-    return int(not all([one for name in options.models for one in measure(name, options)]))
+    met = [one for name in options.models for one in measure(name, options)]
+    return int(not all(met))
 
 
 if __name__ == "__main__":

@@ -258,6 +258,14 @@ def small_model(name: str, shared: Path, out: Path) -> list[bool]:
     return met
 
 
+def extract(shared: Path, out: Path) -> None:
+    if not (out / "coco").exists():
+        for pattern in ("imagenet/*.tar", "cifar10/*.tar", "detection/*coco.tar"):
+            for archive in shared.glob(pattern):
+                with tarfile.open(archive) as opened:
+                    opened.extractall(out)
+
+
 def main() -> int:
     if sys.argv[1:2] == ["--time"]:
         time_files(sys.argv[2], sys.argv[3:])
@@ -270,11 +278,7 @@ def main() -> int:
     options = parser.parse_args()
     logging.disable()
     warnings.simplefilter("ignore")
-    if not (options.out / "coco").exists():
-        for pattern in ("imagenet/*.tar", "cifar10/*.tar", "detection/*coco.tar"):
-            for archive in options.shared.glob(pattern):
-                with tarfile.open(archive) as opened:
-                    opened.extractall(options.out)
+    extract(options.shared, options.out)
     print(cpu_name())
     met = []
     for name in options.models:

@@ -59,6 +59,7 @@ def results_in(out):
     for figures in (summary, *summary.get("stages", [])):
         del figures["images_per_second"]
     files = ("model.onnx", "metrics.jsonl", "recipe.yaml", "findings.json")
+    files += tuple(file.name for file in out.glob("model.tflite"))
     return {"summary": summary} | {name: (out / name).read_bytes() for name in files}
 
 
@@ -292,6 +293,17 @@ def save_lopsided(path, ratio=1000, classifies=True):
     return net.save(
         path, net.node("Flatten", net.node("GlobalAveragePool", x)) if classifies else x
     )
+
+
+def save_faint_channel(path, is_hard=False):
+    """Behind a SiLU or HardSwish, a depthwise layer makes much of a channel of small values."""
+    net = Net()
+    gains = np.float32([1, 1, 1, 0.008])[:, None, None, None]
+    x = net.node("Conv", "x", net.constant(net.random.normal(0, 1, (4, 3, 3, 3)) * gains))
+    x = net.node("HardSwish", x) if is_hard else net.node("Mul", x, net.node("Sigmoid", x))
+    weights = net.constant(net.random.normal(0, 0.3, (4, 1, 3, 3)) / gains)
+    x = net.node("Add", x, net.node("Conv", x, weights, group=4, pads=[1] * 4))
+    return net.save(path, net.conv(x, 4, 6, "last"))
 
 
 def save_attention(path, mask=0, batch="N"):

@@ -1,10 +1,10 @@
-"""Each operator that can be written for LiteRT computes there what ONNX Runtime does with the twin."""
+"""Each operator that is written for LiteRT computes what ONNX Runtime does with the twin."""
 
 import numpy as np
 import onnx
 import pytest
-from litert_files import Tflite
 
+from litert_files import Tflite
 from support import Net, decibels, error_of, inspect, outputs_in_onnxruntime, port, quantize
 
 # Each makes a map of 8 channels from one of 8 by 16 by 16.
@@ -35,7 +35,14 @@ single("not_same", "Conv", floats(8, 8, 3, 3), strides=[2, 2], pads=[1] * 4)
 single("dilated", "Conv", floats(8, 1, 3, 3), group=8, dilations=[2, 3], pads=[2, 3, 2, 3])
 single("grouped", "Conv", floats(8, 4, 3, 3), group=2, auto_pad="SAME_LOWER", strides=[2, 1])
 single("up", "ConvTranspose", floats(8, 8, 4, 4), floats(8), strides=[2, 2], pads=[1] * 4)
-single("up_cropped", "ConvTranspose", floats(8, 8, 3, 3), strides=[2, 3], pads=[1, 0, 1, 2], output_padding=[1, 0])  # fmt: skip
+single(
+    "up_cropped",
+    "ConvTranspose",
+    floats(8, 8, 3, 3),
+    strides=[2, 3],
+    pads=[1, 0, 1, 2],
+    output_padding=[1, 0],
+)
 single("max_pool", "MaxPool", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
 single("max_pool_ceil", "MaxPool", kernel_shape=[3, 2], strides=[2, 3], ceil_mode=1)
 single("mean_inside", "AveragePool", kernel_shape=[3, 3], pads=[1] * 4)
@@ -43,9 +50,24 @@ single("mean_padded", "AveragePool", kernel_shape=[3, 3], pads=[1] * 4, count_in
 single("mean_of_all", "AveragePool", kernel_shape=[16, 16])
 single("largest", "GlobalMaxPool")
 single("sums", "ReduceSum", [3])
-single("nearest", "Resize", [], np.float32([1, 1, 2, 3]), coordinate_transformation_mode="asymmetric", nearest_mode="floor")  # fmt: skip
+single(
+    "nearest",
+    "Resize",
+    [],
+    np.float32([1, 1, 2, 3]),
+    coordinate_transformation_mode="asymmetric",
+    nearest_mode="floor",
+)
 single("bilinear", "Resize", [], [], [1, 8, 23, 40], mode="linear")
-single("corners", "Resize", [], [], [1, 8, 9, 31], mode="linear", coordinate_transformation_mode="align_corners")  # fmt: skip
+single(
+    "corners",
+    "Resize",
+    [],
+    [],
+    [1, 8, 9, 31],
+    mode="linear",
+    coordinate_transformation_mode="align_corners",
+)
 single("reflected", "Pad", [0, 0, 1, 2, 0, 0, 3, 0], mode="reflect")
 single("filled", "Pad", [0, 0, 1, 2, 0, 0, 3, 0], np.float32([9]))
 single("strided", "Slice", [1, 15], [16, -99], [2, 3], [2, -3])

@@ -18,6 +18,7 @@ from support import (
     load_images,
     results_in,
     save_attention,
+    save_faint_channel,
     save_inverted_residuals,
     save_lopsided,
     summary_of,
@@ -108,6 +109,8 @@ CASES = {
         "eval.images=4",
     ],
     "qat-attention": ["qat", *STEPS, "task=distill"],
+    "qat-litert": ["qat", *STEPS, "quant.target=litert", "quant.io=int8", "quant.layers=[fc=a16]"],
+    "qat-litert-gates": ["qat", *STEPS, "quant.target=litert", "task=distill", "quant.guard=false"],
     "qat-tidl": [
         "qat",
         *STEPS,
@@ -255,6 +258,8 @@ def command_of(case, model, data, out):
         model = save_lopsided(out.parent / "lopsided.onnx")
     if "planned" in case:  # by the table of costs, and then repaired
         model = save_inverted_residuals(out.parent / "planned.onnx", outlier=3000)
+    if "gates" in case:
+        model = save_faint_channel(out.parent / "faint.onnx")
     if "attention" in case:
         model = save_attention(out.parent / "attention.onnx")
     if "queries" in case:

@@ -21,7 +21,7 @@ from support import (
     weights_of,
 )
 
-TARGETS = ["onnxruntime", "openvino", "tensorrt", "tidl"]
+TARGETS = ["onnxruntime", "openvino", "tensorrt", "tidl", "litert"]
 
 
 class File:
