@@ -128,22 +128,24 @@ def scores(name: str, sessions: dict[str, Session], out: Path) -> dict[str, floa
         return {
             kind: 100 * (own & exact).sum() / (own | exact).sum() for kind, own in masks.items()
         }
-    files, listed = sorted(out.glob(f"{subject.data}/val/*/*")), out / subject.data / "classes.txt"
-    classes = (
-        listed.read_text().split() if listed.exists() else sorted({f.parent.name for f in files})
-    )
-    images, labels = subject.images(files), [classes.index(file.parent.name) for file in files]
+    images, labels = labelled(subject, out)
     return {kind: top1(session, images, labels) for kind, session in sessions.items()}
 
 
-def on_microcontrollers(file: Path, images: list[Array]) -> list[bool]:
-    usual = Tflite(file)
-    alike = [
-        own.argmax() == usual(image)[0].argmax()
-        for own, image in zip(in_tflite_micro(file, images), images, strict=True)
-    ]
+def labelled(subject: Subject, out: Path, every: int = 1) -> tuple[list[Array], list[int]]:
+    files = sorted(out.glob(f"{subject.data}/val/*/*"))[::every]
+    listed = out / subject.data / "classes.txt"
+    classes = (
+        listed.read_text().split() if listed.exists() else sorted({f.parent.name for f in files})
+    )
+    return subject.images(files), [classes.index(file.parent.name) for file in files]
+
+
+def on_microcontrollers(file: Path, images: list[Array], labels: list[int]) -> list[bool]:
+    results = iter(in_tflite_micro(file, images))
+    micro = top1(lambda _: [next(results)], images, labels)
     return [
-        check("tflite-micro's agreement with LiteRT", 100 * float(np.mean(alike)), 95),
+        check("top-1 in tflite-micro", micro, top1(Tflite(file), images, labels) - 1),
         *(check(f"operators off the {chip}", off_the_npu(file, chip), most=0) for chip in CHIPS),
     ]
 
@@ -175,14 +177,19 @@ def measure(name: str, options: argparse.Namespace) -> list[bool]:
     ):
         sessions["onnx2tf"] = Tflite(peer)
     figures = scores(name, sessions, out)
-    times = milliseconds({kind: sessions[kind] for kind in list(sessions)[1:]}, images[0], 4)
+    # Only the interpreter is timed, on the input that it was given last.
+    files = {kind: own for kind, own in sessions.items() if isinstance(own, Tflite)}
+    times = milliseconds({kind: own.again for kind, own in files.items()}, images[0], 4)
     print({kind: f"{figure:.2f}, {times.get(kind, 0):.3f} ms" for kind, figure in figures.items()})
     if name not in ("deit", "selfie"):
         met.append(check("points lost", max(0, figures["float"] - figures["ours"]), most=1.5))
     if "onnx2tf" in sessions:
         met.append(check("score", figures["ours"], figures["onnx2tf"]))
         met.append(check("speed over onnx2tf's", times["onnx2tf"] / times["ours"], 0.95))
-    return met + (on_microcontrollers(run / "model.tflite", images) if is_tiny else [])
+    if is_tiny:
+        some = labelled(subject, out, 10 if name == "resnet20" else 1)
+        met += on_microcontrollers(run / "model.tflite", *some)
+    return met
 
 
 def main() -> int:

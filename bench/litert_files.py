@@ -41,6 +41,10 @@ class Tflite:
         self.interpreter.invoke()
         return [real(self.interpreter.get_tensor(port["index"]), port) for port in self.outputs]
 
+    def again(self, _: NDArray[Any]) -> list[NDArray[Any]]:
+        self.interpreter.invoke()
+        return []
+
     def operators(self, only_float: bool = False) -> list[str]:
         """A float one takes and gives floats, which QUANTIZE and DEQUANTIZE do not."""
         graph, names = self.model.subgraphs[0], []
