@@ -76,9 +76,10 @@ def by_onnx2tf(program: Path, model: Path, images: list[Array], out: Path) -> Pa
             np.ones((20, 128, 128, 3), np.float32),
         )
         own = onnx.load(model)
-        onnx.save(own, out / "model.onnx")  # it rewrites its input
         port = own.graph.input[0]
-        words = [program, "-i", "model.onnx", "-o", ".", "-b", "1", "-oiqt", "-qt", "per-channel"]
+        port.type.tensor_type.shape.dim[0].dim_value = 1  # else it loses track of the layouts
+        onnx.save(own, out / "model.onnx")
+        words = [program, "-i", "model.onnx", "-o", ".", "-oiqt", "-qt", "per-channel"]
         words += ["-cind", port.name, "images.npy", "[[[[0]]]]", "[[[[1]]]]"]
         if port.type.tensor_type.shape.dim[3].dim_value == 3:
             words += ["-kat", port.name]

@@ -129,7 +129,7 @@ std::span<const SettingSpec> setting_specs() {
 
     {.key = "quant.target", .type = text, .derived = "a quantized model's, else onnxruntime",
      .help = "The runtime whose rules place the quantizers.",
-     .choices = {"onnxruntime", "openvino", "tensorrt", "tidl", "litert"}, .is_stored = true},
+     .choices = {"onnxruntime", "openvino", "tensorrt", "tidl", "litert", "qnn"}, .is_stored = true},
     {.key = "quant.io", .type = text, .fallback = "float",
      .help = "What model.tflite takes and gives. A detector's decoded output is always float.",
      .choices = {"float", "int8"}},

@@ -71,9 +71,10 @@ std::string file_of(const Model& original, const fs::path& path) {
 }
 
 // The float original, to be timed, if there is one and the runtime's format can hold it.
-Names original_files(const Workspace& work, const Writer* format, Progress& progress) {
+Names original_files(const Workspace& work, const Target& target, Progress& progress) {
   const Settings& settings = work.job.settings;
-  if (!work.teacher) return {};
+  const Writer* format = target.own_format();
+  if (!work.teacher || target.is_simulated) return {};
   if (format == nullptr) return {file_of(*work.teacher, settings.text("train.teacher"))};
   try {
     return {format->write(work.teacher->graph, "", settings)};
@@ -110,13 +111,18 @@ std::string run_verify(const Job& job, Fleet& fleet, Progress& progress) {
   const Workspace work = Workspace::open(scoring_job(job, run, progress), inputs, progress);
   work.require_images_to_score();
   const Target& named = Target::named(work.job.settings.text("quant.target"));
-  // A float result has only its ONNX file.
-  const Target& target = named.own_format() == nullptr || is_quantized(work.source.model.graph)
-                             ? named
-                             : Target::all().front();
+  // A float result is not for such a target.
+  const Target& target =
+      !named.integer_only || is_quantized(work.source.model.graph) ? named : Target::all().front();
   if (target.runtime != target.name)
     progress.note(fmt::format("note: {} needs its own device, so {} runs the file here",
                               target.name, target.runtime));
+
+  if (target.is_simulated)
+    progress.note(
+        fmt::format("note: {} is simulated here, which takes seconds for an image and says "
+                    "nothing of its speed; eval.images=N scores fewer",
+                    target.name));
 
   const Writer* format = target.own_format();
   fs::path file = work.job.model;
@@ -129,7 +135,7 @@ std::string run_verify(const Job& job, Fleet& fleet, Progress& progress) {
     request.original->graph = remove_quantizers(request.original->graph);
   const Metrics metrics = work.handler().score(request);
 
-  std::vector<double> times = outside.milliseconds(original_files(work, format, progress));
+  std::vector<double> times = outside.milliseconds(original_files(work, target, progress));
   for (double& time : times)
     time /=
         static_cast<double>(std::max<std::int64_t>(1, work.source.model.runtime.batching.baked));

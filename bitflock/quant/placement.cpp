@@ -95,8 +95,8 @@ class Placer {
   // Past what a runtime computes in one go with the node: its bias, normalization and activation.
   [[nodiscard]] std::string result_of(const Node& node) const {
     const Node* next = links_.sole_reader(node.outputs[0]);
-    const bool joins = target_.results == Target::Results::all && layers_.contains(&node) &&
-                       next != nullptr &&
+    const bool joins = target_.results == Target::Results::all && !target_.takes_node_units &&
+                       layers_.contains(&node) && next != nullptr &&
                        (next->op == "BatchNormalization" ||
                         (next->op == "Add" && activations_in(next->inputs).size() == 1));
     return after_activation(links_, (joins ? *next : node).outputs[0]);
@@ -154,7 +154,8 @@ class Placer {
     const Node* source = links_.producer(inputs[0]);
     const bool ends_float_layer =
         source != nullptr && stays_float(*source) && result_of(*source) == result_of(node);
-    if (!inside_silu && !ends_float_layer) quantize({result_of(node)});
+    if (inside_silu || ends_float_layer) return;
+    quantize(node.op == "Split" ? node.outputs : Names{result_of(node)});
   }
 
   // Whether the latest layer in front of the tensor is a quantized convolution.
@@ -174,7 +175,9 @@ class Placer {
     const Names inputs = activations_in(node.inputs);
     const bool wanted = demands_.contains(node.outputs[0]) ||
                         (node.op == "MaxPool" && demands_.contains(node.inputs[0]));
-    const bool has_constants = node.op == "Concat" && inputs.size() < node.inputs.size();
+    const bool has_constants = node.op == "Pad"
+                                   ? !keeps_values(graph_, node)
+                                   : node.op == "Concat" && inputs.size() < node.inputs.size();
     if (!wanted || !may_take_codes(node) || (has_constants && !target_.integer_only)) return;
     quantize(inputs);
     quantize({node.outputs[0]});
@@ -213,8 +216,8 @@ class Placer {
     }
     for (ScaleGroup& group : placement) {
       group.bits = group.bits > 0 ? group.bits : precisions_.between;
-      if (target_.integer_only && group.observed.size() == 1)
-        group.fixed = litert::fixed_scale(links_.producer(group.observed[0]), group.bits);
+      if (group.observed.size() == 1)
+        group.fixed = litert::fixed_scale(links_.producer(group.observed[0]), group.bits, target_);
     }
     return placement;
   }

@@ -55,10 +55,11 @@ std::set<std::string> scales_before(const Graph& graph, const std::vector<Traina
   return scales;
 }
 
-std::set<std::string> prescribed_scales(const Graph& graph, const Links& links) {
+std::set<std::string> prescribed_scales(const Graph& graph, const Links& links,
+                                        const Target& target) {
   std::set<std::string> scales;
   for (const Node& node : graph.nodes) {
-    if (node.op == kQuantizer && litert::fixed_scale(links.producer(node.inputs[0]), 8))
+    if (node.op == kQuantizer && litert::fixed_scale(links.producer(node.inputs[0]), 8, target))
       scales.insert(node.inputs[1]);
   }
   return scales;
@@ -155,7 +156,7 @@ std::vector<Trainable> qat_trainables(const Graph& graph, const FrozenLayers& fr
   if (options.quant.target.power_of_two) return trainable;
 
   std::set<std::string> fixed = scales_before(graph, trainable);
-  if (options.quant.target.integer_only) fixed.merge(prescribed_scales(graph, links));
+  fixed.merge(prescribed_scales(graph, links, options.quant.target));
   for (const Node& node : graph.nodes) {
     if (node.op != kQuantizer || graph.constant(node, 0).defined()) continue;
     const std::string& name = node.inputs[1];

@@ -161,7 +161,8 @@ Graph respelled(const Model& model, const CalibrationContext& context) {
   if (for_speed || target.integer_only || graph.uses("ReduceMean")) {
     const Sizes sizes = Sizes::of(model, context.slices, context.fleet);
     graph = with_global_pools(std::move(graph), sizes);
-    if (target.integer_only) graph = with_unit_norms(with_global_means(std::move(graph), sizes));
+    if (target.integer_only) graph = with_global_means(std::move(graph), sizes);
+    if (!target.takes_layer_norm) graph = with_unit_norms(std::move(graph));
     if (for_speed) graph = with_fixed_sides(with_flagged_softmaxes(std::move(graph), sizes), sizes);
   }
   if (for_speed) graph = with_padded_channels({graph, model.runtime}, context);

@@ -84,7 +84,7 @@ Scale activation_scale(const Histogram& histogram, const ScaleGroup& group,
   if (group.fixed) return {at::scalar_tensor(group.fixed->step), group.fixed->spec};
   const Extent range = chosen_range(histogram, group, options);
   if (options.target.activations != Target::Codes::shifted ||
-      (options.target.integer_only && group.bits > 8))
+      (options.target.slow_symmetric_16_bits && group.bits > 8))
     return symmetric_scale(histogram, range, group, options);
   const std::int64_t high = (std::int64_t{1} << group.bits) - 1;
   // A tensor that was always zero gets the range 0 to 1.

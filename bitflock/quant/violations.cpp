@@ -6,6 +6,7 @@
 #include "bitflock/exec/flow.h"
 #include "bitflock/exec/layers.h"
 #include "bitflock/quant/insert.h"
+#include "bitflock/quant/node_units.h"
 #include "bitflock/quant/saturation.h"
 
 namespace bitflock {
@@ -45,6 +46,7 @@ class Inspector {
       flag("the model", "no layer has quantized weights");
     } else {
       check_placement(place_quantizers(plain_, target_, precisions));
+      if (target_.takes_node_units) check_units();
     }
     return found_;
   }
@@ -90,7 +92,8 @@ class Inspector {
     if (!flow_.varies(where)) return;
     if (graph_.constant(node, 1).numel() > 1)
       flag(where, "an activation has a scale for each channel");
-    if (target_.integer_only && spec.bits() > 8 && (spec.low >= 0 || spec.zero_point != 0))
+    if (target_.slow_symmetric_16_bits && spec.bits() > 8 &&
+        (spec.low >= 0 || spec.zero_point != 0))
       flag(where, "its 16-bit codes are not signed and symmetric");
     if (target_.activations == Target::Codes::shifted) return;
     if (spec.zero_point != 0) flag(where, "it is not symmetric: its zero point is not 0");
@@ -141,12 +144,28 @@ class Inspector {
     }
   }
 
+  void check_units() {
+    for (const Port& input : graph_.inputs) {
+      if (!input.shape ||
+          std::ranges::any_of(*input.shape, [](const Dimension& axis) { return axis.size < 0; }))
+        flag(input.name, "its size is not fixed");
+    }
+    const Graph whole = with_node_units(graph_, target_);
+    for (const Node& node : whole.nodes) {
+      if (node.op != kQuantizer || links_.producer(node.outputs[0]) != nullptr) continue;
+      flag(node.inputs[0], flow_.varies(node.inputs[0])
+                               ? "it meets codes of another width in one node"
+                               : "the constant is not quantized");
+    }
+  }
+
   void check_fixed(const std::string& tensor) {
     const Node* quantizer = effective_quantizer(tensor);
     if (quantizer == nullptr) return;
     const Node* source = plain_links_.producer(tensor);
     const QuantizerSpec own = QuantizerSpec::of(*quantizer);
-    const std::optional<litert::FixedScale> fixed = litert::fixed_scale(source, own.bits());
+    const std::optional<litert::FixedScale> fixed =
+        litert::fixed_scale(source, own.bits(), target_);
     if (fixed && (!all_of(graph_.constant(*quantizer, 1) == fixed->step) ||
                   own.zero_point - own.low != fixed->spec.zero_point - fixed->spec.low))
       flag(tensor, fmt::format("its scale is not the fixed one of a {}", source->op));

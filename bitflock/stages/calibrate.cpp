@@ -27,20 +27,20 @@ void resolve_calibrate(StageContext& context) {
 }  // namespace
 
 StageRow calibrate_row() {
-  return {.name = "calibrate",
-          .role = {.compresses = true},
-          .resolve = resolve_calibrate,
-          .plan = plan_as<CalibrateStage>,
-          .quantizes = true,
-          .efforts = calibration_efforts(),
-          .topics = "running scoring quantizing",
-          .help = "Post-training quantization (PTQ): make a model int8 without training",
-          .example = "model.onnx --data images --out run",
-          .usual = {{"quant.target=openvino",
-                     "onnxruntime (default), openvino, tensorrt, tidl or litert"},
-                    {"quant.max_drop=0.5", "Use mixed precision to lose at most so many points"},
-                    {"quant.weight_bits=4", "Bits in a weight (8)"},
-                    {"quant.rounding=learned", "AdaRound; compensated is GPTQ"}}};
+  return {
+      .name = "calibrate",
+      .role = {.compresses = true},
+      .resolve = resolve_calibrate,
+      .plan = plan_as<CalibrateStage>,
+      .quantizes = true,
+      .efforts = calibration_efforts(),
+      .topics = "running scoring quantizing",
+      .help = "Post-training quantization (PTQ): make a model int8 without training",
+      .example = "model.onnx --data images --out run",
+      .usual = {{"quant.target=openvino", "Or onnxruntime (default), tensorrt, tidl, litert, qnn"},
+                {"quant.max_drop=0.5", "Use mixed precision to lose at most so many points"},
+                {"quant.weight_bits=4", "Bits in a weight (8)"},
+                {"quant.rounding=learned", "AdaRound; compensated is GPTQ"}}};
 }
 
 }  // namespace bitflock

@@ -2,6 +2,9 @@
 
 #include "bitflock/exec/quantizer.h"
 #include "bitflock/passes/passes.h"
+#include "bitflock/quant/node_units.h"
+#include "bitflock/targets/fixed_sizes.h"
+#include "bitflock/targets/target.h"
 #include "bitflock/tasks/metadata.h"
 #include "bitflock/train/evaluate.h"
 #include "bitflock/zoo/darknet.h"
@@ -64,6 +67,9 @@ void StageContext::require_float_input(std::string_view advice) const {
 
 std::string StageContext::file_of(Graph graph) const {
   write_metadata(graph, settings(), work.source.classes);
+  const Target& target = Target::named(settings().text("quant.target"));
+  if (is_quantized(graph) && target.takes_node_units)
+    graph = with_fixed_sizes(with_node_units(std::move(graph), target), settings());
   return serialize_onnx(freeze(std::move(graph)));
 }
 

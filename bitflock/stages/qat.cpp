@@ -125,7 +125,7 @@ StageRow qat_row() {
       .help = "Quantization-aware training (QAT), after calibration if the model is float",
       .example = "model.onnx --data images --out run --workers 2",
       .usual = {
-          {"quant.target=openvino", "onnxruntime (default), openvino, tensorrt, tidl or litert"},
+          {"quant.target=openvino", "Or onnxruntime (default), tensorrt, tidl, litert, qnn"},
           {"quant.weight_bits=4", "Bits in a weight (8)"},
           {"train.epochs=5", "Length of training (3, within 150 to 2000 steps; more at 4 bits)"},
           {"train.distill=0.5",

@@ -8,6 +8,7 @@
 #include "bitflock/quant/respell.h"
 #include "bitflock/quant/violations.h"
 #include "bitflock/stages/judge.h"
+#include "bitflock/targets/fixed_sizes.h"
 #include "bitflock/tasks/metadata.h"
 
 namespace bitflock {
@@ -63,11 +64,12 @@ void check_what_stays(const Workspace& work, Progress& progress) {
                   settings.text("quant.target"), violations));
 }
 
-// Refuses, before any work, what the target's own format cannot hold.
+// Refuses, before any work, what the target's file cannot hold.
 void check_format(const Workspace& work, Progress& progress) {
   const Settings& settings = work.job.settings;
   const QuantOptions options = QuantOptions::of(settings);
   const Writer* format = options.target.own_format();
+  if (options.target.takes_node_units) with_fixed_sizes(work.source.model.graph, settings);
   if (format == nullptr) return;
   Graph graph = work.source.model.graph;
   if (!is_quantized(graph)) {

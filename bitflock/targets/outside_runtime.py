@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 LENGTH = struct.Struct("=Q")
 TIMED_SECONDS = 1.5
 LEAST_ROUNDS = 5
+MOST_SECONDS = 20
 
 Arrays = dict[str, Any]
 Session = Callable[[Arrays], list[Any]]
@@ -30,6 +31,25 @@ def in_onnxruntime(model: bytes, wanted: list[str], threads: int) -> Session:
     session = onnxruntime.InferenceSession(
         with_outputs(model, wanted), options, providers=["CPUExecutionProvider"]
     )
+    return lambda feeds: list(session.run(wanted or None, feeds))
+
+
+def in_qnn(model: bytes, wanted: list[str], _threads: int) -> Session:
+    """On Qualcomm's HTP back end, or its simulator on x86. Nothing may fall back to the CPU."""
+    import onnxruntime
+    import onnxruntime_qnn as qnn
+
+    onnxruntime.set_default_logger_severity(4)
+    if all(device.ep_name != qnn.EP_NAME for device in onnxruntime.get_ep_devices()):
+        onnxruntime.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    options.add_provider_for_devices(
+        [device for device in onnxruntime.get_ep_devices() if device.ep_name == qnn.EP_NAME],
+        {"backend_path": qnn.get_qnn_htp_path(), "offload_graph_io_quantization": "0"},
+    )
+    session = onnxruntime.InferenceSession(with_outputs(model, wanted), options)
     return lambda feeds: list(session.run(wanted or None, feeds))
 
 
@@ -117,14 +137,17 @@ RUNTIMES = {
     "onnxruntime": (in_onnxruntime, "onnx onnxruntime"),
     "openvino": (in_openvino, "onnx openvino"),
     "litert": (in_litert, "ai-edge-litert"),
+    "qnn": (in_qnn, "onnx onnxruntime-qnn"),
 }
 
 
 def milliseconds(sessions: list[Session], feeds: Arrays) -> list[float]:
     """They take turns, so that a busy moment slows them alike. A turn's first run warms up."""
     times: list[list[float]] = [[] for _ in sessions]
-    end = time.perf_counter() + TIMED_SECONDS
-    while len(times[0]) < LEAST_ROUNDS or time.perf_counter() < end:
+    began = time.perf_counter()
+    while time.perf_counter() - began < (
+        MOST_SECONDS if len(times[0]) < LEAST_ROUNDS else TIMED_SECONDS
+    ):
         for session, own in zip(sessions, times, strict=True):
             session(feeds)
             start = time.perf_counter()

@@ -62,7 +62,20 @@ std::span<const Target> Target::all() {
        .takes_16_bits = true,
        .takes_float_layers = false,
        .integer_only = true,
+       .slow_symmetric_16_bits = true,
+       .takes_layer_norm = false,
        .writers = {{".tflite", litert_model, true}}},
+      {.name = "qnn",
+       .runtime = "qnn",
+       .results = Results::all,
+       .sharing_operators = {"MaxPool", "Pad"},
+       .pairs = Pairs::along_filter,
+       .most_bias_steps = 0x1p21,  // they must still fit once the input has 16 bits
+       .takes_16_bits = true,
+       .takes_float_layers = false,
+       .integer_only = true,
+       .takes_node_units = true,
+       .is_simulated = true},
   };
   return targets;
 }

@@ -58,9 +58,16 @@ struct Target {
   bool takes_fewer_bits = false;
   bool takes_16_bits = false;
   bool takes_float_layers = true;
-  /// Whether all runs in a fixed set of integer kernels, from the inputs to the outputs. Their
-  /// rules are in litert/kernels.h. Those for 16 bits are symmetric, and far slower.
+  /// Whether all runs in integers, from the inputs to the outputs. Activations and fixed scales
+  /// then follow litert/kernels.h.
   bool integer_only = false;
+  /// Whether 16-bit codes lie around zero, and take many times as long.
+  bool slow_symmetric_16_bits = false;
+  bool takes_layer_norm = true;
+  /// Whether a node runs in integers only between quantizers of one width, and at one fixed size.
+  bool takes_node_units = false;
+  /// Whether `verify` has only a simulator of it.
+  bool is_simulated = false;
   /// Whether it quantizes a float layer between two quantizers by itself, and runs a
   /// DequantizeLinear once for each node that reads it.
   bool rewrites_around_codes = false;

@@ -111,6 +111,7 @@ CASES = {
     "qat-attention": ["qat", *STEPS, "task=distill"],
     "qat-litert": ["qat", *STEPS, "quant.target=litert", "quant.io=int8", "quant.layers=[fc=a16]"],
     "qat-litert-gates": ["qat", *STEPS, "quant.target=litert", "task=distill", "quant.guard=false"],
+    "qat-qnn": ["qat", *STEPS, "quant.target=qnn", "quant.layers=[depthwise=a16]"],
     "qat-tidl": [
         "qat",
         *STEPS,

@@ -7,37 +7,13 @@
 #include "bitflock/data/bounded_yaml.h"
 #include "bitflock/data/zip_member.h"
 #include "bitflock/graph/builder.h"
+#include "bitflock/targets/fixed_sizes.h"
 #include "bitflock/targets/litert/lowering.h"
 #include "bitflock/targets/target.h"
 
 namespace bitflock {
 namespace litert {
 namespace {
-
-// Whether its second axis, and not its last, holds the channels.
-bool is_nchw(const Port& input) {
-  if (!input.shape || input.shape->size() != 4) return false;
-  const std::int64_t second = (*input.shape)[1].size;
-  const std::int64_t last = (*input.shape)[3].size;
-  return second > 0 && (last < 0 || second <= 4 || last > 4);
-}
-
-Ints fixed_sizes(const Port& input, const Graph& graph, const Settings& settings) {
-  Ints sizes;
-  for (const Dimension& axis : input.shape.value_or(std::vector<Dimension>{}))
-    sizes.push_back(sizes.empty() && axis.size < 0 ? 1 : axis.size);
-  if (sizes.size() == 4 && &input == &main_input(graph) && settings.has("data.size")) {
-    const auto sides = settings.list<std::int64_t>("data.size");
-    const std::size_t rows = is_nchw(input) ? 2 : 1;
-    if (sizes[rows] < 0) sizes[rows] = sides.front();
-    if (sizes[rows + 1] < 0) sizes[rows + 1] = sides.back();
-  }
-  if (!input.shape || std::ranges::any_of(sizes, [](std::int64_t size) { return size < 0; }))
-    throw InputError(
-        "quant.target=litert needs a fixed size, and input '{}' has {}; export the model with one",
-        input.name, input.shape_text());
-  return sizes;
-}
 
 // Ultralytics reads the boxes and keypoints of a .tflite file as fractions of the input's sides.
 Placed as_ultralytics_reads(Network& network, const Graph& graph, Placed output) {
@@ -71,9 +47,7 @@ Placed as_ultralytics_reads(Network& network, const Graph& graph, Placed output)
 class FileWriter {
  public:
   FileWriter(const Graph& graph, const Settings& settings)
-      : graph_(graph),
-        takes_codes_(settings.is("quant.io", "int8")),
-        lowering_(graph, input_sizes(graph, settings), network_) {}
+      : graph_(graph), takes_codes_(settings.is("quant.io", "int8")), lowering_(graph, network_) {}
 
   std::string run() {
     for (const Port& port : graph_.inputs) add_input(port);
@@ -95,12 +69,6 @@ class FileWriter {
   }
 
  private:
-  static std::vector<Ints> input_sizes(const Graph& graph, const Settings& settings) {
-    std::vector<Ints> sizes;
-    for (const Port& port : graph.inputs) sizes.push_back(fixed_sizes(port, graph, settings));
-    return sizes;
-  }
-
   Tensor& tensor(Id id) { return network_.subgraph.tensors[id]; }
   void describe(const std::string& name, const Placed& value) { tensors_[name] = value; }
 
@@ -152,7 +120,7 @@ class FileWriter {
 
 std::string litert_model(const Graph& graph, const std::string& /*stem*/,
                          const Settings& settings) {
-  return litert::FileWriter(graph, settings).run();
+  return litert::FileWriter(with_fixed_sizes(graph, settings), settings).run();
 }
 
 }  // namespace bitflock

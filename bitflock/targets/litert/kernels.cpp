@@ -17,14 +17,15 @@ Coding fixed_coding(bool is_signed, const Coding& like) {
   return is_signed ? Coding{like.type, 0x1p-7F} : Coding{like.type, 0x1p-8F, INT8_MIN};
 }
 
-std::optional<FixedScale> fixed_scale(const Node* node, int bits) {
-  if (node == nullptr || !node->is_any_of({"LpNormalization", "Sigmoid", "Softmax", "Tanh"}))
+std::optional<FixedScale> fixed_scale(const Node* node, int bits, const Target& target) {
+  if (!target.integer_only || node == nullptr ||
+      !node->is_any_of({"LpNormalization", "Sigmoid", "Softmax", "Tanh"}))
     return std::nullopt;
-  const Coding coding = fixed_coding(node->is_any_of({"LpNormalization", "Tanh"}),
-                                     {bits > 8 ? at::kShort : at::kChar, 1});
-  return FixedScale{coding.scale, bits > 8
-                                      ? QuantizerSpec{INT16_MIN, INT16_MAX}
-                                      : QuantizerSpec{0, UINT8_MAX, coding.zero_point - INT8_MIN}};
+  if (bits > 8 && target.slow_symmetric_16_bits)
+    return FixedScale{0x1p-15F, {INT16_MIN, INT16_MAX}};
+  const std::int64_t levels = std::int64_t{1} << bits;
+  const std::int64_t zero_point = node->is_any_of({"LpNormalization", "Tanh"}) ? levels / 2 : 0;
+  return FixedScale{1 / static_cast<float>(levels - zero_point), {0, levels - 1, zero_point}};
 }
 
 }  // namespace bitflock::litert

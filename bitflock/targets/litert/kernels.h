@@ -1,9 +1,10 @@
 #pragma once
 
-// What LiteRT's integer kernels ask of the quantizers around them.
+// What LiteRT's integer kernels ask of the quantizers around them. Qualcomm's ask the same.
 
 #include "bitflock/exec/curves.h"
 #include "bitflock/exec/quantizer.h"
+#include "bitflock/targets/target.h"
 
 namespace bitflock::litert {
 
@@ -20,6 +21,6 @@ struct FixedScale {
 };
 
 /// What the specification prescribes for the node's result, if anything. The node may be null.
-std::optional<FixedScale> fixed_scale(const Node* node, int bits);
+std::optional<FixedScale> fixed_scale(const Node* node, int bits, const Target& target);
 
 }  // namespace bitflock::litert

@@ -69,14 +69,18 @@ Flag Ending::fuse() {
   return kFusedRelu6;
 }
 
-Lowering::Lowering(const Graph& graph, const std::vector<Ints>& sizes, Network& network)
+Lowering::Lowering(const Graph& graph, Network& network)
     : graph_(graph), links_(graph), flow_(graph), network_(network), examples_(graph.initializers) {
   require_rules(graph, flow_);
   const auto stand_in = [](at::IntArrayRef own, at::ScalarType type) {
     return at::zeros({}, type).expand(own);
   };
-  for (std::size_t i = 0; i < sizes.size(); ++i)
-    examples_[graph.inputs[i].name] = stand_in(sizes[i], graph.inputs[i].type);
+  for (const Port& input : graph.inputs) {
+    Ints own;
+    for (const Dimension& axis : input.shape.value_or(std::vector<Dimension>{}))
+      own.push_back(axis.size);
+    examples_[input.name] = stand_in(own, input.type);
+  }
   for (const Node& node : graph.nodes) {
     const Tensors inputs = examples(node);
     const bool keeps_sizes = !is_constant(node.outputs[0]) && node.op == kQuantizer;

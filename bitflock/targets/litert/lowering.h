@@ -21,9 +21,9 @@ struct Ending {
 
 class Lowering {
  public:
-  /// Runs the graph once on inputs of these sizes, to learn those of its tensors and the values of
-  /// all that follows from sizes alone. Refuses operators that cannot be written.
-  Lowering(const Graph& graph, const std::vector<Ints>& sizes, Network& network);
+  /// Runs the graph once, to learn the sizes of its tensors and the values of all that follows from
+  /// sizes alone. Its inputs have fixed ones. Refuses operators that cannot be written.
+  Lowering(const Graph& graph, Network& network);
 
   /// The inputs must have been set.
   void run();
