@@ -78,6 +78,9 @@ def by_onnx2tf(program: Path, model: Path, images: list[Array], out: Path) -> Pa
         own = onnx.load(model)
         port = own.graph.input[0]
         port.type.tensor_type.shape.dim[0].dim_value = 1  # else it loses track of the layouts
+        for node in own.graph.node:  # it also stumbles over a colon in the input's name
+            node.input[:] = ["x" if name == port.name else name for name in node.input]
+        port.name = "x"
         onnx.save(own, out / "model.onnx")
         words = [program, "-i", "model.onnx", "-o", ".", "-oiqt", "-qt", "per-channel"]
         words += ["-cind", port.name, "images.npy", "[[[[0]]]]", "[[[[1]]]]"]

@@ -15,6 +15,6 @@ detect:
   max_boxes: 1000  # a tile of a car park
 train:
   epochs: 30  # each has as many chips as the images have tiles
-  batch: 32
-  lr: 0.001
+  batch: 16
+  lr: 0.002
   sampling: balanced

@@ -23,6 +23,7 @@ install_requirements() {
 
 [[ $purpose == build ]] || install_requirements requirements.txt
 [[ $purpose != all ]] || install_requirements requirements-judges.txt
+[[ $purpose != all ]] || install_requirements requirements-tidl.txt --no-warn-conflicts --upgrade --target .venv/tidl
 mkdir -p build
 if [[ -n $TORCH_ROOT ]]; then
   TORCH_ROOT=$(realpath "$TORCH_ROOT")

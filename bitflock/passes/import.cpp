@@ -20,7 +20,7 @@ Graph import_graph(Graph graph, const std::string& source) {
   require_supported(graph, source);
   // A codec trains on weights that its graph computes others from.
   if (is_codec) return graph;
-  return thaw(fold_constants(flag_spelled_layers(std::move(graph))));
+  return thaw(with_wide_quantizers(fold_constants(flag_spelled_layers(std::move(graph)))));
 }
 
 }  // namespace bitflock

@@ -22,6 +22,13 @@ inline constexpr std::int64_t kOldOpset = 11;
 /// A frozen float graph at that opset, if it has only common operators that existed then.
 std::optional<Graph> lower_opset(Graph graph);
 
+inline constexpr std::int64_t kLastOldOpset = 19;
+/// A working graph whose file needs no later opset, if its operators allow that. A symmetric
+/// quantizer of 16 bits becomes a Clip to its range, which differs by less than one of its steps.
+Graph without_later_opsets(Graph graph);
+/// Finds those quantizers again.
+Graph with_wide_quantizers(Graph graph);
+
 /// Spells the fused operators of a file that ONNX Runtime has saved as standard ones.
 Graph unfuse(Graph graph);
 

@@ -67,7 +67,7 @@ TensorSet plain_ends(const Graph& graph) {
   return plain;
 }
 
-TensorSet inside_activations(const Graph& graph) {
+TensorSet inside_activations(const Graph& graph, bool only_gelu) {
   const Links links(graph);
   const Flow flow(graph);
   Names tensors;
@@ -78,7 +78,7 @@ TensorSet inside_activations(const Graph& graph) {
   for (const std::string& tensor : tensors) {
     if (!flow.is_activation(tensor) || inside.contains(tensor)) continue;
     const std::optional<Curve> curve = litert::whole_activation(graph, links, tensor);
-    if (!curve) continue;
+    if (!curve || (only_gelu && !litert::is_gelu(graph, *curve))) continue;
     for (const Node* node : curve->nodes) inside.insert(node->outputs[0]);
     inside.erase(curve->output());
   }

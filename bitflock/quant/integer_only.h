@@ -12,7 +12,7 @@ namespace bitflock {
 TensorSet plain_ends(const Graph& graph);
 
 /// The inner results of activations that run as one operator.
-TensorSet inside_activations(const Graph& graph);
+TensorSet inside_activations(const Graph& graph, bool only_gelu = false);
 
 /// The operators in front of a layer that would run in float.
 Names without_integer_kernel(const Graph& graph);

@@ -31,9 +31,9 @@ class Placer {
       for (const std::string& output : node.outputs)
         depths_[output] = depth + (layers_.contains(&node) ? 1 : 0);
     }
-    if (!target.integer_only) return;
-    plain_ends_ = plain_ends(graph);
-    inside_activations_ = inside_activations(graph);
+    if (target.integer_only) plain_ends_ = plain_ends(graph);
+    if (target.results == Target::Results::all)
+      inside_activations_ = inside_activations(graph, !target.integer_only);
   }
 
   Placement run() {

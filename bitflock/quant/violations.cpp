@@ -5,6 +5,7 @@
 
 #include "bitflock/exec/flow.h"
 #include "bitflock/exec/layers.h"
+#include "bitflock/passes/passes.h"
 #include "bitflock/quant/insert.h"
 #include "bitflock/quant/node_units.h"
 #include "bitflock/quant/saturation.h"
@@ -27,6 +28,8 @@ class Inspector {
 
   std::vector<Violation> run() {
     Precisions precisions;
+    if (!target_.takes_later_opsets && graph_.opset > kLastOldOpset)
+      flag("the model", fmt::format("its opset is above {}", kLastOldOpset));
     for (const Node& node : graph_.nodes) {
       if (node.op == "DequantizeLinear") check_unusual(node);
       if (node.op == kQuantizer) check_quantizer(node);

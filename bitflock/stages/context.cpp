@@ -70,6 +70,8 @@ std::string StageContext::file_of(Graph graph) const {
   const Target& target = Target::named(settings().text("quant.target"));
   if (is_quantized(graph) && target.takes_node_units)
     graph = with_fixed_sizes(with_node_units(std::move(graph), target), settings());
+  if (is_quantized(graph) && !target.takes_later_opsets)
+    graph = without_later_opsets(std::move(graph));
   return serialize_onnx(freeze(std::move(graph)));
 }
 

@@ -49,6 +49,7 @@ std::span<const Target> Target::all() {
        .transposed_per_tensor = true,
        .takes_16_bits = true,
        .takes_float_layers = false,
+       .takes_later_opsets = false,
        .writers = {{".tidl.json", tidl_compile_options},
                    {".clip.onnx", tidl_clip_model},
                    {".clip.txt", tidl_import_settings}}},

@@ -21,6 +21,7 @@ namespace {
 
 // Weights and biases are floats on their steps. Each range is a Clip, in place of any Relu.
 Graph clip_form(Graph graph) {
+  graph = with_wide_quantizers(without_later_opsets(std::move(graph)));
   const Graph quantized = graph;
   const Links links(quantized);
   Builder builder(graph);

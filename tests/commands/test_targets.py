@@ -1,6 +1,8 @@
 """Each target's files, against its vendor's rules as read straight from the file."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -8,6 +10,7 @@ import pytest
 from runtimes import compile_in_openvino
 
 from support import (
+    ROOT,
     Net,
     bitflock,
     decibels,
@@ -208,3 +211,32 @@ def test_openvino_runs_the_convolutions_in_integers(settings, model, data, image
 def test_what_cannot_be_made_is_refused_at_once(settings, expected, model, data, tmp_path):
     assert expected in error_of("qat", model, "--data", data, "--out", tmp_path / "run", *settings)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("opset", "bits"), [(17, 8), (17, 16), (20, 8), (22, 16)])
+def test_the_onnxruntime_of_tis_tools_runs_the_files(opset, bits, data, images, tmp_path):
+    packages = ROOT / ".venv/tidl"
+    if not packages.exists():
+        pytest.skip("ONNX Runtime 1.15 is not installed")
+    net = Net(opset=opset)
+    x = net.node("Relu", net.conv("x", 3, 8, "stem"))
+    for form in ("none", "tanh") if opset >= 20 else ():
+        x = net.node("Gelu", net.conv(x, 8, 8, form), approximate=form)
+    model = net.save(tmp_path / "float.onnx", net.conv(x, 8, 4, "last"))
+    words = ["quant.target=tidl", f"quant.activation_bits={bits}", "task=distill"]
+    file = quantize("calibrate", model, data, tmp_path, *words)
+    assert inspect(file)["violations"] == []
+    assert (
+        inspect(model, "quant.target=tidl")["violations"][0]["rule"] == "its opset is above 19"
+    ) == (opset > 19)
+    np.save(tmp_path / "x.npy", images)
+    script = """import sys, numpy, onnxruntime
+assert onnxruntime.__version__.startswith("1.15")
+session = onnxruntime.InferenceSession(sys.argv[1])
+numpy.save("y.npy", session.run(None, {"x": numpy.load("x.npy")})[0])"""
+    for written, least in ((file, 45), (file.with_suffix(".clip.onnx"), 25)):
+        environment = {"PYTHONPATH": str(packages)}
+        subprocess.run(
+            [sys.executable, "-c", script, written], cwd=tmp_path, env=environment, check=True
+        )
+        assert decibels(np.load(tmp_path / "y.npy"), predict_array(file, images, tmp_path)) > least

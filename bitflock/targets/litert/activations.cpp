@@ -140,6 +140,10 @@ std::optional<Curve> whole_activation(const Graph& graph, const Links& links,
   return !all.empty() && needs_table(all.back()) ? std::optional(all.back()) : std::nullopt;
 }
 
+bool is_gelu(const Graph& graph, const Curve& curve) {
+  return Function::of(curve.formula(graph)).builtin == kGelu;
+}
+
 bool lower_activation(Lowering& lowering, const Node& node) {
   const Graph& graph = lowering.graph();
   const auto input = std::ranges::find_if_not(

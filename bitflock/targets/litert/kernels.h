@@ -15,6 +15,8 @@ bool runs_in_float(const Graph& graph, const Node& node);
 std::optional<Curve> whole_activation(const Graph& graph, const Links& links,
                                       const std::string& tensor);
 
+bool is_gelu(const Graph& graph, const Curve& curve);
+
 struct FixedScale {
   float step;
   QuantizerSpec spec;

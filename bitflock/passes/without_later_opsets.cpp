@@ -1,0 +1,94 @@
+// For runtimes that end at opset 19, such as the ONNX Runtime 1.15 in TI's tools.
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/scalar_tensor.h>
+
+#include <numbers>
+
+#include "bitflock/exec/layers.h"
+#include "bitflock/exec/quantizer.h"
+#include "bitflock/graph/builder.h"
+#include "bitflock/graph/opsets.h"
+#include "bitflock/passes/passes.h"
+
+namespace bitflock {
+namespace {
+
+constexpr std::string_view kWideSuffix = "_16_bits";
+
+// Its last node, from which the others lead back to the input.
+Node spelled_gelu(const Node& node, Builder& builder) {
+  constexpr double kCubic = 0.044715;
+  const std::string& x = node.inputs[0];
+  const std::string& base = node.outputs[0];
+  const auto with = [&](const char* op, const std::string& input, double number) {
+    return builder.node(op, base, {input, builder.constant(base, at::scalar_tensor(number))});
+  };
+  std::string gate;
+  if (node.attribute<std::string>("approximate", "none") == "tanh") {
+    const std::string sum = builder.node("Add", base, {x, with("Mul", with("Pow", x, 3), kCubic)});
+    gate = builder.node("Tanh", base, {with("Mul", sum, std::sqrt(2 * std::numbers::inv_pi))});
+  } else {
+    gate = builder.node("Erf", base, {with("Div", x, std::numbers::sqrt2)});
+  }
+  const std::string product = builder.node("Mul", base, {x, with("Add", gate, 1)});
+  return {
+      "Mul", node.name, {product, builder.constant(base, at::scalar_tensor(0.5))}, node.outputs};
+}
+
+bool needs_later_opset(const Node& node) {
+  return !node.bodies().empty() ||
+         node.is_any_of({"AffineGrid", "Attention", "DFT", "GridSample", "GroupNormalization",
+                         "RMSNormalization", "RotaryEmbedding", "Swish", "QuantizeLinear",
+                         "DequantizeLinear"});
+}
+
+}  // namespace
+
+Graph without_later_opsets(Graph graph) {
+  const bool lowers =
+      graph.opset > kLastOldOpset && std::ranges::none_of(graph.nodes, needs_later_opset);
+  Builder builder(graph);
+  for (Node& node : builder.take_nodes()) {
+    if (node.op == kQuantizer && QuantizerSpec::of(node).bits() > 8 &&
+        QuantizerSpec::of(node).zero_point == 0) {
+      const QuantizerSpec spec = QuantizerSpec::of(node);
+      const auto bound = [&](std::int64_t code) {
+        return builder.constant(node.inputs[1], graph.constant(node, 1) * code);
+      };
+      node = {"Clip",
+              node.outputs[0] + std::string(kWideSuffix),
+              {node.inputs[0], bound(spec.low), bound(spec.high + 1)},
+              node.outputs};
+    }
+    if (lowers && node.op == "Gelu") node = spelled_gelu(node, builder);
+    if (lowers) node.attributes.erase("round_mode");
+    graph.nodes.push_back(std::move(node));
+  }
+  if (lowers) graph.opset = kLastOldOpset;
+  prune(graph);
+  return graph;
+}
+
+Graph with_wide_quantizers(Graph graph) {
+  Builder builder(graph);
+  for (Node& node : graph.nodes) {
+    const std::optional<Bounds> bounds =
+        node.name.ends_with(kWideSuffix) ? bounds_of(graph, &node) : std::nullopt;
+    if (!bounds || !std::isnormal(bounds->ceiling) ||
+        (bounds->floor != 0 && bounds->floor != -bounds->ceiling))
+      continue;
+    const QuantizerSpec spec =
+        bounds->floor < 0 ? QuantizerSpec{INT16_MIN, INT16_MAX} : QuantizerSpec{0, UINT16_MAX};
+    const at::Tensor scale = at::scalar_tensor(bounds->ceiling / static_cast<float>(spec.high + 1));
+    node = {std::string(kQuantizer),
+            "",
+            {node.inputs[0], builder.constant(node.inputs[0] + "_s", scale)},
+            node.outputs,
+            spec.attributes()};
+  }
+  prune(graph);
+  return graph;
+}
+
+}  // namespace bitflock
