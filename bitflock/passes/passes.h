@@ -22,9 +22,9 @@ inline constexpr std::int64_t kOldOpset = 11;
 /// A frozen float graph at that opset, if it has only common operators that existed then.
 std::optional<Graph> lower_opset(Graph graph);
 
-inline constexpr std::int64_t kLastOldOpset = 19;
-/// A working graph whose file needs no later opset, if its operators allow that. A symmetric
-/// quantizer of 16 bits becomes a Clip to its range, which differs by less than one of its steps.
+/// A graph whose file needs no later opset than the working one, if its operators allow that. A
+/// symmetric quantizer of 16 bits becomes a Clip to its range, which differs by less than one of
+/// its steps.
 Graph without_later_opsets(Graph graph);
 /// Finds those quantizers again.
 Graph with_wide_quantizers(Graph graph);

@@ -1,4 +1,4 @@
-// For runtimes that end at opset 19, such as the ONNX Runtime 1.15 in TI's tools.
+// For runtimes that end at opset 18, such as the ONNX Runtime 1.15 in TI's tools.
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/scalar_tensor.h>
@@ -36,18 +36,32 @@ Node spelled_gelu(const Node& node, Builder& builder) {
       "Mul", node.name, {product, builder.constant(base, at::scalar_tensor(0.5))}, node.outputs};
 }
 
+void drop_later_spellings(Node& node, Builder& builder) {
+  if (node.op == "Gelu") node = spelled_gelu(node, builder);
+  if (node.op == "AveragePool") node.attributes.erase("dilations");
+  for (const char* key : {"round_mode", "saturate"})
+    node.attributes.erase(key);  // for 8-bit floats
+}
+
 bool needs_later_opset(const Node& node) {
-  return !node.bodies().empty() ||
-         node.is_any_of({"AffineGrid", "Attention", "DFT", "GridSample", "GroupNormalization",
-                         "RMSNormalization", "RotaryEmbedding", "Swish", "QuantizeLinear",
-                         "DequantizeLinear"});
+  const auto has = [&](const char* key, const char* value) {
+    return node.attribute<std::string>(key, "") == value;
+  };
+  const bool is_dilated = std::ranges::any_of(node.attribute<Ints>("dilations", Ints{}),
+                                              [](std::int64_t step) { return step > 1; });
+  return !node.bodies().empty() || (node.op == "AveragePool" && is_dilated) ||
+         (node.op == "Pad" && has("mode", "wrap")) ||
+         has("coordinate_transformation_mode", "half_pixel_symmetric") ||
+         node.is_any_of({"AffineGrid", "Attention", "DeformConv", "DequantizeLinear", "DFT",
+                         "GridSample", "GroupNormalization", "QuantizeLinear", "RMSNormalization",
+                         "RotaryEmbedding", "Swish"});
 }
 
 }  // namespace
 
 Graph without_later_opsets(Graph graph) {
   const bool lowers =
-      graph.opset > kLastOldOpset && std::ranges::none_of(graph.nodes, needs_later_opset);
+      graph.opset > kWorkingOpset && std::ranges::none_of(graph.nodes, needs_later_opset);
   Builder builder(graph);
   for (Node& node : builder.take_nodes()) {
     if (node.op == kQuantizer && QuantizerSpec::of(node).bits() > 8 &&
@@ -61,11 +75,10 @@ Graph without_later_opsets(Graph graph) {
               {node.inputs[0], bound(spec.low), bound(spec.high + 1)},
               node.outputs};
     }
-    if (lowers && node.op == "Gelu") node = spelled_gelu(node, builder);
-    if (lowers) node.attributes.erase("round_mode");
+    if (lowers) drop_later_spellings(node, builder);
     graph.nodes.push_back(std::move(node));
   }
-  if (lowers) graph.opset = kLastOldOpset;
+  if (lowers) graph.opset = kWorkingOpset;
   prune(graph);
   return graph;
 }

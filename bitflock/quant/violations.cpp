@@ -28,8 +28,8 @@ class Inspector {
 
   std::vector<Violation> run() {
     Precisions precisions;
-    if (!target_.takes_later_opsets && graph_.opset > kLastOldOpset)
-      flag("the model", fmt::format("its opset is above {}", kLastOldOpset));
+    if (!target_.takes_later_opsets && graph_.opset > kWorkingOpset)
+      flag("the model", fmt::format("its opset is above {}", kWorkingOpset));
     for (const Node& node : graph_.nodes) {
       if (node.op == "DequantizeLinear") check_unusual(node);
       if (node.op == kQuantizer) check_quantizer(node);

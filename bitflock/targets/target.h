@@ -64,7 +64,7 @@ struct Target {
   /// Whether 16-bit codes lie around zero, and take many times as long.
   bool slow_symmetric_16_bits = false;
   bool takes_layer_norm = true;
-  bool takes_later_opsets = true;  // than 19
+  bool takes_later_opsets = true;  // than the working one
   /// Whether a node runs in integers only between quantizers of one width, and at one fixed size.
   bool takes_node_units = false;
   /// Whether `verify` has only a simulator of it.

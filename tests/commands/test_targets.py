@@ -213,7 +213,7 @@ def test_what_cannot_be_made_is_refused_at_once(settings, expected, model, data,
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("opset", "bits"), [(17, 8), (17, 16), (20, 8), (22, 16)])
+@pytest.mark.parametrize(("opset", "bits"), [(17, 8), (17, 16), (19, 8), (20, 8), (22, 16)])
 def test_the_onnxruntime_of_tis_tools_runs_the_files(opset, bits, data, images, tmp_path):
     packages = ROOT / ".venv/tidl"
     if not packages.exists():
@@ -227,8 +227,8 @@ def test_the_onnxruntime_of_tis_tools_runs_the_files(opset, bits, data, images, 
     file = quantize("calibrate", model, data, tmp_path, *words)
     assert inspect(file)["violations"] == []
     assert (
-        inspect(model, "quant.target=tidl")["violations"][0]["rule"] == "its opset is above 19"
-    ) == (opset > 19)
+        inspect(model, "quant.target=tidl")["violations"][0]["rule"] == "its opset is above 18"
+    ) == (opset > 18)
     np.save(tmp_path / "x.npy", images)
     script = """import sys, numpy, onnxruntime
 assert onnxruntime.__version__.startswith("1.15")
