@@ -27,41 +27,26 @@ void lower_pair(Lowering& lowering, const Node& node, Builtin builtin, Ending en
       ending);
 }
 
-template <const Builtin& Kind>
 void pair(Lowering& lowering, const Node& node) {
-  lower_pair(lowering, node, Kind, lowering.ending(node.outputs[0], node.inputs), node.inputs);
-}
-
-void pair_without_codes(Lowering& lowering, const Node& node, Builtin builtin) {
-  Ending ending = lowering.ending(node.outputs[0], node.inputs);
-  ending.coding = ending.coding.widened(at::kFloat);
-  lower_pair(lowering, node, builtin, ending, node.inputs);
-}
-
-void divide(Lowering& lowering, const Node& node) {
-  const at::Tensor& divisor = lowering.example(node.inputs[1]);
-  if (!lowering.is_constant(node.inputs[1]) || !divisor.is_floating_point())
-    return pair_without_codes(lowering, node, kDiv);
-  lower_pair(lowering, node, kMul, lowering.ending(node.outputs[0], node.inputs),
-             {node.inputs[0], lowering.with_constant(1 / divisor)});
-}
-
-void power(Lowering& lowering, const Node& node) {
-  if (runs_in_float(lowering.graph(), node)) return pair_without_codes(lowering, node, kPow);
-  lower_pair(lowering, node, kMul, lowering.ending(node.outputs[0], node.inputs),
-             {node.inputs[0], node.inputs[0]});
-}
-
-// With 16 bits, LiteRT 2.4's kernel can be far off.
-void leak(Lowering& lowering, const Node& node) {
-  if (lowering.ending(node.outputs[0], node.inputs).coding.type == at::kShort)
-    return pair_without_codes(lowering, node, kPRelu);
-  pair<kPRelu>(lowering, node);
-}
-
-void remainder(Lowering& lowering, const Node& node) {
+  static const std::map<std::string, Builtin> builtins = {
+      {"Add", kAdd}, {"Div", kDiv}, {"Max", kMaximum}, {"Min", kMinimum}, {"Mod", kFloorMod},
+      {"Mul", kMul}, {"Pow", kPow}, {"PRelu", kPRelu}, {"Sub", kSub},     {"Sum", kAdd}};
   if (node.integer("fmod", 0) != 0) refuse(node, "LiteRT's remainder has the divisor's sign");
-  pair_without_codes(lowering, node, kFloorMod);
+  Builtin builtin = builtins.at(node.op);
+  Ending ending = lowering.ending(node.outputs[0], node.inputs);
+  Names operands = node.inputs;
+  // With 16 bits, LiteRT 2.4's PRELU can be far off.
+  if (runs_in_float(lowering.graph(), node) ||
+      (builtin == kPRelu && ending.coding.type == at::kShort)) {
+    ending.coding = ending.coding.widened(at::kFloat);
+  } else if (builtin == kPow) {
+    builtin = kMul;
+    operands[1] = operands[0];
+  } else if (builtin == kDiv && lowering.example(operands[1]).is_floating_point()) {
+    builtin = kMul;
+    operands[1] = lowering.with_constant(1 / lowering.example(operands[1]));
+  }
+  lower_pair(lowering, node, builtin, ending, operands);
 }
 
 void pass_on(Lowering& lowering, const Node& node) {
@@ -69,7 +54,7 @@ void pass_on(Lowering& lowering, const Node& node) {
 }
 
 void sum(Lowering& lowering, const Node& node) {
-  (node.inputs.size() == 1 ? pass_on : pair<kAdd>)(lowering, node);
+  (node.inputs.size() == 1 ? pass_on : pair)(lowering, node);
 }
 
 void rectify(Lowering& lowering, const Node& node) {
@@ -84,7 +69,10 @@ void rectify(Lowering& lowering, const Node& node) {
 void cast(Lowering& lowering, const Node& node) {
   Network& network = lowering.network();
   const at::ScalarType type = lowering.example(node.outputs[0]).scalar_type();
-  if (type == lowering.example(node.inputs[0]).scalar_type()) return pass_on(lowering, node);
+  if (type == lowering.example(node.inputs[0]).scalar_type()) {
+    pass_on(lowering, node);
+    return;
+  }
   Placed input = lowering.value(node.inputs[0]);
   input = network.as(input, network.coding(input.id).widened(at::kFloat));
   lowering.set(node.outputs[0], network.as(input, {type == at::kLong ? at::kInt : type}));
@@ -93,11 +81,10 @@ void cast(Lowering& lowering, const Node& node) {
 }  // namespace
 
 std::vector<Rule> arithmetic_rules() {
-  return {{"Add", pair<kAdd>},     {"Cast", cast},          {"Clip", rectify},
-          {"Div", divide},         {"Dropout", pass_on},    {"Identity", pass_on},
-          {"Max", pair<kMaximum>}, {"Min", pair<kMinimum>}, {"Mod", remainder},
-          {"Mul", pair<kMul>},     {"Pow", power},          {"PRelu", leak},
-          {"Relu", rectify},       {"Sub", pair<kSub>},     {"Sum", sum}};
+  return {{"Add", pair},        {"Cast", cast},        {"Clip", rectify}, {"Div", pair},
+          {"Dropout", pass_on}, {"Identity", pass_on}, {"Max", pair},     {"Min", pair},
+          {"Mod", pair},        {"Mul", pair},         {"Pow", pair},     {"PRelu", pair},
+          {"Relu", rectify},    {"Sub", pair},         {"Sum", sum}};
 }
 
 }  // namespace bitflock::litert

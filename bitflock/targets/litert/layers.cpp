@@ -47,7 +47,7 @@ bool absorb(const Lowering& lowering, const Node& node, const std::string& resul
   }
   if (!node.is_any_of({"Add", "Div", "Mul", "Sub"})) return false;
   const bool comes_first = node.inputs[0] == result;
-  const at::Tensor other = lowering.example(node.inputs[comes_first ? 1 : 0]);
+  const at::Tensor& other = lowering.example(node.inputs[comes_first ? 1 : 0]);
   if (lowering.sizes(node.outputs[0]) != lowering.sizes(result) ||
       (other.numel() > 1 && varying_axis(other, lowering.example(result).dim()) != axis) ||
       (node.op == "Div" && !comes_first))
@@ -231,8 +231,10 @@ void batched_product(Lowering& lowering, const Node& node) {
 
 void product(Lowering& lowering, const Node& node) {
   Network& network = lowering.network();
-  if (!lowering.is_constant(node.inputs[1]) || lowering.example(node.inputs[1]).dim() != 2)
-    return batched_product(lowering, node);
+  if (!lowering.is_constant(node.inputs[1]) || lowering.example(node.inputs[1]).dim() != 2) {
+    batched_product(lowering, node);
+    return;
+  }
   const at::Tensor weights = lowering.constant(node, 1);
   Filters filters =
       filters_of(lowering, node, output_axis(node, weights) == 0 ? weights : weights.t());

@@ -122,7 +122,7 @@ at::Tensor Lowering::constant(const Node& node, std::size_t input) const {
 
 std::string Lowering::with_constant(const at::Tensor& values) {
   std::string name = "constant";
-  while (examples_.contains(name)) name += "'";
+  while (examples_.contains(name)) name += '_';
   examples_[name] = values;
   return name;
 }

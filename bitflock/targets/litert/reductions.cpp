@@ -19,11 +19,21 @@ Placed reduced(Network& network, Builtin builtin, const Placed& input, const Int
           input.order};
 }
 
-template <const Builtin& Kind>
+Builtin builtin_for(const Node& node) {
+  static const std::map<std::string, Builtin> builtins = {
+      {"GlobalAveragePool", kMean}, {"GlobalMaxPool", kReduceMax},
+      {"LogSoftmax", kLogSoftmax},  {"LpNormalization", kL2Normalization},
+      {"ReduceMax", kReduceMax},    {"ReduceMean", kMean},
+      {"ReduceMin", kReduceMin},    {"ReduceSum", kSum},
+      {"Softmax", kSoftmax}};
+  return builtins.at(node.op);
+}
+
 void reduce(Lowering& lowering, const Node& node) {
+  const Builtin builtin = builtin_for(node);
   Network& network = lowering.network();
   const Ending ending = lowering.ending(node.outputs[0], {node.inputs[0]});
-  const bool selects = Kind == kReduceMax || Kind == kReduceMin;
+  const bool selects = builtin == kReduceMax || builtin == kReduceMin;
   const Placed input =
       selects ? lowering.value(node.inputs[0]) : lowering.operand(node.inputs[0], ending);
   Ints axes = to_ints(lowering.constant(node, 1));
@@ -31,21 +41,21 @@ void reduce(Lowering& lowering, const Node& node) {
   if (axes.empty()) axes = counting(input.order.size());
   if (has_trait(node, kPoolsGlobally)) axes.erase(axes.begin(), axes.begin() + 2);
   const Placed result =
-      reduced(network, Kind, input, axes, selects ? network.coding(input.id) : ending.coding);
+      reduced(network, builtin, input, axes, selects ? network.coding(input.id) : ending.coding);
   lowering.finish(network.reshaped(result, lowering.sizes(node.outputs[0])), ending);
 }
 
-template <const Builtin& Kind>
 void normalize(Lowering& lowering, const Node& node) {
+  const Builtin builtin = builtin_for(node);
   Network& network = lowering.network();
   if (node.integer("p", 2) != 2) refuse(node, "LiteRT has only the Euclidean norm");
   Ending ending = lowering.ending(node.outputs[0], node.inputs);
-  const bool by_length = Kind == kL2Normalization;
-  if (Kind == kLogSoftmax || (by_length && ending.coding.type != at::kChar)) ending.coding = {};
+  const bool by_length = builtin == kL2Normalization;
+  if (builtin == kLogSoftmax || (by_length && ending.coding.type != at::kChar)) ending.coding = {};
   Placed rows = network.with_last(lowering.value(node.inputs[0]), node.integer("axis", -1));
   rows = network.as(rows, network.coding(rows.id).widened(ending.coding.type));
-  lowering.finish(network.map(Kind, rows, fixed_coding(by_length, ending.coding),
-                              Kind == kSoftmax ? Options{1.0F} : Options{}),
+  lowering.finish(network.map(builtin, rows, fixed_coding(by_length, ending.coding),
+                              builtin == kSoftmax ? Options{1.0F} : Options{}),
                   ending);
 }
 
@@ -104,18 +114,12 @@ void top_k(Lowering& lowering, const Node& node) {
 }  // namespace
 
 std::vector<Rule> reduction_rules() {
-  return {{"ArgMax", arg_max},
-          {"GlobalAveragePool", reduce<kMean>},
-          {"GlobalMaxPool", reduce<kReduceMax>},
-          {"LayerNormalization", layer_norm},
-          {"LogSoftmax", normalize<kLogSoftmax>},
-          {"LpNormalization", normalize<kL2Normalization>},
-          {"ReduceMax", reduce<kReduceMax>},
-          {"ReduceMean", reduce<kMean>},
-          {"ReduceMin", reduce<kReduceMin>},
-          {"ReduceSum", reduce<kSum>},
-          {"Softmax", normalize<kSoftmax>},
-          {"TopK", top_k}};
+  return {{"ArgMax", arg_max},       {"GlobalAveragePool", reduce},
+          {"GlobalMaxPool", reduce}, {"LayerNormalization", layer_norm},
+          {"LogSoftmax", normalize}, {"LpNormalization", normalize},
+          {"ReduceMax", reduce},     {"ReduceMean", reduce},
+          {"ReduceMin", reduce},     {"ReduceSum", reduce},
+          {"Softmax", normalize},    {"TopK", top_k}};
 }
 
 }  // namespace bitflock::litert

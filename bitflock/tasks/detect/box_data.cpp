@@ -108,7 +108,7 @@ void give_new_head(Head& head, const BoxClasses& data, const Matching& matching)
         source.load(std::move(graph), runtime_for(settings, matching.fleet), matching.fleet);
     // Only as a check of the outputs: untrained layers would not show how the boxes are spelled.
     recognise_head({source.model.graph, outputs, head.input, count, true, next.extras}, settings);
-    head = next;
+    head = std::move(next);
     declare_outputs(source.model.graph, outputs);
   } catch (const InputError& error) {
     throw InputError("the model's outputs cannot take {} classes ({}); export it with that many",
