@@ -80,13 +80,6 @@ def by_onnx2tf(program: Path, model: Path, images: list[Array], out: Path) -> Pa
         port.type.tensor_type.shape.dim[0].dim_value = 1  # else it loses track of the layouts
         for node in own.graph.node:  # it also stumbles over a colon in the input's name
             node.input[:] = ["x" if name == port.name else name for name in node.input]
-            if node.op_type == "ConvTranspose":  # and needs this to be spelled out
-                (weights,) = (one for one in own.graph.initializer if one.name == node.input[1])
-                kept = [one for one in node.attribute if one.name != "kernel_shape"]
-                del node.attribute[:]
-                node.attribute.extend(
-                    [*kept, onnx.helper.make_attribute("kernel_shape", weights.dims[2:])]
-                )
         port.name = "x"
         onnx.save(own, out / "model.onnx")
         words = [str(program), "-i", "model.onnx", "-o", ".", "-oiqt", "-qt", "per-channel"]
