@@ -90,6 +90,15 @@ TEST(AveragePrecision, ADifficultObjectCountsNeitherWay) {
   EXPECT_EQ(ap50_of({{10, 0, 12, 2}, plain.box}), 0.5);
 }
 
+TEST(AveragePrecision, AnOverlapThatEqualsAThresholdMeetsIt) {
+  const Objects one = {{{0, 0, 10, 10}}};
+  for (int pixels = 10; pixels < 20; ++pixels) {
+    AveragePrecision precision;
+    precision.add_image(one, one, {{{0, pixels / 20.0}}});
+    EXPECT_DOUBLE_EQ(precision.by_class().at(0).mean, (pixels - 9) / 10.0) << pixels;
+  }
+}
+
 TEST(DifficultObjects, StaySoBetweenWorkersAndInAMosaic) {
   const Object difficult{.box = {0, 0, 32, 32}, .difficult = true};
   std::vector<double> numbers;

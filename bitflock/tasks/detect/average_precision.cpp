@@ -8,7 +8,10 @@ namespace {
 constexpr unsigned kThresholds = 10;
 constexpr int kRecallSteps = 100;
 
-double least_overlap(unsigned threshold) { return 0.5 + threshold * (0.45 / (kThresholds - 1)); }
+// Rounded as in pycocotools, since masks of whole pixels often meet a threshold exactly.
+double least_overlap(unsigned threshold) {
+  return 0.5 + threshold * ((0.95 - 0.5) / (kThresholds - 1));
+}
 
 enum class Outcome : std::uint8_t { miss, hit, ignored };
 
