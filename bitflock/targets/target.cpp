@@ -70,7 +70,6 @@ std::span<const Target> Target::all() {
        .runtime = "qnn",
        .results = Results::all,
        .sharing_operators = {"MaxPool", "Pad"},
-       .pairs = Pairs::along_filter,
        .most_bias_steps = 0x1p21,  // they must still fit once the input has 16 bits
        .takes_16_bits = true,
        .takes_float_layers = false,

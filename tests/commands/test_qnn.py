@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 from blocks import BLOCKS, save_blocks
-from support import bitflock, decibels, inspect, outputs_in_onnxruntime, quantize, run_stage
+from support import bitflock, decibels, inspect, quantize, run_stage
 
 QNN = "quant.target=qnn"
 CODES = ("QuantizeLinear", "DequantizeLinear")
@@ -72,8 +72,12 @@ def test_each_block_runs_there_in_integers(setting, on_htp, data, images, tmp_pa
     file = quantize("calibrate", model, data, tmp_path, *words)
     assert outside_units(file) == set()
     assert inspect(file)["violations"] == []
-    feeds = {"x": images[:1]}
-    results = zip(blocks, on_htp(file, feeds), outputs_in_onnxruntime(file, feeds), strict=True)
+    feeds, options = {"x": images[:1]}, onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    on_cpu = onnxruntime.InferenceSession(
+        file, options, ["CPUExecutionProvider"]
+    )  # cannot saturate
+    results = zip(blocks, on_htp(file, feeds), on_cpu.run(None, feeds), strict=True)
     closeness = {name: decibels(own, theirs) for name, own, theirs in results}
     assert {name: figure for name, figure in closeness.items() if figure < 25} == {}
 
