@@ -111,7 +111,8 @@ Judged calibrate(const Workspace& work, const std::function<Verdict(const Graph&
                              progress,
                              *work.task};
   model.graph = respelled(model, context);
-  if (context.options.target.integer_only && context.options.equalize != false) {
+  // Elsewhere float or 16 bits mend this.
+  if (context.options.target.slow_symmetric_16_bits && context.options.equalize != false) {
     if (std::optional<Graph> gated = with_gate_filters(model, settings, context)) {
       model.graph = std::move(*gated);
       context.options.equalize = true;

@@ -4,6 +4,7 @@ the runtime's name. outside_runtime.h describes the messages."""
 import io
 import json
 import os
+import platform
 import signal
 import statistics
 import struct
@@ -45,9 +46,11 @@ def in_qnn(model: bytes, wanted: list[str], _threads: int) -> Session:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    # A Snapdragon 8 Gen 3. The default chip has too little memory for a detector with 16 bits.
+    chip = {"soc_model": "57"} if platform.machine() == "x86_64" else {}
     options.add_provider_for_devices(
         [device for device in onnxruntime.get_ep_devices() if device.ep_name == qnn.EP_NAME],
-        {"backend_path": qnn.get_qnn_htp_path(), "offload_graph_io_quantization": "0"},
+        {"backend_path": qnn.get_qnn_htp_path(), "offload_graph_io_quantization": "0", **chip},
     )
     session = onnxruntime.InferenceSession(with_outputs(model, wanted), options)
     return lambda feeds: list(session.run(wanted or None, feeds))
