@@ -89,6 +89,14 @@ class Search {
       if (own.weights > first.weights || own.activations > first.activations)
         entries.push_back(fmt::format("{}={}", layer->label(), own.text()));
     }
+    // Where there is no float, other nodes are raised too.
+    const auto& raised = ladder_[rung].precisions.nodes;
+    for (const Node& node : calibration_.model().graph.nodes) {
+      const auto own = raised.find(node.outputs[0]);
+      if (own != raised.end() && own->second.activations == 16 &&
+          !ladder_[0].precisions.nodes.contains(own->first))
+        entries.push_back(fmt::format("{}=a16", node.label()));
+    }
     return entries;
   }
 
