@@ -101,12 +101,14 @@ def shapes(task: str, models: Path, out: Path) -> list[bool]:
     judged = kept(
         out / f"{task}-judged", lambda: peer.validate(run / "model.onnx", data, task, **size)
     )
+    met = []
     if task == "segment":
         # Its masks of the labels are an eighth too large here, and its models learn that.
         words = [PROGRAM, "eval", peer.export(other / "weights/best.pt", yolo_data.SIDE), "--json"]
         exact = json.loads(subprocess.check_output([*map(str, words), "--data", data]))
-        check("mask_ap, by COCO's rules", own[key], exact[key] - 2)
+        met.append(check("mask_ap, by COCO's rules", own[key], exact[key] - 2))
     return [
+        *met,
         check(f"{task}'s {key}, by their scoring", judged[key], theirs[key] - 2),
         check("in int8", ours("qat", run / "model.onnx", data, int8)[key], own[key] - 1),
     ]

@@ -22,13 +22,22 @@ constexpr const char* kCheckpointPattern = "[0-9][0-9][0-9][0-9][0-9][0-9][0-9][
 constexpr std::array kBesideCheckpoints = {RunFolder::kInputs, RunFolder::kResult,
                                            RunFolder::kDamaged};
 
-// Of a model, and of what any target writes beside it.
-Names model_endings() {
-  Names endings = {".onnx"};
+bool is_users(const fs::path& file, const Writer& writer) {
+  std::error_code missing;
+  return !writer.mark.empty() && fs::is_regular_file(file, missing) &&
+         read_file(file, "model").find(writer.mark) == std::string::npos;
+}
+
+// A model, and what any target writes beside it.
+std::vector<fs::path> with_companions(const fs::path& folder, const fs::path& model) {
+  std::vector<fs::path> names = {model};
   for (const Target& target : Target::all()) {
-    for (const Writer& writer : target.writers) endings.emplace_back(writer.ending);
+    for (const Writer& writer : target.writers) {
+      const fs::path name = fs::path(model).replace_extension(writer.ending);
+      if (!is_users(folder / name, writer)) names.push_back(name);
+    }
   }
-  return endings;
+  return names;
 }
 
 std::vector<fs::path> files_like(const fs::path& folder, const std::string& pattern) {
@@ -102,10 +111,8 @@ std::vector<fs::path> RunFolder::results(const Names& new_stages) const {
                            new_stages.size() > 1 ? new_stages : Names{}}) {
     for (std::size_t i = 0; i < run.size(); ++i) models.insert(stage_model(i, run[i]));
   }
-  for (const fs::path& model : models) {
-    for (const std::string& ending : model_endings())
-      names.push_back(fs::path(model).replace_extension(ending));
-  }
+  for (const fs::path& model : models)
+    std::ranges::copy(with_companions(path_, model), std::back_inserter(names));
   // Where a run has been, these may be left of one that was killed as it began.
   if (!is_taken(path_ / kRunLockFile)) {
     for (const char* name : kBesideCheckpoints) names.push_back(fs::path(kCheckpoints) / name);
@@ -188,6 +195,14 @@ void RunFolder::require_free(const Names& inputs, const Names& stages, bool forc
       can_go_on
           ? fmt::format("continue it with 'bitflock resume {}', ", shell_quoted(path_.native()))
           : "");
+}
+
+void RunFolder::require_free_for(const Writer& writer) const {
+  const fs::path file = (path_ / kModel).replace_extension(writer.ending);
+  if (is_users(file, writer))
+    throw InputError(
+        "the run would replace '{}', which it did not write; give another --out, or --force",
+        file.string());
 }
 
 void RunFolder::lock(double patience, bool make, Progress& progress) {
@@ -279,8 +294,7 @@ void RunFolder::clear() const {
 }
 
 void RunFolder::remove_model() const {
-  for (const std::string& ending : model_endings())
-    remove_file((path_ / kModel).replace_extension(ending));
+  for (const fs::path& name : with_companions(path_, kModel)) remove_file(path_ / name);
 }
 
 void RunFolder::remove_report() const { remove_file(path_ / kReport); }

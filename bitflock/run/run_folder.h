@@ -8,6 +8,8 @@
 
 namespace bitflock {
 
+struct Writer;
+
 /// The files of a run. Only one worker touches them. A run that is to replace something is its
 /// *successor*: it works in a folder inside, and moves up when it is done.
 class RunFolder {
@@ -50,6 +52,8 @@ class RunFolder {
   [[nodiscard]] std::vector<fs::path> at_stake(const Names& stages) const;
   /// Refuses to overwrite one of the `inputs`, or, unless forced, anything at stake.
   void require_free(const Names& inputs, const Names& stages, bool force) const;
+  /// Refuses a file of the user's own where this one would go.
+  void require_free_for(const Writer& writer) const;
   void require_no_result_among(const Names& inputs, const Names& stages) const;
 
   /// Keeps other runs out until this process ends. Waits so many seconds for one that is ending.

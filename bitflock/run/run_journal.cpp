@@ -9,6 +9,7 @@
 #include "bitflock/fleet/machine.h"
 #include "bitflock/graph/codebooks.h"
 #include "bitflock/run/summary.h"
+#include "bitflock/targets/target.h"
 
 namespace bitflock {
 namespace {
@@ -32,6 +33,14 @@ Facts machine_facts() {
   Facts facts = build_facts();
   facts.add("the kind of CPU", machine_kind());
   return facts;
+}
+
+void require_free_companions(const RunFolder& folder, const Recipe& recipe) {
+  for (const Recipe::Stage& stage : recipe.stages) {
+    if (!stage.settings.has("quant.target")) continue;
+    for (const Writer& writer : Target::named(stage.settings.text("quant.target")).writers)
+      folder.require_free_for(writer);
+  }
 }
 
 }  // namespace
@@ -86,6 +95,7 @@ void RunJournal::claim(const Recipe& recipe) {
   fleet_.once([&] {
     lock(false);
     folder_.require_free(inputs, recipe.stage_names(), job_.force);
+    if (!job_.force) require_free_companions(folder_, recipe);
   });
 }
 
@@ -156,6 +166,8 @@ void RunJournal::start(Recipe recipe, const Names& skipped, std::unique_ptr<Repo
       lock(true);
       // Another run may have come and gone since the claim.
       folder_.require_free({}, recipe_.stage_names(), job_.force);
+      // Only now is a target known that the model itself names.
+      if (!job_.force) require_free_companions(folder_, recipe_);
       folder_.begin(!folder_.at_stake(recipe_.stage_names()).empty(), progress_);
       facts[kLaunch] = Launched::of_this_process().value_or(Launched{}).id;
       folder_.save(RunFolder::kInputs, facts);

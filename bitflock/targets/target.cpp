@@ -65,7 +65,7 @@ std::span<const Target> Target::all() {
        .integer_only = true,
        .slow_symmetric_16_bits = true,
        .takes_layer_norm = false,
-       .writers = {{".tflite", litert_model, true}}},
+       .writers = {{".tflite", litert_model, true, R"("bitflock.tensors": {)"}}},
       {.name = "qnn",
        .runtime = "qnn",
        .results = Results::all,

@@ -15,6 +15,8 @@ struct Writer {
   Write* write;
   /// Whether the runtime runs this file and not model.onnx. It may then refuse a graph.
   bool is_model = false;
+  /// What each such file holds, where users may keep one of their own under that name.
+  std::string_view mark;
 };
 
 /// What a runtime asks of a quantized file. Placing quantizers and checking files both read this.

@@ -161,3 +161,32 @@ def test_inspect_names_each_broken_rule(branching, data, tmp_path):
             tensor.CopyFrom(onnx.numpy_helper.from_array(np.float32(1 / 255), tensor.name))
     onnx.save(changed, tmp_path / "changed.onnx")
     assert "not the fixed one of a Sigmoid" in rules(tmp_path / "changed.onnx")
+
+
+def test_a_tflite_file_of_the_users_own_is_kept(model, data, tmp_path):
+    file = tmp_path / "run/model.tflite"
+    file.parent.mkdir()
+    file.write_bytes(b"mine")
+    words = ["calibrate", model, "--data", data, "--out", file.parent]
+    assert "model.tflite" in error_of(*words, LITERT)
+    bitflock(*words)
+    bitflock(*words, "--force")
+    assert file.read_bytes() == b"mine"
+    bitflock(*words, "--force", LITERT)
+    again = ["qat", file.with_suffix(".onnx"), "--data", data, "--out", tmp_path / "again"]
+    (tmp_path / "again").mkdir()
+    (tmp_path / "again/model.tflite").write_bytes(b"mine")
+    assert "model.tflite" in error_of(*again)  # the model itself names the target
+    bitflock(*words, "--force")
+    assert not file.exists()
+
+
+def test_ultralytics_map_of_classes_is_not_taken_for_boxes(data, images, tmp_path):
+    net = Net(metadata={"author": "Ultralytics"})
+    classes = net.node("ArgMax", net.conv("x", 3, 5, "last"), axis=1, keepdims=0)
+    output = net.node("Cast", classes, to=onnx.TensorProto.UINT8)
+    model = onnx.load(net.save(tmp_path / "float.onnx", output, ["N", 16, 16]))
+    model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.UINT8
+    onnx.save(model, tmp_path / "float.onnx")
+    twin = quantize("calibrate", tmp_path / "float.onnx", data, tmp_path, LITERT, "task=distill")
+    assert np.mean(results_of(twin, images) == run_in_onnxruntime(twin, images)) > 0.99

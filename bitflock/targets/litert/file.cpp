@@ -23,7 +23,7 @@ Placed as_ultralytics_reads(Network& network, const Graph& graph, Placed output)
   const Ints image = network.shape(network.subgraph.inputs[0]);
   const Ints sizes = network.sizes(output);
   if (stated("author") != "Ultralytics" || sizes.size() != 3 || image.size() != 4 ||
-      network.coding(output.id).type == at::kInt)
+      network.coding(output.id).widened(at::kFloat).type != at::kFloat)
     return output;
   const std::int64_t axis = stated("end2end") == "True" ? 2 : 1;
   const at::Tensor factors = at::ones({sizes[axis]});
