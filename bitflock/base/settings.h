@@ -81,6 +81,8 @@ class Settings {
   void set(std::string_view key, std::string_view text);
   /// Sets a derived default: does nothing if the setting has a value.
   void fill(std::string_view key, std::string_view text);
+  /// Leaves a derived default to be filled again.
+  void forget(const std::string& key) { values_.erase(key); }
   /// Whether it has this value.
   [[nodiscard]] bool is(std::string_view key, std::string_view text) const {
     return find(key) == Value(std::string(text));

@@ -23,8 +23,6 @@ class Rehearsal : public StageJournal, public Progress {
     if (!graphs_.contains(name)) graphs_[name] = make();
     return graphs_[name];
   }
-  void write_model(const std::string& /*bytes*/, const Companions& /*companions*/) override {}
-  void write_findings(const Workspace& /*work*/, const Exhibit& /*exhibit*/) override {}
   void log(const StepRecord& record) override { steps.push_back(record); }
   [[nodiscard]] bool checkpoint_due(std::int64_t /*step*/) const override { return false; }
   void save_training(State /*state*/) override {}
@@ -145,10 +143,10 @@ std::vector<Recipe::Stage> rehearse(const Variation& run, const Recipe& recipe, 
     progress.note(fmt::format("trying {}", name));
     Rehearsal timed;
     handover = pipeline.open(index, brief, handover, timed)->run(timed);
-    const double seconds = seconds_for(full, brief, efforts_of(name), extent, timed, now() - began);
+    const double seconds = static_cast<double>(extent.repeats) * seconds_for(full, brief, efforts_of(name), extent, timed, now() - began);
     began = now();
     Json& stage = estimate["stages"].emplace_back(Json{{"stage", name},
-                                                       {"steps", extent.steps},
+                                                       {"steps", extent.steps * extent.repeats},
                                                        {"seconds", std::round(10 * seconds) / 10},
                                                        {"size_bytes", handover->size_bytes}});
     if (!run.folder.empty()) stage["run"] = run.folder;

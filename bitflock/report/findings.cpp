@@ -1,9 +1,31 @@
 #include "bitflock/report/findings.h"
 
+#include "bitflock/exec/flow.h"
+#include "bitflock/exec/layers.h"
 #include "bitflock/passes/passes.h"
 #include "bitflock/report/page.h"
 
 namespace bitflock {
+namespace {
+
+// The filters of each layer before and after.
+Json widths_of(const Graph& before, const Graph& after) {
+  const Links links(after);
+  Json layers = Json::array();
+  for (const Node& node : before.nodes) {
+    const Node* twin = links.producer(node.outputs[0]);
+    if (!is_weighted_layer(before, node) || twin == nullptr || !is_weighted_layer(after, *twin))
+      continue;
+    const at::Tensor weights = before.constant(node, 1);
+    const at::Tensor own = after.constant(*twin, 1);
+    const std::int64_t whole = weights.size(output_axis(node, weights));
+    const std::int64_t left = own.size(output_axis(*twin, own));
+    layers.push_back({{"name", node.label()}, {"before", whole}, {"after", left}});
+  }
+  return layers;
+}
+
+}  // namespace
 
 Json findings_of(const Workspace& work, const Exhibit& exhibit, ThreadPool& threads) {
   const Settings& settings = work.job.settings;
@@ -16,6 +38,8 @@ Json findings_of(const Workspace& work, const Exhibit& exhibit, ThreadPool& thre
   Json findings = {
       {"format", 1}, {"images", slices.samples.size()}, {"classes", work.source.classes}};
   if (!exhibit.latency.is_null()) findings["latency"] = exhibit.latency;
+  if (exhibit.is_pruned)
+    findings["widths"] = widths_of(fold_batch_norm(work.source.model.graph), exact.value_or(exhibit.result));
   if (slices.samples.size() == 0) return findings;
   const Model model{exhibit.result, work.source.model.runtime};
   if (exact) findings.update(look_into_layers(model, fold_batch_norm(*exact), slices, threads));

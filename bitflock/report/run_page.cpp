@@ -60,6 +60,12 @@ std::string before_and_after(const RunRecord& run) {
   for (const Json& stage : stages) sizes.push_back(grouped(stage.at("size_bytes")));
   sizes.push_back(
       size_change_text(run.summary["baseline_size_bytes"], run.summary.at("size_bytes")));
+  const std::int64_t macs = run.summary.value("macs", std::int64_t{0});
+  if (const std::int64_t all = run.summary.value("baseline_macs", macs); macs != all) {
+    Names& row = rows.emplace_back(Names{"multiply-adds", grouped(all)});
+    for (const Json& stage : stages) row.push_back(grouped(stage.value("macs", macs)));
+    row.push_back(size_change_text(all, macs));
+  }
   for (const auto& [cpu, factor] : figures_in(run.summary, "expected_speedup")) {
     Names& row = rows.emplace_back(Names{"expected speed-up, " + cpu, "1.00"});
     for (const Json& stage : stages)
@@ -270,7 +276,7 @@ std::string page_of_runs(const std::vector<RunRecord>& runs, const std::string& 
                                             })) +
               differing_settings(runs);
     }
-    body += latency_section(runs) + training_section(runs) + layer_section(runs) +
+    body += search_section(runs) + width_section(runs) + latency_section(runs) + training_section(runs) + layer_section(runs) +
             range_section(runs) + sample_section(runs) + time_section(runs) + origin_section(runs);
     return html_page(is_alone ? runs[0].name : fmt::format("{} runs", runs.size()), body);
   });

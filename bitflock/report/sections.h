@@ -8,7 +8,11 @@ namespace bitflock {
 
 using RunRecords = std::span<const RunRecord>;
 
+// From summary.json.
+std::string search_section(RunRecords runs);
+
 // From findings.json.
+std::string width_section(RunRecords runs);
 std::string latency_section(RunRecords runs);
 std::string layer_section(RunRecords runs);
 std::string range_section(RunRecords runs);

@@ -8,10 +8,7 @@ namespace bitflock {
 struct Recipe {
   static constexpr int kFormat = 1;
 
-  struct Stage {
-    std::string name;
-    Settings settings;
-  };
+  using Stage = StageChoice;
 
   std::string model;
   std::string data;

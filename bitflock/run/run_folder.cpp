@@ -111,6 +111,11 @@ std::vector<fs::path> RunFolder::results(const Names& new_stages) const {
                            new_stages.size() > 1 ? new_stages : Names{}}) {
     for (std::size_t i = 0; i < run.size(); ++i) models.insert(stage_model(i, run[i]));
   }
+  const auto searches = [](const std::string& stage) { return stage_named(stage).searches; };
+  if (std::ranges::any_of(stages(), searches) || std::ranges::any_of(new_stages, searches)) {
+    names.emplace_back(kChosen);
+    models.insert(kBest);
+  }
   for (const fs::path& model : models)
     std::ranges::copy(with_companions(path_, model), std::back_inserter(names));
   // Where a run has been, these may be left of one that was killed as it began.
@@ -293,8 +298,8 @@ void RunFolder::clear() const {
   ::rmdir((path_ / kStageModels).c_str());  // if it is empty
 }
 
-void RunFolder::remove_model() const {
-  for (const fs::path& name : with_companions(path_, kModel)) remove_file(path_ / name);
+void RunFolder::remove_model(const char* name) const {
+  for (const fs::path& file : with_companions(path_, name)) remove_file(path_ / file);
 }
 
 void RunFolder::remove_report() const { remove_file(path_ / kReport); }

@@ -16,6 +16,8 @@ class RunFolder {
  public:
   static constexpr const char* kModel = "model.onnx";
   static constexpr const char* kRecipe = "recipe.yaml";
+  static constexpr const char* kBest = "best-so-far.onnx";  // of a search, until it ends
+  static constexpr const char* kChosen = "chosen.yaml";
   static constexpr const char* kMetrics = "metrics.jsonl";
   static constexpr const char* kSummary = "summary.json";
   static constexpr const char* kStageModels = "stages";
@@ -72,7 +74,7 @@ class RunFolder {
   /// Removes an earlier run's files, and no others.
   void clear() const;
   /// With its companions.
-  void remove_model() const;
+  void remove_model(const char* name = kModel) const;
   void remove_report() const;
 
   /// Keeps the one before it, and no older ones.

@@ -42,6 +42,14 @@ void require_free_companions(const RunFolder& folder, const Recipe& recipe) {
   }
 }
 
+State files_of(const fs::path& name, const std::string& bytes,
+               const StageJournal::Companions& companions) {
+  State files = {{name, bytes}};
+  for (const auto& [ending, content] : companions(name.stem()))
+    files[fs::path(name).replace_extension(ending)] = content;
+  return files;
+}
+
 }  // namespace
 
 std::string_view status_after(int exit_status) {
@@ -263,15 +271,26 @@ void RunJournal::write_model(const std::string& bytes, const Companions& compani
     const bool is_final = recipe_.is_final(stage());
     const fs::path name =
         is_final ? RunFolder::kModel : RunFolder::stage_model(stage(), outcome().stage);
-    State files = {{name, bytes}};
-    for (const auto& [ending, content] : companions(name.stem()))
-      files[fs::path(name).replace_extension(ending)] = content;
+    const State files = files_of(name, bytes, companions);
     if (is_final) {
       folder_.save(RunFolder::kResult, files);
       return;
     }
     make_output_folder(folder_.path() / RunFolder::kStageModels);
     for (const auto& [file, content] : files) write_file(folder_.path() / file, content);
+  });
+}
+
+void RunJournal::write_best(const std::string& bytes, const Companions& companions,
+                            const std::vector<StageChoice>& stages) {
+  set_activity("writing the best model so far");
+  fleet_.once([&] {
+    for (const auto& [file, content] : files_of(RunFolder::kBest, bytes, companions))
+      write_file(folder_.path() / file, content);
+    Recipe chosen = recipe_;
+    const auto place = chosen.stages.begin() + static_cast<std::ptrdiff_t>(stage());
+    chosen.stages.insert(chosen.stages.erase(place), stages.begin(), stages.end());
+    write_file(folder_.path() / RunFolder::kChosen, chosen.text());
   });
 }
 

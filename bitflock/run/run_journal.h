@@ -52,6 +52,8 @@ class RunJournal : public StageJournal {
   Outcome& outcome() override { return outcomes_.back(); }
   Graph remember(const std::string& name, const std::function<Graph()>& make) override;
   void write_model(const std::string& bytes, const Companions& companions) override;
+  void write_best(const std::string& bytes, const Companions& companions,
+                  const std::vector<StageChoice>& stages) override;
   void write_findings(const Workspace& work, const Exhibit& exhibit) override;
   void next_stage(const Handover& handover);
   /// Ends the last stage. Returns the text for standard output.

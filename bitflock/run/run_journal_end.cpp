@@ -50,6 +50,8 @@ std::string RunJournal::finish() {
     }
     try {
       for (const auto& [name, bytes] : result) write_file(folder_.path() / name, bytes);
+      if (std::ranges::any_of(outcomes_, [](const auto& own) { return !own.candidates.empty(); }))
+        folder_.remove_model(RunFolder::kBest);
       // The summary is last, since a run that it calls done is not taken up again.
       write_summary("done");
     } catch (const std::exception&) {

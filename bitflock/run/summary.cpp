@@ -21,7 +21,7 @@ std::string before_and_after_table(const Outcome& outcome) {
   }
   table += row("size (bytes)", outcome.baseline_size_bytes, outcome.size_bytes,
                size_change_text(outcome.baseline_size_bytes, outcome.size_bytes));
-  if (outcome.macs > 0)
+  if (outcome.macs != outcome.baseline_macs)
     table += row("multiply-adds", outcome.baseline_macs, outcome.macs,
                  size_change_text(outcome.baseline_macs, outcome.macs));
   for (const auto& [cpu, factor] : outcome.speedups)
@@ -47,6 +47,7 @@ Json figures_of(const Outcome& outcome) {
   if (!outcome.sampling_errors.empty())
     figures["sampling_error"] = to_json(outcome.sampling_errors);
   if (!outcome.speedups.empty()) figures["expected_speedup"] = to_json(outcome.speedups);
+  if (!outcome.candidates.empty()) figures["candidates"] = outcome.candidates;
   return figures;
 }
 
@@ -82,7 +83,8 @@ Outcome outcome_in(const Json& json) {
           metrics_in(json.value("sampling_error", Json::object())),
           metrics_in(json.value("expected_speedup", Json::object())),
           json.value("macs", std::int64_t{0}),
-          json.value("baseline_macs", std::int64_t{0})};
+          json.value("baseline_macs", std::int64_t{0}),
+ json.value("candidates", std::vector<Json>{})};
 }
 
 Json summary_of(std::string_view status, const std::vector<Outcome>& stages,
@@ -98,6 +100,7 @@ Json summary_of(std::string_view status, const std::vector<Outcome>& stages,
     whole.steps += stage.steps;
     if (whole.baseline_macs == 0) whole.baseline_macs = stage.baseline_macs;
     if (stage.macs > 0) whole.macs = stage.macs;
+    if (!stage.candidates.empty()) whole.candidates = stage.candidates;
     whole.images += stage.images;
     whole.seconds += stage.seconds;
     if (stage_named(stage.stage).makes_model()) whole.speedups = stage.speedups;

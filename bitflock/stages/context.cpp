@@ -33,9 +33,8 @@ StageContext StageContext::open(const Job& job, const std::optional<Handover>& e
                                 Inputs& inputs, Progress& progress) {
   const auto file =
       earlier ? std::optional(ModelFile{earlier->graph, earlier->size_bytes}) : std::nullopt;
-  StageContext context{Workspace::open(job, inputs, progress, file), inputs.fleet(), progress};
+  StageContext context{Workspace::open(job, inputs, progress, file), inputs.fleet(), progress, inputs, earlier};
   const Graph& graph = context.input().graph;
-  context.follows_another = earlier.has_value();
   context.input_is_quantized = is_quantized(graph) || (earlier && earlier->quantized);
   context.bits = earlier && earlier->bits ? *earlier->bits : usual_bits(graph, context.settings());
   if (earlier && earlier->original && !job.role.teaches) {
@@ -53,14 +52,14 @@ std::optional<Model> StageContext::reference() const {
 
 bool StageContext::starts_untrained() const {
   const auto trained = input().graph.metadata.find(kTrainedLayersKey);
-  return (!follows_another && work.job.model.starts_with(kZooPrefix) &&
+  return (!earlier && work.job.model.starts_with(kZooPrefix) &&
           !settings().has("zoo.weights")) ||
          (trained != input().graph.metadata.end() && trained->second == "0");
 }
 
 void StageContext::require_float_input(std::string_view advice) const {
   if (!input_is_quantized) return;
-  if (follows_another)
+  if (earlier)
     throw InputError("the model is quantized already; put {} before calibrate and qat",
                      work.job.command);
   throw InputError("model '{}' is quantized already; {}", work.job.model, advice);

@@ -9,7 +9,8 @@ struct StageContext {
   Workspace work;
   Fleet& fleet;
   Progress& progress;
-  bool follows_another = false;
+  Inputs& inputs;
+  std::optional<Handover> earlier;  // from the stage before
   bool input_is_quantized = false;
   bool inherits_original = false;
   int bits = 8;                   // that most of the result has, if it is quantized

@@ -19,8 +19,9 @@ struct Outcome {
   std::int64_t counted_bytes = 0;  // of a float model with codebooks, as the papers count
   Metrics sampling_errors;         // of the changes from the baseline
   Metrics speedups;                // expected over the float model, for each kind of CPU
-  std::int64_t macs = 0;           // multiply-adds for one sample, if the stage has changed them
+  std::int64_t macs = 0;           // multiply-adds for one sample
   std::int64_t baseline_macs = 0;
+  std::vector<Json> candidates;  // that a search has tried
 };
 
 /// What one stage leaves to the next.
@@ -37,6 +38,13 @@ struct Exhibit {
   Graph result;                // the working graph
   std::optional<Graph> exact;  // as `Stage::float_twin` gives it
   Json latency;                // null unless the result is quantized for a target with costs
+  bool is_pruned = false;
+};
+
+/// A stage as a recipe holds it.
+struct StageChoice {
+  std::string name;
+  Settings settings;
 };
 
 /// Where a stage leaves its results. All workers make the same calls.
@@ -46,10 +54,16 @@ class StageJournal : public Journal {
   virtual Outcome& outcome() = 0;
   /// The graph that `make` gives, or gave before the run was resumed.
   virtual Graph remember(const std::string& name, const std::function<Graph()>& make) = 0;
+
+  // Only a run has files.
+
   /// Gives the files that go beside a model with this stem, by their endings.
   using Companions = std::function<std::map<std::string, std::string>(const std::string& stem)>;
-  virtual void write_model(const std::string& bytes, const Companions& companions) = 0;
-  virtual void write_findings(const Workspace& work, const Exhibit& exhibit) = 0;
+  virtual void write_model(const std::string& /*bytes*/, const Companions& /*companions*/) {}
+  /// A search's best file so far, and the stages that would make it in the search's place.
+  virtual void write_best(const std::string& /*bytes*/, const Companions& /*companions*/,
+                          const std::vector<StageChoice>& /*stages*/) {}
+  virtual void write_findings(const Workspace& /*work*/, const Exhibit& /*exhibit*/) {}
 };
 
 }  // namespace bitflock

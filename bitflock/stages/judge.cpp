@@ -30,6 +30,22 @@ std::int64_t images_to_judge(const StageContext& context) {
   return std::max<std::int64_t>(24, std::min((1 << 23) / context.work.source.pixels(), most));
 }
 
+std::int64_t images_to_hold_out(const StageContext& context, bool for_points) {
+  const Samples& all = context.work.data.training;
+  return std::max(std::min(images_to_judge(context), all.size() / 5),
+                  for_points ? hold_out(all).first.size() : 0);
+}
+
+void hold_out_judged(StageContext& context) {
+  const Samples all = context.work.data.training;
+  const std::int64_t count = context.settings().integer("quant.judge_images");
+  if (count >= all.size())
+    throw InputError("quant.judge_images={} leaves none of the {} training images", count, all.size());
+  const Key key = Key(0).with(Purpose::holdout).with(1);
+  std::tie(context.judged, context.work.data.training) = all.draw(count, key);
+  if (context.judged.size() == 0) context.judged = all.draw(images_to_judge(context), key).first;
+}
+
 void resolve_judging(StageContext& context) {
   Settings& own = context.work.job.settings;
   if (context.bits < 8 && context.work.job.given.contains("quant.guard") &&
@@ -37,20 +53,19 @@ void resolve_judging(StageContext& context) {
     throw InputError(
         "quant.guard has no effect below 8 bits; give quant.max_drop, or leave it out");
   if (context.bits < 8) own.set("quant.guard", "false");
-  const Samples all = context.work.data.training;
-  std::int64_t count = std::min(images_to_judge(context), all.size() / 5);
-  if (own.has("quant.max_drop")) count = std::max(count, hold_out(all).first.size());
+  const std::int64_t count = images_to_hold_out(context, own.has("quant.max_drop"));
   // Also for a later stage to be judged on. A resumed run keeps the images that it began with.
   const bool holds_out = own.has("quant.max_drop") || own.boolean("quant.guard");
   own.fill("quant.judge_images",
            std::to_string(holds_out && !context.work.job.is_resumed ? count : 0));
-  if (own.integer("quant.judge_images") >= all.size())
-    throw InputError("quant.judge_images={} leaves none of the {} training images",
-                     own.integer("quant.judge_images"), all.size());
-  const Key key = Key(0).with(Purpose::holdout).with(1);
-  std::tie(context.judged, context.work.data.training) =
-      all.draw(own.integer("quant.judge_images"), key);
-  if (context.judged.size() == 0) context.judged = all.draw(images_to_judge(context), key).first;
+  hold_out_judged(context);
+}
+
+void require_metric_for_max_drop(const Settings& settings) {
+  if (settings.has("quant.max_drop") && !task_of(settings).reads_outputs)
+    throw InputError(
+        "quant.max_drop needs a metric in points, which task distill lacks; 'bitflock inspect "
+        "--data' ranks the layers for quant.layers");
 }
 
 Judge::Judge(const StageContext& context, bool trains)
@@ -61,10 +76,7 @@ Judge::Judge(const StageContext& context, bool trains)
                     : std::nullopt),
       is_judged_(max_drop_ || (work_.job.is_final && context.settings().boolean("quant.guard"))),
       holds_out_(context.settings().integer("quant.judge_images") > 0) {
-  if (max_drop_ && !task_of(context.settings()).reads_outputs)
-    throw InputError(
-        "quant.max_drop needs a metric in points, which task distill lacks; 'bitflock inspect "
-        "--data' ranks the layers for quant.layers");
+  require_metric_for_max_drop(context.settings());
 }
 
 Graph Judge::float_twin() const {

@@ -12,8 +12,13 @@ inline constexpr double kTolerableDrop = 33;
 /// How many images a result is judged on, at most.
 std::int64_t images_to_judge(const StageContext& context);
 
-/// Holds out the training images that a quantized model is judged on.
+/// The default of `quant.judge_images`. A drop in points takes more of them.
+std::int64_t images_to_hold_out(const StageContext& context, bool for_points);
+/// Takes the `quant.judge_images` out of the training images: the same ones in every stage.
+void hold_out_judged(StageContext& context);
+/// Both, for a stage that quantizes.
 void resolve_judging(StageContext& context);
+void require_metric_for_max_drop(const Settings& settings);
 
 /// Keeps a bad quantized model from being handed over: by `quant.max_drop`, or else `quant.guard`.
 class Judge {

@@ -1,6 +1,7 @@
 #include "bitflock/stages/planned_stage.h"
 
 #include "bitflock/codebook/counting.h"
+#include "bitflock/stages/pruning.h"
 #include "bitflock/stages/quantizing.h"
 #include "bitflock/targets/target.h"
 #include "bitflock/tasks/metadata.h"
@@ -45,7 +46,7 @@ void PlannedStage::check_images(Progress& progress) const {
   };
   // A large training set would delay the start too much, and shows its faults within one epoch.
   constexpr std::int64_t kQuicklyChecked = 1000;
-  if (!context_.follows_another && work_.data.training.size() <= kQuicklyChecked &&
+  if (!context_.earlier && work_.data.training.size() <= kQuicklyChecked &&
       work_.slices(work_.data.training).samples.size() <= kQuicklyChecked)
     check(work_.data.training, "checking training images");
   check(work_.data.scoring, "checking images to score");
@@ -68,16 +69,16 @@ PlannedStage::Extent PlannedStage::extent() const {
   Extent extent{.training_images = work_.slices(work_.data.training).samples.size(),
                 .scored_images = work_.data.scoring.size(),
                 .image_bytes = 3 * kept.height * kept.width};
-  const Training* training = stage_ ? stage_->training() : nullptr;
-  if (training == nullptr) return extent;
-  extent.steps = training->schedule.steps;
-  extent.step_images = training->batches.images_before(extent.steps);
+  if (training() == nullptr) return extent;
+  extent.repeats = stage_->repeats();
+  extent.steps = training()->schedule.steps;
+  extent.step_images = training()->batches.images_before(extent.steps);
   return extent;
 }
 
 Model PlannedStage::shipped_input() const {
   const Model& input = context_.input();
-  return context_.follows_another && context_.input_is_quantized ? context_.as_shipped(input.graph)
+  return context_.earlier && context_.input_is_quantized ? context_.as_shipped(input.graph)
                                                                  : input;
 }
 
@@ -102,6 +103,43 @@ void PlannedStage::score(const Model& result, Outcome& outcome) const {
   outcome.baseline = input_is_reference ? scores.reference : scores.models.back();
 }
 
+// The search has never seen these images, and may not choose by them.
+void PlannedStage::warn_of_drop(const Outcome& outcome) const {
+  if (!settings().has("quant.max_drop") || !work_.data.scoring.labelled() || outcome.metrics.empty())
+    return;
+  const double drop = outcome.baseline.front().second - outcome.metrics.front().second;
+  if (drop > settings().real("quant.max_drop") + 1e-9)
+    context_.progress.note(fmt::format(
+        "warning: on the scored images the drop is {:.2f}, which is more than the held-out ones "
+        "showed; a lower quant.max_drop leaves room for that",
+        drop));
+}
+
+PlannedStage::Product PlannedStage::make(StageJournal& journal) {
+  Graph made = stage_->make(journal);
+  write_metadata(made, settings(), work_.source.classes);
+  std::string bytes = context_.file_of(made);
+  context_.fleet.unify("model file", bytes);
+  // A stage that changes them has counted them itself. A codec takes images of any size.
+  const Graph& input = context_.input().graph;
+  if (Outcome& outcome = journal.outcome();
+      outcome.macs == 0 && !work_.handler().training_form(input, settings()))
+    outcome.macs = outcome.baseline_macs =
+        multiply_adds_in(context_, is_quantized(input) ? remove_quantizers(input) : input);
+  Model shipped = context_.model_in(bytes);
+  return {std::move(made), std::move(bytes), std::move(shipped)};
+}
+
+StageJournal::Companions PlannedStage::companions_of(const Product& product) const {
+  return [this, &product](const std::string& stem) {
+    State files;
+    if (!quantizes_) return files;
+    for (const Writer& writer : Target::of(settings()).writers)
+      files[writer.ending] = writer.write(product.working, stem, settings());
+    return files;
+  };
+}
+
 Handover PlannedStage::run(StageJournal& journal) {
   Handover result = stand_in();
   Outcome& outcome = journal.outcome();
@@ -112,23 +150,15 @@ Handover PlannedStage::run(StageJournal& journal) {
         work_.scoring(shipped_input(), context_.reference(), context_.fleet, context_.progress));
     return result;
   }
-  Graph made = stage_->make(journal);
-  write_metadata(made, settings(), work_.source.classes);
-  std::string bytes = context_.file_of(made);
-  context_.fleet.unify("model file", bytes);
-  journal.write_model(bytes, [&](const std::string& stem) {
-    State files;
-    if (!quantizes_) return files;
-    for (const Writer& writer : Target::of(settings()).writers)
-      files[writer.ending] = writer.write(made, stem, settings());
-    return files;
-  });
-  const Model shipped = context_.model_in(bytes);
+  const Product product = make(journal);
+  const auto& [made, bytes, shipped] = product;
+  journal.write_model(bytes, companions_of(product));
   // A float model goes on as its file would, and a quantized one keeps its unrounded weights.
   result.graph = quantizes_ ? made : shipped.graph;
   if (!quantizes_ && !result.graph.codebooks.empty())
     outcome.counted_bytes = counted_bytes(result.graph);
   if (work_.data.scoring.size() > 0) score(shipped, outcome);
+  if (row_.searches) warn_of_drop(outcome);
   const Latency latency =
       is_quantized(made) ? expected_latency(work_, made, context_.fleet) : Latency{};
   outcome.speedups = latency.speedups;
@@ -143,7 +173,7 @@ Handover PlannedStage::run(StageJournal& journal) {
     context_.progress.note(
         fmt::format("note: the file is no smaller, since {} makes the weights integers itself",
                     settings().text("quant.target")));
-  journal.write_findings(work_, {made, stage_->float_twin(), latency.tables});
+  journal.write_findings(work_, {made, stage_->float_twin(), latency.tables, outcome.macs < outcome.baseline_macs});
   outcome.size_bytes = result.size_bytes = std::ssize(bytes);
   return result;
 }

@@ -28,14 +28,30 @@ class PlannedStage {
     std::int64_t training_images = 0;
     std::int64_t scored_images = 0;
     std::int64_t image_bytes = 0;  // of one that is kept decoded
+    std::int64_t repeats = 1;  // of all that
   };
   [[nodiscard]] Extent extent() const;
 
+  [[nodiscard]] const Training* training() const { return stage_ ? stage_->training() : nullptr; }
+  [[nodiscard]] StageChoice choice() const { return {std::string(row_.name), settings()}; }
+
+  struct Product {
+    Graph working;
+    std::string bytes;
+    Model shipped;  // as a reader of those gets it
+  };
+  /// The work alone, of a stage that makes a model. It does not look at the images to score.
+  Product make(StageJournal& journal);
+  /// The product must outlive them.
+  [[nodiscard]] StageJournal::Companions companions_of(const Product& product) const;
+
+  /// Makes, writes and scores.
   Handover run(StageJournal& journal);
 
  private:
   [[nodiscard]] Model shipped_input() const;
   void score(const Model& result, Outcome& outcome) const;
+  void warn_of_drop(const Outcome& outcome) const;
 
   const StageRow& row_;
   const StageContext context_;

@@ -2,12 +2,10 @@
 
 #include <fmt/ranges.h>
 
-#include "bitflock/passes/passes.h"
 #include "bitflock/prune/choice.h"
 #include "bitflock/prune/effects.h"
-#include "bitflock/quant/corrections.h"
 #include "bitflock/stages/judge.h"
-#include "bitflock/stages/stage.h"
+#include "bitflock/stages/pruning.h"
 #include "bitflock/stages/training_plan.h"
 #include "bitflock/train/closeness.h"
 #include "bitflock/train/phases.h"
@@ -15,28 +13,38 @@
 namespace bitflock {
 namespace {
 
+// Its rate with AdamW follows from the data.
 constexpr TrainingPreset kPrunePreset{.stream = 4,
-                                      .adamw = {"0.004", "0"},
+                                      .adamw = {nullptr, "0"},
                                       .sgd = {"0.001", "0"},
                                       .epochs = 25,
                                       .most_steps = 4000,
                                       .may_skip = true,
                                       .distills = true};
 
+// Large steps recover more, but also undo what few images of each class cannot teach back.
+double recovery_rate(const Workspace& work) {
+  constexpr double kHighest = 0.04;
+  constexpr double kEnoughImages = 1000;
+  constexpr std::int64_t kUnknownClasses = 100;
+  const std::int64_t classes = work.source.class_count.value_or(std::ssize(work.source.classes));
+  const double each = static_cast<double>(work.data.training.size()) /
+                      static_cast<double>(classes > 0 ? classes : kUnknownClasses);
+  return kHighest * std::cbrt(std::min(1.0, each / kEnoughImages));
+}
+
 void resolve_prune(StageContext& context) {
   context.require_float_input("give the float model, and quantize the result");
-  Workspace& work = context.work;
-  Settings& settings = work.job.settings;
-  if (!context.input().graph.codebooks.empty() || context.inherits_original)
-    throw InputError("the model has codebooks; prune the float model first");
-  if (work.handler().training_form(context.input().graph, settings))
-    throw InputError("task {} cannot be pruned", settings.text("task"));
-  settings.fill("train.layerwise", "0");
-  if (settings.real("train.layerwise") != 0)
-    throw InputError("train.layerwise compares layers of one width, so prune takes only 0");
-  settings.fill("prune.images", std::to_string(std::clamp<std::int64_t>(
-                                    (1 << 23) / work.source.pixels(), 32, 1024)));
-  settings.fill("train.batch_norm", "keep");
+  resolve_pruning(context);
+  Settings& settings = context.work.job.settings;
+  if (settings.has("quant.judge_images")) hold_out_judged(context);
+  if (settings.is("train.optimizer", "adamw"))
+    settings.fill("train.lr", fmt::format("{:.2g}", recovery_rate(context.work)));
+  // Only the tensors that have kept their width are compared, and so each must count for more.
+  settings.fill("train.layerwise", fmt::format("{}", 3 * std::stod(context.work.handler().defaults().layerwise_in_recovery)));
+  // A model that runs image by image would have only one image's statistics.
+  settings.fill("train.batch_norm",
+                context.input().runtime.batching.all_at_once ? "restore" : "keep");
   resolve_training(context, kPrunePreset);
 }
 
@@ -50,9 +58,8 @@ class PruneStage : public Stage {
 
   Graph make(StageJournal& journal) override {
     constexpr int kRounds = 8;
-    const Graph whole =
-        with_own_biases(with_own_parameters(fold_batch_norm(context_.input().graph)));
-    const Sizes sizes = sizes_of(whole);
+    const Graph whole = prunable(context_.input().graph);
+    const Sizes sizes = sizes_in(context_, whole);
     const std::int64_t all = journal.outcome().baseline_macs = multiply_adds(whole, sizes);
     const double keep = context_.settings().real("prune.keep");
     const auto budget = [&](int round) {
@@ -64,7 +71,7 @@ class PruneStage : public Stage {
     Phases phases(whole, steps, context_.fleet, journal);
     for (int round = 1; round <= kRounds; ++round)
       phases.run(0, [&](const Graph& graph) { return pruned(graph, budget(round), round); });
-    journal.outcome().macs = multiply_adds(phases.graph(), sizes_of(phases.graph()));
+    journal.outcome().macs = multiply_adds_in(context_, phases.graph());
     if (steps > 0)
       phases.run(steps, [&](const Graph& graph) {
         return trainer_.recover(graph, context_.input(), training_, phases);
@@ -82,14 +89,6 @@ class PruneStage : public Stage {
   [[nodiscard]] const Training* training() const override { return &training_; }
 
  private:
-  [[nodiscard]] Sizes sizes_of(const Graph& graph) const {
-    return Sizes::of({graph, context_.input().runtime}, work_.drawn_slices(1), context_.fleet);
-  }
-  [[nodiscard]] std::int64_t multiple() const {
-    const Settings& settings = context_.settings();
-    return settings.has("prune.multiple") ? settings.integer("prune.multiple") : 0;
-  }
-
   void require_room(const Graph& graph, const Sizes& sizes, std::int64_t all,
                     std::int64_t budget) const {
     const Couplings couplings = Couplings::of(graph, sizes);
@@ -105,7 +104,7 @@ class PruneStage : public Stage {
                       couplings.obstacles.size(), fmt::join(kinds, ", ")));
     const std::int64_t least =
         choose_units(graph, sizes, couplings, std::vector<double>(couplings.units), budget,
-                     multiple())
+                     multiple_in(context_.settings()))
             .multiply_adds;
     if (least > budget)
       throw InputError(
@@ -117,7 +116,7 @@ class PruneStage : public Stage {
 
   [[nodiscard]] Graph pruned(const Graph& graph, std::int64_t budget, int round) const {
     Model model{graph, context_.input().runtime};
-    const Sizes sizes = sizes_of(graph);
+    const Sizes sizes = sizes_in(context_, graph);
     if (multiply_adds(graph, sizes) <= budget) return graph;
     const Couplings couplings = Couplings::of(model.graph, sizes);
     // Other images in each round, so that their chance errors do not add up.
@@ -134,7 +133,7 @@ class PruneStage : public Stage {
                              context_.progress);
     }
     const std::vector<bool> gone =
-        choose_units(model.graph, sizes, couplings, effects, budget, multiple()).gone;
+        choose_units(model.graph, sizes, couplings, effects, budget, multiple_in(context_.settings())).gone;
     model.graph.initializers =
         refitted(model.graph, couplings, moments, gone, context_.fleet.threads()).initializers;
     return without_units(model.graph, sizes, couplings, gone);
@@ -167,8 +166,8 @@ StageRow prune_row() {
           .role = {.compresses = true},
           .resolve = resolve_prune,
           .plan = plan_as<PruneStage>,
-          .efforts = {{"prune.images", 0, {"watching the channels", "weighing the channels"}}},
-          .topics = "running scoring training float-training pruning",
+          .efforts = {pruning_effort()},
+          .topics = "running scoring training float-training pruning one-width",
           .help = "Remove channels for speed, then recover by distillation",
           .example = "model.onnx --data images --out run prune.keep=0.7",
           .usual = {{"prune.keep=0.7", "The share of the multiply-adds that remains (0.5)"},

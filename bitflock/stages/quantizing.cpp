@@ -88,7 +88,7 @@ void resolve_quantizing(StageContext& context) {
   if (!context.input_is_quantized) {
     if (!context.original) context.original = context.input();
     check_precisions(context.work);
-  } else if (!context.follows_another) {
+  } else if (!context.earlier) {
     check_what_stays(context.work, context.progress);
   }
   check_format(context.work, context.progress);
@@ -130,18 +130,20 @@ Judged calibrate(const Workspace& work, const std::function<Verdict(const Graph&
                          calibration, planner);
 }
 
-Latency expected_latency(const Workspace& work, const Graph& quantized, Fleet& fleet) {
+Latency expected_latency(const Workspace& work, const Graph& graph, Fleet& fleet) {
   const Target& target = Target::of(work.job.settings);
   const PlainSlices slices = work.drawn_slices(1);
   if (target.costs.empty() || slices.samples.size() == 0) return {};
-  const Model plain{remove_quantizers(quantized), work.source.model.runtime};
+  const bool has_codes = is_quantized(graph);
+  const Model plain{has_codes ? remove_quantizers(graph) : fold_batch_norm(graph), work.source.model.runtime};
   const Timetable timetable(plain.graph, Sizes::of(plain, slices, fleet), target);
-  const TensorSet integer = timetable.integer_in(quantized);
-  Latency latency;
-  for (const CostTable& costs : target.costs)
-    latency.speedups.emplace_back(costs.cpu, std::round(100 * timetable.milliseconds({}, costs) /
-                                                        timetable.milliseconds(integer, costs)) /
-                                                 100);
+  const TensorSet integer = has_codes ? timetable.integer_in(graph) : TensorSet{};
+  Latency latency{.milliseconds = 1};
+  for (const CostTable& costs : target.costs) {
+    const double own = timetable.milliseconds(integer, costs);
+    latency.speedups.emplace_back(costs.cpu, std::round(100 * timetable.milliseconds({}, costs) / own) / 100);
+    latency.milliseconds *= std::pow(own, 1 / static_cast<double>(target.costs.size()));
+  }
 
   const auto table_by = [&](std::string Timetable::Entry::* key) {
     std::map<std::string, std::array<double, 2>> sums;

@@ -20,8 +20,9 @@ Judged calibrate(const Workspace& work, const std::function<Verdict(const Graph&
 struct Latency {
   Metrics speedups;  // over the float model, for each kind of CPU
   Json tables;       // of where the time goes, as findings.json has them
+  double milliseconds = 0;  // the geometric mean over those kinds
 };
-Latency expected_latency(const Workspace& work, const Graph& quantized, Fleet& fleet);
+Latency expected_latency(const Workspace& work, const Graph& graph, Fleet& fleet);
 
 /// The layers by their error: in a quantized model as it is, else in a quick calibration.
 std::vector<Damage> rank_layers(const Workspace& work, Fleet& fleet, Progress& progress);

@@ -14,6 +14,8 @@ class Stage {
   virtual Graph make(StageJournal& journal) = 0;
   /// Null if it trains nothing.
   [[nodiscard]] virtual const Training* training() const { return nullptr; }
+  /// How often, at most, it does the work that a dry run does once.
+  [[nodiscard]] virtual std::int64_t repeats() const { return 1; }
   /// Once it is made: the float model whose layers compare with those of a compressed result.
   [[nodiscard]] virtual std::optional<Graph> float_twin() const { return std::nullopt; }
 };
@@ -33,6 +35,7 @@ struct StageRow {
   /// Null for a stage that only scores. Any other is a command too.
   std::unique_ptr<Stage> (*plan)(const StageContext&) = nullptr;
   bool quantizes = false;
+  bool searches = false;  // it writes its best file so far, and the recipe of that
   std::vector<Effort> efforts;
   const char* topics = "";  // of the settings that it reads, as `SettingUse` has them
   const char* help = "";

@@ -8,7 +8,7 @@
 namespace bitflock {
 
 // NOLINTNEXTLINE(readability-redundant-declaration): only in a unity build
-StageRow calibrate_row(), codebook_row(), prune_row(), qat_row(), train_row();
+StageRow calibrate_row(), codebook_row(), compress_row(), prune_row(), qat_row(), train_row();
 
 std::span<const StageRow> all_stages() {
   static const std::array rows = {train_row(),
@@ -16,6 +16,7 @@ std::span<const StageRow> all_stages() {
                                   qat_row(),
                                   codebook_row(),
                                   prune_row(),
+ compress_row(),
                                   StageRow{"eval", {.scores = true}, [](StageContext& context) {
                                              context.work.require_images_to_score();
                                            }}};

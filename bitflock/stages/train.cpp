@@ -52,7 +52,7 @@ class TrainStage : public Stage {
       trainer_.emplace(context);
       return;
     }
-    if (training_.schedule.steps == 0 && !context.follows_another && !form_->is_trained)
+    if (training_.schedule.steps == 0 && !context.earlier && !form_->is_trained)
       throw InputError("{} has no weights yet, so it needs at least one step of training",
                        context.work.job.model);
     training_.student = {form_->graph, for_training(context.input().runtime, context.settings())};

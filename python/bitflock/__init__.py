@@ -4,7 +4,7 @@ Each function runs the `bitflock` command of its name, and passes its progress o
 """
 
 from bitflock._error import Error
-from bitflock._runs import calibrate, codebook, prune, qat, resume, run, train
+from bitflock._runs import calibrate, codebook, compress, prune, qat, resume, run, train
 from bitflock._summary import Summary
 from bitflock._uses import decode, encode, eval, inspect, predict, report
 from bitflock._verify import verify
@@ -14,6 +14,7 @@ __all__ = [
     "Summary",
     "calibrate",
     "codebook",
+    "compress",
     "decode",
     "encode",
     "eval",

@@ -42,6 +42,11 @@ def prune(model: Model, data: AnyPath, **options: Unpack[RunOptions]) -> Summary
     return start("prune", model, data, options)
 
 
+def compress(model: Model, data: AnyPath, **options: Unpack[RunOptions]) -> Summary:
+    """Finds the cheapest file that is still accurate, by pruning and quantization."""
+    return start("compress", model, data, options)
+
+
 def run(
     recipe: AnyPath,
     *,
