@@ -65,7 +65,7 @@ std::span<const SettingSpec> setting_specs() {
 
     {.key = "train.epochs", .type = integer, .derived = "10 for train; 100 for a detector or a codec, 30 for a dense model",
      .help = "Length of training, in passes over the images.", .min = 0, .max = 1000000},
-    {.key = "train.steps", .type = integer, .derived = "3 epochs for qat, within 150 (1000 at 4 bits or fewer) to 2000 steps; 8 for codebook, within 150 to 5000; 25 for prune, within 150 to 4000",
+    {.key = "train.steps", .type = integer, .derived = "3 epochs for qat, within 150 (1000 at 4 bits or fewer) to 2000 steps; 8 for codebook, within 150 to 5000; for prune 60 times the share that goes, within the same",
      .help = "Length of training, in batches; give this or train.epochs. Only codebook, prune and a pretrained codec take 0.",
      .min = 0, .max = 1000000000},
     {.key = "train.batch", .type = integer, .derived = "64 up to 64x64 pixels, else 32; 16 for a detector or a codec, 8 for a dense model",
@@ -98,7 +98,7 @@ std::span<const SettingSpec> setting_specs() {
     {.key = "train.distill", .type = real, .derived = "1 for qat, codebook, prune or with train.teacher, else 0",
      .help = "Knowledge distillation: the share of the loss that comes from the teacher; 0 runs no teacher.",
      .min = 0, .max = 1},
-    {.key = "train.layerwise", .type = real, .derived = "1 for a detector, else 0; in codebook 30 for a classifier, else 1; in prune three times that",
+    {.key = "train.layerwise", .type = real, .derived = "1 for a detector, else 0; in codebook and prune 1, but 30 and 250 for a classifier",
      .help = "The weight of the errors inside the model, beside that of its outputs, when it learns from a teacher.",
      .min = 0},
     {.key = "train.teacher", .type = text, .derived = "the input model",

@@ -56,7 +56,7 @@ void resolve_codebook(StageContext& context) {
   if (!context.original) context.original = context.input();
   Settings& settings = context.work.job.settings;
   settings.fill("train.batch_norm", "keep");
-  settings.fill("train.layerwise", context.work.handler().defaults().layerwise_in_recovery);
+  settings.fill("train.layerwise", context.work.handler().defaults().layerwise_for_codebooks);
   resolve_training(context, kCodebookPreset);
 }
 

@@ -102,7 +102,8 @@ class CompressStage : public Stage {
     const std::int64_t most = settings.integer("compress.max_macs");
     goal.widest = std::floor(1e4 * static_cast<double>(most) / static_cast<double>(macs_)) / 1e4;
     if (goal.tries == 0)
-      throw InputError("compress.max_macs={} needs pruning, which compress.tries=0 rules out", most);
+      throw InputError("compress.max_macs={} needs pruning, which compress.tries=0 rules out",
+                       most);
     if (goal.widest < goal.narrowest)
       throw InputError(
           "compress.max_macs={} is out of reach: pruning leaves at least {:.0f} of the model's {}",
@@ -171,13 +172,15 @@ class CompressStage : public Stage {
     try {
       product = stage->make(inner);
     } catch (const NoGoodResult& error) {
+      if (work_.job.dry_run) throw;
       context_.progress.note(fmt::format("{} has failed: {}", attempt.text(), error.what()));
       return {attempt};
     }
     const Graph& graph = prunes ? product.shipped.graph : product.working;
     const std::int64_t macs = inner.outcome().macs;
-    const Candidate made{attempt, rater_.rate(product.shipped, attempt.keep < 1), macs,
-                         std::ssize(product.bytes), cost_of(graph, macs) / first_cost_};
+    Candidate made{attempt, rater_.rate(product.shipped, attempt.keep < 1), macs,
+                   std::ssize(product.bytes), cost_of(graph, macs) / first_cost_};
+    if (work_.job.dry_run) made = {attempt, Rating{}, macs};  // which meets any goal
     tell_of(made);
     if (prunes) inner.put(kPruned, graph);
     std::vector<Candidate> all = tried_;
@@ -196,10 +199,9 @@ class CompressStage : public Stage {
 
   void tell_of(const Candidate& made) const {
     const Rating rating = made.rating.value_or(Rating{});
-    context_.progress.note(
-        fmt::format("{}: a drop of {:.2f}{}, at {:.2f} of the cost and {} bytes",
-                    made.attempt.text(), rating.drop,
-                    made.is_accurate() ? "" : ", which is too much", made.cost, made.bytes));
+    context_.progress.note(fmt::format(
+        "{}: a drop of {:.2f}{}, at {:.2f} of the cost and {} bytes", made.attempt.text(),
+        rating.drop, made.is_accurate() ? "" : ", which is too much", made.cost, made.bytes));
   }
 
   [[noreturn]] void refuse() const {
@@ -239,22 +241,23 @@ class CompressStage : public Stage {
 StageRow compress_row() {
   std::vector<Effort> efforts = calibration_efforts();
   efforts.push_back(pruning_effort());
-  return {.name = "compress",
-          .role = {.compresses = true},
-          .resolve = resolve_compress,
-          .plan = plan_as<CompressStage>,
-          .quantizes = true,
-          .searches = true,
-          .efforts = efforts,
-          .topics =
-              "running scoring quantizing training float-training quantized-training pruning "
-              "searching",
-          .help = "Find the cheapest file that is still accurate, by pruning and quantization",
-          .example = "model.onnx --data images --out run",
-          .usual = {{"quant.max_drop=0.5", "The points that it may lose (1)"},
-                    {"quant.target=openvino", "Or onnxruntime (default), tensorrt, tidl, litert, qnn"},
-                    {"compress.max_bytes=2MB", "Instead, the most accurate file within this size"},
-                    {"compress.tries=2", "How many widths are tried, which bounds the time (3)"}}};
+  return {
+      .name = "compress",
+      .role = {.compresses = true},
+      .resolve = resolve_compress,
+      .plan = plan_as<CompressStage>,
+      .quantizes = true,
+      .searches = true,
+      .efforts = efforts,
+      .topics =
+          "running scoring quantizing training float-training quantized-training pruning "
+          "searching",
+      .help = "Find the cheapest file that is still accurate, by pruning and quantization",
+      .example = "model.onnx --data images --out run",
+      .usual = {{"quant.max_drop=0.5", "The points that it may lose (1)"},
+                {"quant.target=openvino", "Or onnxruntime (default), tensorrt, tidl, litert, qnn"},
+                {"compress.max_bytes=2MB", "Instead, the most accurate file within this size"},
+                {"compress.tries=2", "How many widths are tried, which bounds the time (3)"}}};
 }
 
 }  // namespace bitflock

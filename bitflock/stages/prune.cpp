@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include "bitflock/graph/builder.h"
 #include "bitflock/prune/choice.h"
 #include "bitflock/prune/effects.h"
 #include "bitflock/stages/judge.h"
@@ -13,12 +14,12 @@
 namespace bitflock {
 namespace {
 
-// Its rate with AdamW follows from the data.
+// Its rate with AdamW follows from the data, and its epochs are for the share that goes.
 constexpr TrainingPreset kPrunePreset{.stream = 4,
                                       .adamw = {nullptr, "0"},
                                       .sgd = {"0.001", "0"},
-                                      .epochs = 25,
-                                      .most_steps = 4000,
+                                      .epochs = 60,
+                                      .most_steps = 5000,
                                       .may_skip = true,
                                       .distills = true};
 
@@ -40,12 +41,50 @@ void resolve_prune(StageContext& context) {
   if (settings.has("quant.judge_images")) hold_out_judged(context);
   if (settings.is("train.optimizer", "adamw"))
     settings.fill("train.lr", fmt::format("{:.2g}", recovery_rate(context.work)));
-  // Only the tensors that have kept their width are compared, and so each must count for more.
-  settings.fill("train.layerwise", fmt::format("{}", 3 * std::stod(context.work.handler().defaults().layerwise_in_recovery)));
+  settings.fill("train.layerwise", context.work.handler().defaults().layerwise_for_pruning);
   // A model that runs image by image would have only one image's statistics.
   settings.fill("train.batch_norm",
                 context.input().runtime.batching.all_at_once ? "restore" : "keep");
-  resolve_training(context, kPrunePreset);
+  TrainingPreset preset = kPrunePreset;
+  preset.epochs = std::max<std::int64_t>(
+      1, std::llround(static_cast<double>(preset.epochs) * (1 - settings.real("prune.keep"))));
+  resolve_training(context, preset);
+}
+
+// Between the rounds these travel as the graph's initializers, and so in its checkpoints.
+constexpr std::string_view kKeptPrefix = "kept channels/";
+
+KeptChannels take_kept(Graph& graph) {
+  KeptChannels kept;
+  for (const auto& [name, values] : graph.initializers) {
+    if (name.starts_with(kKeptPrefix))
+      kept[name.substr(kKeptPrefix.size())] = {to_ints(values)[0], to_ints(values.slice(0, 1))};
+  }
+  std::erase_if(graph.initializers,
+                [](const auto& entry) { return entry.first.starts_with(kKeptPrefix); });
+  return kept;
+}
+
+Graph with_kept(Graph graph, const KeptChannels& kept) {
+  for (const auto& [tensor, own] : kept) {
+    Ints values = own.second;
+    values.insert(values.begin(), own.first);
+    graph.initializers[std::string(kKeptPrefix) + tensor] = int_tensor(values);
+  }
+  return graph;
+}
+
+KeptChannels narrowed(KeptChannels kept, const Couplings& couplings, const Sizes& sizes,
+                      const std::vector<bool>& gone) {
+  for (const auto& [tensor, lanes] : couplings.activations) {
+    Ints places = places_in(lanes, gone);
+    if (places.size() == lanes.units.size()) continue;
+    if (const auto earlier = kept.find(tensor); earlier != kept.end()) {
+      for (std::int64_t& place : places) place = earlier->second.second[place];
+    }
+    kept[tensor] = {lanes.axis - std::ssize(sizes[tensor]), places};
+  }
+  return kept;
 }
 
 class PruneStage : public Stage {
@@ -71,20 +110,22 @@ class PruneStage : public Stage {
     Phases phases(whole, steps, context_.fleet, journal);
     for (int round = 1; round <= kRounds; ++round)
       phases.run(0, [&](const Graph& graph) { return pruned(graph, budget(round), round); });
-    journal.outcome().macs = multiply_adds_in(context_, phases.graph());
-    if (steps > 0)
-      phases.run(steps, [&](const Graph& graph) {
-        return trainer_.recover(graph, context_.input(), training_, phases);
-      });
+    // The statistics of a slice are noise, which the last steps are better without.
+    const std::int64_t last_steps = trainer_.restores_batch_norm ? steps / 5 : 0;
+    recover(phases, 0, steps - last_steps);
+    recover(phases, steps - last_steps, last_steps);
+    Graph result = phases.graph();
+    take_kept(result);
+    journal.outcome().macs = multiply_adds_in(context_, result);
     try {
-      require_alive(context_, phases.graph(), std::max<std::int64_t>(steps, 1));
+      require_alive(context_, result, std::max<std::int64_t>(steps, 1));
     } catch (const Diverged&) {
       if (steps > 0) throw;
       throw NoGoodResult(
           "pruning has ruined the model; raise prune.keep or prune.images, or let it train");
     }
-    require_close(phases.graph());
-    return phases.graph();
+    require_close(result);
+    return result;
   }
   [[nodiscard]] const Training* training() const override { return &training_; }
 
@@ -114,10 +155,11 @@ class PruneStage : public Stage {
           std::ceil(100 * static_cast<double>(least) / static_cast<double>(all)) / 100);
   }
 
-  [[nodiscard]] Graph pruned(const Graph& graph, std::int64_t budget, int round) const {
+  [[nodiscard]] Graph pruned(Graph graph, std::int64_t budget, int round) const {
+    const KeptChannels kept = take_kept(graph);
     Model model{graph, context_.input().runtime};
     const Sizes sizes = sizes_in(context_, graph);
-    if (multiply_adds(graph, sizes) <= budget) return graph;
+    if (multiply_adds(graph, sizes) <= budget) return with_kept(graph, kept);
     const Couplings couplings = Couplings::of(model.graph, sizes);
     // Other images in each round, so that their chance errors do not add up.
     const PlainSlices slices = work_.slices(
@@ -132,11 +174,33 @@ class PruneStage : public Stage {
       effects = unit_effects(model, sizes, couplings, moments, *work_.task, slices, context_.fleet,
                              context_.progress);
     }
-    const std::vector<bool> gone =
-        choose_units(model.graph, sizes, couplings, effects, budget, multiple_in(context_.settings())).gone;
+    const std::vector<bool> gone = choose_units(model.graph, sizes, couplings, effects, budget,
+                                                multiple_in(context_.settings()))
+                                       .gone;
     model.graph.initializers =
         refitted(model.graph, couplings, moments, gone, context_.fleet.threads()).initializers;
-    return without_units(model.graph, sizes, couplings, gone);
+    return with_kept(without_units(model.graph, sizes, couplings, gone),
+                     narrowed(kept, couplings, sizes, gone));
+  }
+
+  void recover(Phases& phases, std::int64_t first_step, std::int64_t steps) const {
+    constexpr double kLastRate = 0.05;  // as a share
+    if (steps == 0) return;
+    FloatTrainer trainer = trainer_;
+    Training training = training_;
+    training.schedule = Schedule::of(context_.settings(), steps);
+    if (first_step > 0) {
+      trainer.restores_batch_norm = false;
+      training.schedule.peak *= kLastRate;
+      training.batches.key = training.batches.key.with(first_step);
+      training.batches.mosaic_steps -= first_step;
+    }
+    phases.run(steps, [&](Graph graph) {
+      const KeptChannels kept = take_kept(graph);
+      // Another teacher's channels need not be the input's.
+      if (!work_.teacher) training.kept = kept;
+      return with_kept(trainer.recover(graph, context_.input(), training, phases), kept);
+    });
   }
 
   // With labels or another teacher, it may rightly differ from the whole model.
@@ -171,7 +235,7 @@ StageRow prune_row() {
           .help = "Remove channels for speed, then recover by distillation",
           .example = "model.onnx --data images --out run prune.keep=0.7",
           .usual = {{"prune.keep=0.7", "The share of the multiply-adds that remains (0.5)"},
-                    {"train.epochs=25", "Length of the recovery; 0 skips it"}}};
+                    {"train.epochs=30", "Length of the recovery; 0 skips it"}}};
 }
 
 }  // namespace bitflock

@@ -208,8 +208,8 @@ FloatTrainer::FloatTrainer(const StageContext& context)
     : frozen(context.input().graph, context.settings().list<std::string>("train.freeze"),
              context.work.source.new_weights),
       runtime(for_training(context.input().runtime, context.settings())),
-      context_(context),
-      restores_batch_norm_(context.settings().is("train.batch_norm", "restore")) {
+      restores_batch_norm(context.settings().is("train.batch_norm", "restore")),
+      context_(context) {
   trainable_weights(context.input().graph, frozen);  // some must be left
 }
 
@@ -217,9 +217,9 @@ Graph FloatTrainer::train(const Model& model, Training training, Journal& journa
                           void (*adjust)(Training&)) const {
   const Workspace& work = context_.work;
   const Graph live = make_batch_norm_live(
-      restores_batch_norm_ ? restore_batch_norm(model, frozen, work.drawn_slices(kMeasuredImages),
-                                                context_.fleet, context_.progress)
-                           : model.graph,
+      restores_batch_norm ? restore_batch_norm(model, frozen, work.drawn_slices(kMeasuredImages),
+                                               context_.fleet, context_.progress)
+                          : model.graph,
       [&](const Node& node) { return !frozen.contains(node, node.inputs[1]); });
   training.student = {live, runtime};
   training.trainable = trainable_weights(live, frozen);
@@ -229,8 +229,8 @@ Graph FloatTrainer::train(const Model& model, Training training, Journal& journa
   }
   if (adjust != nullptr) adjust(training);
   Graph trained = bitflock::train(training, *work.task, context_.fleet, context_.progress, journal);
-  return restores_batch_norm_ ? fold_batch_norm(fold_constants(freeze(std::move(trained))))
-                              : trained;
+  return restores_batch_norm ? fold_batch_norm(fold_constants(freeze(std::move(trained))))
+                             : trained;
 }
 
 Graph FloatTrainer::recover(const Graph& graph, const Model& exact, const Training& training,

@@ -37,10 +37,10 @@ class FloatTrainer {
 
   FrozenLayers frozen;
   Runtime runtime;
+  bool restores_batch_norm;
 
  private:
   const StageContext& context_;
-  bool restores_batch_norm_;
 };
 
 }  // namespace bitflock

@@ -40,7 +40,8 @@ struct TaskDefaults {
   const char* augment = "[crop,flip]";
   const char* fine_tuning_rate = "0.0002";  // with AdamW
   const char* layerwise = "0";
-  const char* layerwise_in_recovery = "1";
+  const char* layerwise_for_codebooks = "1";
+  const char* layerwise_for_pruning = "1";
   const char* average = "0";
   const char* clip = nullptr;
   /// A new head starts from nothing, and must learn faster than the layers that it sits on.

@@ -3,8 +3,10 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/scalar_tensor.h>
 
+#include "bitflock/device/gpu.h"
 #include "bitflock/exec/autograd.h"
 #include "bitflock/exec/flow.h"
+#include "bitflock/graph/builder.h"
 
 namespace bitflock {
 namespace {
@@ -49,6 +51,16 @@ Features Features::shared_by(const Graph& student, const Graph& teacher) {
     spread.of_teacher.push_back(all.of_teacher[i * all.of_student.size() / count - 1]);
   }
   return spread;
+}
+
+void keep_channels(at::Tensor& tensor, const std::string& name, const KeptChannels& kept) {
+  const auto found = kept.find(name);
+  if (found == kept.end()) return;
+  const auto& [axis, places] = found->second;
+  // Maps keep their channels last in memory.
+  tensor = tensor.movedim(axis, -1)
+               .index_select(-1, to_device(int_tensor(places), tensor.device()))
+               .movedim(-1, axis);
 }
 
 at::Tensor relative_error(std::span<const at::Tensor> tensors,

@@ -9,6 +9,10 @@
 
 namespace bitflock {
 
+/// For tensors of a teacher: an axis, counted from the last, and the places along it that its
+/// pruned student still has.
+using KeptChannels = std::map<std::string, std::pair<std::int64_t, Ints>>;
+
 /// Tensors that mean the same in two graphs, pair by pair.
 struct Features {
   Names of_student;
@@ -22,5 +26,7 @@ struct Features {
 /// Each tensor's error relative to the power of its teacher's: their mean, summed over the images.
 at::Tensor relative_error(std::span<const at::Tensor> tensors,
                           std::span<const at::Tensor> teachers);
+
+void keep_channels(at::Tensor& tensor, const std::string& name, const KeptChannels& kept);
 
 }  // namespace bitflock

@@ -257,6 +257,8 @@ Tensors Learner::learn_from(const Slice& slice, const Parameters& parameters,
   const double share = training_.teacher_share;
   at::Tensor loss = at::scalar_tensor(0, fleet_.device());
   if (const std::size_t count = features_.of_teacher.size(); count > 0) {
+    for (std::size_t i = 0; i < count; ++i)
+      keep_channels(taught[taught.size() - count + i], features_.of_teacher[i], training_.kept);
     loss = relative_error({first_feature, first_statistic}, std::span(taught).last(count)) *
            (training_.layerwise * share / batch_images);
     taught.resize(taught.size() - count);

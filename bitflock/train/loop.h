@@ -3,6 +3,7 @@
 #include "bitflock/fleet/fleet.h"
 #include "bitflock/train/batches.h"
 #include "bitflock/train/checkpoint.h"
+#include "bitflock/train/features.h"
 #include "bitflock/train/optimizer.h"
 #include "bitflock/train/task.h"
 
@@ -34,6 +35,7 @@ struct Training {
   std::optional<Model> teacher;  // exactly if teacher_share is not 0
   double teacher_share = 0;
   double layerwise = 0;  // the weight of the `Features` in the teacher's loss
+  KeptChannels kept;     // of those, where the student is narrower
   double average = 0;    // the decay of a moving average of the weights, which is then the result
   std::vector<double> head_weights;  // if the label loss has several sums, as in `HeadWeights`
   bool adapts_heads = false;

@@ -29,6 +29,12 @@ def test_calibrate_stays_close(model, data, tmp_path):
     assert inspect(tmp_path / "model.onnx")["quantized"]
 
 
+def test_compress_quantizes(model, data, tmp_path):
+    summary = run_stage("compress", model, data, tmp_path, "compress.tries=0", "quant.max_drop=20")
+    assert summary["macs"] == summary["baseline_macs"] > 0
+    assert inspect(tmp_path / "model.onnx")["quantized"]
+
+
 def test_prune_meets_its_budget(model, data, tmp_path):
     summary = run_stage("prune", model, data, tmp_path, "train.steps=1", "prune.keep=0.8")
     assert 0 < summary["macs"] <= 0.8 * summary["baseline_macs"]

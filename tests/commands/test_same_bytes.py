@@ -128,7 +128,16 @@ CASES = {
         "train.keep=best",
     ],
     "qat-arrays-4-bits": ["qat", *STEPS, "quant.weight_bits=4", "quant.activation_bits=4"],
-    "prune": ["prune", *STEPS, "prune.keep=0.7", "prune.multiple=2", "prune.images=11"],
+    "prune": [
+        "prune",
+        *STEPS,
+        "train.steps=10",
+        "prune.keep=0.7",
+        "prune.multiple=2",
+        "prune.images=11",
+    ],
+    # Under a cap, it goes through every means.
+    "compress": ["compress", *STEPS, "compress.max_macs=200000", "prune.images=11"],
     "codebook": ["codebook", *STEPS, "codebook.blocks=large", "codebook.layer_steps=3"],
     "codebook-wide-budget": [
         "codebook",
@@ -339,7 +348,7 @@ def assert_resumes_alike(case, model, data, tmp_path):
     command = command_of(case, model, data, out)
     # Each command dies as it begins its second checkpoint, so the run resumes from every one.
     fault = file_fault("*.ckpt.partial", "raise", signal.SIGKILL, nth=2)
-    for _ in range(20):
+    for _ in range(30):
         with Running(*command, fault=fault) as run:
             if run.finish() == 0:
                 break

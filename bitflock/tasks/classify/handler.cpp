@@ -13,7 +13,8 @@ class Classifier : public TaskHandler {
 
   [[nodiscard]] TaskDefaults defaults() const override {
     // Its own loss is not relative, and is far larger than the errors inside.
-    return {.layerwise_in_recovery = "30",
+    return {.layerwise_for_codebooks = "30",
+            .layerwise_for_pruning = "250",
             .against_mosaic = "would mix the classes of task classify"};
   }
 
