@@ -191,7 +191,7 @@ std::span<const SettingSpec> setting_specs() {
 
     {.key = "prune.keep", .type = real, .fallback = "0.5",
      .help = "The share of the multiply-adds that remains.", .min = 0.01, .max = 1},
-    {.key = "prune.multiple", .type = integer, .derived = "16 for over 64 channels, 8 for over 16, else 4",
+    {.key = "prune.multiple", .type = integer, .derived = "16 if that leaves room for prune.keep; else 16 for over 64 channels, 8 for over 16, and 4",
      .help = "A pruned layer's width is a multiple of this.", .min = 1, .max = 1024},
     {.key = "prune.images", .type = integer, .derived = "32 to 1024, by their size",
      .help = "Training images that each round measures the channels on.", .min = 1},

@@ -149,4 +149,13 @@ Choice choose_units(const Graph& graph, const Sizes& sizes, const Couplings& cou
   return {gone, std::llround(bill.total())};
 }
 
+double least_share(const Graph& graph, const Sizes& sizes, std::int64_t multiple) {
+  const Couplings couplings = Couplings::of(graph, sizes);
+  const std::int64_t all = multiply_adds(graph, sizes);
+  const std::int64_t left =
+      choose_units(graph, sizes, couplings, std::vector<double>(couplings.units), 0, multiple)
+          .multiply_adds;
+  return left < all ? static_cast<double>(left) / static_cast<double>(all) : 1;
+}
+
 }  // namespace bitflock

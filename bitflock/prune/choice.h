@@ -17,4 +17,7 @@ struct Choice {
 Choice choose_units(const Graph& graph, const Sizes& sizes, const Couplings& couplings,
                     const std::vector<double>& effects, std::int64_t budget, std::int64_t multiple);
 
+/// Of the multiply-adds, once all that can go has gone.
+double least_share(const Graph& graph, const Sizes& sizes, std::int64_t multiple);
+
 }  // namespace bitflock

@@ -105,7 +105,8 @@ class PruneStage : public Stage {
       return static_cast<std::int64_t>(static_cast<double>(all) *
                                        std::pow(keep, static_cast<double>(round) / kRounds));
     };
-    require_room(whole, sizes, all, budget(kRounds));
+    multiple_ = multiple_for(whole, sizes, keep);
+    require_room(whole, sizes);
     const std::int64_t steps = training_.schedule.steps;
     Phases phases(whole, steps, context_.fleet, journal);
     for (int round = 1; round <= kRounds; ++round)
@@ -130,8 +131,19 @@ class PruneStage : public Stage {
   [[nodiscard]] const Training* training() const override { return &training_; }
 
  private:
-  void require_room(const Graph& graph, const Sizes& sizes, std::int64_t all,
-                    std::int64_t budget) const {
+  // Runtimes keep float maps in blocks of 16 channels, so a narrower block saves nothing and may
+  // cost a change of layout. But such steps need room, and matter less for tiny images.
+  [[nodiscard]] std::int64_t multiple_for(const Graph& graph, const Sizes& sizes,
+                                          double keep) const {
+    constexpr std::int64_t kBlock = 16;
+    constexpr std::int64_t kTinyImage = std::int64_t{64} * 64;
+    if (context_.settings().has("prune.multiple"))
+      return context_.settings().integer("prune.multiple");
+    const double room = work_.source.pixels() > kTinyImage ? 0.9 : 0.5;
+    return least_share(graph, sizes, kBlock) <= room * keep ? kBlock : 0;
+  }
+
+  void require_room(const Graph& graph, const Sizes& sizes) const {
     const Couplings couplings = Couplings::of(graph, sizes);
     std::map<std::string, std::string> first_of_kind;
     for (const Node* node : couplings.obstacles) first_of_kind.emplace(node->op, node->label());
@@ -143,16 +155,12 @@ class PruneStage : public Stage {
           fmt::format("note: channels stay whole at {} node(s) that they cannot be followed "
                       "through, such as {}",
                       couplings.obstacles.size(), fmt::join(kinds, ", ")));
-    const std::int64_t least =
-        choose_units(graph, sizes, couplings, std::vector<double>(couplings.units), budget,
-                     multiple_in(context_.settings()))
-            .multiply_adds;
-    if (least > budget)
+    if (const double least = least_share(graph, sizes, multiple_);
+        least > context_.settings().real("prune.keep"))
       throw InputError(
           "prune.keep={} is out of reach: without all channels that can go, {:.2f} of the "
           "multiply-adds remain",
-          context_.settings().spelled("prune.keep"),
-          std::ceil(100 * static_cast<double>(least) / static_cast<double>(all)) / 100);
+          context_.settings().spelled("prune.keep"), std::ceil(100 * least) / 100);
   }
 
   [[nodiscard]] Graph pruned(Graph graph, std::int64_t budget, int round) const {
@@ -174,9 +182,8 @@ class PruneStage : public Stage {
       effects = unit_effects(model, sizes, couplings, moments, *work_.task, slices, context_.fleet,
                              context_.progress);
     }
-    const std::vector<bool> gone = choose_units(model.graph, sizes, couplings, effects, budget,
-                                                multiple_in(context_.settings()))
-                                       .gone;
+    const std::vector<bool> gone =
+        choose_units(model.graph, sizes, couplings, effects, budget, multiple_).gone;
     model.graph.initializers =
         refitted(model.graph, couplings, moments, gone, context_.fleet.threads()).initializers;
     return with_kept(without_units(model.graph, sizes, couplings, gone),
@@ -221,6 +228,7 @@ class PruneStage : public Stage {
   const Workspace& work_ = context_.work;
   FloatTrainer trainer_;
   Training training_;
+  std::int64_t multiple_ = 0;
 };
 
 }  // namespace

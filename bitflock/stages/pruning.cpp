@@ -25,10 +25,6 @@ Graph prunable(const Graph& graph) {
   return with_own_biases(with_own_parameters(fold_batch_norm(graph)));
 }
 
-std::int64_t multiple_in(const Settings& settings) {
-  return settings.has("prune.multiple") ? settings.integer("prune.multiple") : 0;
-}
-
 Sizes sizes_in(const StageContext& context, const Graph& graph) {
   return Sizes::of({graph, context.input().runtime}, context.work.drawn_slices(1), context.fleet);
 }
@@ -39,13 +35,11 @@ std::int64_t multiply_adds_in(const StageContext& context, const Graph& graph) {
 
 double least_keep(const StageContext& context) {
   const Graph graph = prunable(context.input().graph);
-  const Sizes sizes = sizes_in(context, graph);
-  const Couplings couplings = Couplings::of(graph, sizes);
-  const Choice least = choose_units(graph, sizes, couplings, std::vector<double>(couplings.units),
-                                    0, multiple_in(context.settings()));
-  const auto all = static_cast<double>(multiply_adds(graph, sizes));
-  const auto left = static_cast<double>(least.multiply_adds);
-  return left < all ? std::min(1.0, std::floor(100 * left / all + 1) / 100) : 1;
+  const Settings& settings = context.settings();
+  const double share =
+      least_share(graph, sizes_in(context, graph),
+                  settings.has("prune.multiple") ? settings.integer("prune.multiple") : 0);
+  return std::min(1.0, std::floor(100 * share + 1) / 100);
 }
 
 }  // namespace bitflock

@@ -13,8 +13,6 @@ Effort pruning_effort();
 
 /// With each layer's parameters its own, so that they can be cut.
 Graph prunable(const Graph& graph);
-/// `prune.multiple`, or 0.
-std::int64_t multiple_in(const Settings& settings);
 
 Sizes sizes_in(const StageContext& context, const Graph& graph);
 /// For one of the workspace's samples. The graph is in float.
