@@ -1,7 +1,8 @@
 // The search for the cheapest good file. Each candidate is made by the very stages that a recipe
 // would run, so the recipe of the winner gives the same bytes.
 
-#include "bitflock/base/text.h"
+#include <numeric>
+
 #include "bitflock/stages/inner_journal.h"
 #include "bitflock/stages/judge.h"
 #include "bitflock/stages/planned_stage.h"
@@ -156,10 +157,12 @@ class CompressStage : public Stage {
     return stage;
   }
 
-  // In milliseconds where the target has a table of costs.
+  // Where the target has tables of costs, the geometric mean of their times.
   [[nodiscard]] double cost_of(const Graph& graph, std::int64_t macs) const {
-    const double time = expected_latency(work_, graph, context_.fleet).milliseconds;
-    return time > 0 ? time : static_cast<double>(std::max<std::int64_t>(macs, 1));
+    const std::vector<double> times = expected_latency(work_, graph, context_.fleet).milliseconds;
+    if (times.empty()) return static_cast<double>(std::max<std::int64_t>(macs, 1));
+    return std::pow(std::reduce(times.begin(), times.end(), 1.0, std::multiplies()),
+                    1 / static_cast<double>(times.size()));
   }
 
   Candidate try_out(const Attempt& attempt, InnerJournal& inner, StageJournal& journal) {

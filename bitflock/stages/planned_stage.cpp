@@ -78,8 +78,7 @@ PlannedStage::Extent PlannedStage::extent() const {
 
 Model PlannedStage::shipped_input() const {
   const Model& input = context_.input();
-  return context_.earlier && context_.input_is_quantized ? context_.as_shipped(input.graph)
-                                                                 : input;
+  return context_.earlier && context_.input_is_quantized ? context_.as_shipped(input.graph) : input;
 }
 
 void PlannedStage::score(const Model& result, Outcome& outcome) const {
@@ -105,7 +104,8 @@ void PlannedStage::score(const Model& result, Outcome& outcome) const {
 
 // The search has never seen these images, and may not choose by them.
 void PlannedStage::warn_of_drop(const Outcome& outcome) const {
-  if (!settings().has("quant.max_drop") || !work_.data.scoring.labelled() || outcome.metrics.empty())
+  if (!settings().has("quant.max_drop") || !work_.data.scoring.labelled() ||
+      outcome.metrics.empty())
     return;
   const double drop = outcome.baseline.front().second - outcome.metrics.front().second;
   if (drop > settings().real("quant.max_drop") + 1e-9)
@@ -159,8 +159,14 @@ Handover PlannedStage::run(StageJournal& journal) {
     outcome.counted_bytes = counted_bytes(result.graph);
   if (work_.data.scoring.size() > 0) score(shipped, outcome);
   if (row_.searches) warn_of_drop(outcome);
-  const Latency latency =
-      is_quantized(made) ? expected_latency(work_, made, context_.fleet) : Latency{};
+  const bool is_pruned = outcome.macs < outcome.baseline_macs;
+  Latency latency = is_quantized(made) ? expected_latency(work_, made, context_.fleet) : Latency{};
+  if (is_pruned && !latency.speedups.empty()) {
+    const Latency whole = expected_latency(work_, context_.input().graph, context_.fleet);
+    for (std::size_t i = 0; i < latency.speedups.size(); ++i)
+      latency.speedups[i].second =
+          std::round(100 * whole.milliseconds[i] / latency.milliseconds[i]) / 100;
+  }
   outcome.speedups = latency.speedups;
   constexpr double kNoticeable = 1.03;
   if (!latency.speedups.empty() && std::ranges::all_of(latency.speedups, [](const auto& own) {
@@ -173,7 +179,7 @@ Handover PlannedStage::run(StageJournal& journal) {
     context_.progress.note(
         fmt::format("note: the file is no smaller, since {} makes the weights integers itself",
                     settings().text("quant.target")));
-  journal.write_findings(work_, {made, stage_->float_twin(), latency.tables, outcome.macs < outcome.baseline_macs});
+  journal.write_findings(work_, {made, stage_->float_twin(), latency.tables, is_pruned});
   outcome.size_bytes = result.size_bytes = std::ssize(bytes);
   return result;
 }

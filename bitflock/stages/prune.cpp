@@ -2,9 +2,9 @@
 
 #include <fmt/ranges.h>
 
-#include "bitflock/graph/builder.h"
 #include "bitflock/prune/choice.h"
 #include "bitflock/prune/effects.h"
+#include "bitflock/prune/kept.h"
 #include "bitflock/stages/judge.h"
 #include "bitflock/stages/pruning.h"
 #include "bitflock/stages/training_plan.h"
@@ -49,42 +49,6 @@ void resolve_prune(StageContext& context) {
   preset.epochs = std::max<std::int64_t>(
       1, std::llround(static_cast<double>(preset.epochs) * (1 - settings.real("prune.keep"))));
   resolve_training(context, preset);
-}
-
-// Between the rounds these travel as the graph's initializers, and so in its checkpoints.
-constexpr std::string_view kKeptPrefix = "kept channels/";
-
-KeptChannels take_kept(Graph& graph) {
-  KeptChannels kept;
-  for (const auto& [name, values] : graph.initializers) {
-    if (name.starts_with(kKeptPrefix))
-      kept[name.substr(kKeptPrefix.size())] = {to_ints(values)[0], to_ints(values.slice(0, 1))};
-  }
-  std::erase_if(graph.initializers,
-                [](const auto& entry) { return entry.first.starts_with(kKeptPrefix); });
-  return kept;
-}
-
-Graph with_kept(Graph graph, const KeptChannels& kept) {
-  for (const auto& [tensor, own] : kept) {
-    Ints values = own.second;
-    values.insert(values.begin(), own.first);
-    graph.initializers[std::string(kKeptPrefix) + tensor] = int_tensor(values);
-  }
-  return graph;
-}
-
-KeptChannels narrowed(KeptChannels kept, const Couplings& couplings, const Sizes& sizes,
-                      const std::vector<bool>& gone) {
-  for (const auto& [tensor, lanes] : couplings.activations) {
-    Ints places = places_in(lanes, gone);
-    if (places.size() == lanes.units.size()) continue;
-    if (const auto earlier = kept.find(tensor); earlier != kept.end()) {
-      for (std::int64_t& place : places) place = earlier->second.second[place];
-    }
-    kept[tensor] = {lanes.axis - std::ssize(sizes[tensor]), places};
-  }
-  return kept;
 }
 
 class PruneStage : public Stage {

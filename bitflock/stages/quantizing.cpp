@@ -135,14 +135,15 @@ Latency expected_latency(const Workspace& work, const Graph& graph, Fleet& fleet
   const PlainSlices slices = work.drawn_slices(1);
   if (target.costs.empty() || slices.samples.size() == 0) return {};
   const bool has_codes = is_quantized(graph);
-  const Model plain{has_codes ? remove_quantizers(graph) : fold_batch_norm(graph), work.source.model.runtime};
+  const Model plain{has_codes ? remove_quantizers(graph) : fold_batch_norm(graph),
+                    work.source.model.runtime};
   const Timetable timetable(plain.graph, Sizes::of(plain, slices, fleet), target);
   const TensorSet integer = has_codes ? timetable.integer_in(graph) : TensorSet{};
-  Latency latency{.milliseconds = 1};
+  Latency latency;
   for (const CostTable& costs : target.costs) {
-    const double own = timetable.milliseconds(integer, costs);
-    latency.speedups.emplace_back(costs.cpu, std::round(100 * timetable.milliseconds({}, costs) / own) / 100);
-    latency.milliseconds *= std::pow(own, 1 / static_cast<double>(target.costs.size()));
+    const double own = latency.milliseconds.emplace_back(timetable.milliseconds(integer, costs));
+    latency.speedups.emplace_back(costs.cpu,
+                                  std::round(100 * timetable.milliseconds({}, costs) / own) / 100);
   }
 
   const auto table_by = [&](std::string Timetable::Entry::* key) {

@@ -18,9 +18,9 @@ Judged calibrate(const Workspace& work, const std::function<Verdict(const Graph&
 
 /// By the target's table of costs; empty if it has none.
 struct Latency {
-  Metrics speedups;  // over the float model, for each kind of CPU
-  Json tables;       // of where the time goes, as findings.json has them
-  double milliseconds = 0;  // the geometric mean over those kinds
+  Metrics speedups;                  // over the float model, for each kind of CPU
+  Json tables;                       // of where the time goes, as findings.json has them
+  std::vector<double> milliseconds;  // for each of those kinds
 };
 Latency expected_latency(const Workspace& work, const Graph& graph, Fleet& fleet);
 

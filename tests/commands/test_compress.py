@@ -52,6 +52,8 @@ def test_an_easy_task_gets_a_narrow_integer_file_that_is_as_accurate(searched, d
     good = [one for one in summary["candidates"] if one["means"] != "pruning" and one["spare"] >= 0]
     assert chosen_in(summary)["cost"] == min(one["cost"] for one in good)
     assert chosen_in(summary)["size_bytes"] == summary["size_bytes"]
+    speedups = list(summary["expected_speedup"].values())
+    assert min(speedups) - 0.01 <= 1 / chosen_in(summary)["cost"] <= max(speedups) + 0.01
     assert not list(searched.glob("best-so-far*"))
 
 
