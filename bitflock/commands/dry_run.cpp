@@ -143,7 +143,8 @@ std::vector<Recipe::Stage> rehearse(const Variation& run, const Recipe& recipe, 
     progress.note(fmt::format("trying {}", name));
     Rehearsal timed;
     handover = pipeline.open(index, brief, handover, timed)->run(timed);
-    const double seconds = static_cast<double>(extent.repeats) * seconds_for(full, brief, efforts_of(name), extent, timed, now() - began);
+    const double seconds = static_cast<double>(extent.repeats) *
+                           seconds_for(full, brief, efforts_of(name), extent, timed, now() - began);
     began = now();
     Json& stage = estimate["stages"].emplace_back(Json{{"stage", name},
                                                        {"steps", extent.steps * extent.repeats},

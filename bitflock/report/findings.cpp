@@ -39,7 +39,8 @@ Json findings_of(const Workspace& work, const Exhibit& exhibit, ThreadPool& thre
       {"format", 1}, {"images", slices.samples.size()}, {"classes", work.source.classes}};
   if (!exhibit.latency.is_null()) findings["latency"] = exhibit.latency;
   if (exhibit.is_pruned)
-    findings["widths"] = widths_of(fold_batch_norm(work.source.model.graph), exact.value_or(exhibit.result));
+    findings["widths"] =
+        widths_of(fold_batch_norm(work.source.model.graph), exact.value_or(exhibit.result));
   if (slices.samples.size() == 0) return findings;
   const Model model{exhibit.result, work.source.model.runtime};
   if (exact) findings.update(look_into_layers(model, fold_batch_norm(*exact), slices, threads));

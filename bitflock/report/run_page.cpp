@@ -276,8 +276,9 @@ std::string page_of_runs(const std::vector<RunRecord>& runs, const std::string& 
                                             })) +
               differing_settings(runs);
     }
-    body += search_section(runs) + width_section(runs) + latency_section(runs) + training_section(runs) + layer_section(runs) +
-            range_section(runs) + sample_section(runs) + time_section(runs) + origin_section(runs);
+    body += search_section(runs) + width_section(runs) + latency_section(runs) +
+            training_section(runs) + layer_section(runs) + range_section(runs) +
+            sample_section(runs) + time_section(runs) + origin_section(runs);
     return html_page(is_alone ? runs[0].name : fmt::format("{} runs", runs.size()), body);
   });
 }

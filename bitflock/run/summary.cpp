@@ -84,7 +84,7 @@ Outcome outcome_in(const Json& json) {
           metrics_in(json.value("expected_speedup", Json::object())),
           json.value("macs", std::int64_t{0}),
           json.value("baseline_macs", std::int64_t{0}),
- json.value("candidates", std::vector<Json>{})};
+          json.value("candidates", std::vector<Json>{})};
 }
 
 Json summary_of(std::string_view status, const std::vector<Outcome>& stages,

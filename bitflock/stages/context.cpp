@@ -33,7 +33,8 @@ StageContext StageContext::open(const Job& job, const std::optional<Handover>& e
                                 Inputs& inputs, Progress& progress) {
   const auto file =
       earlier ? std::optional(ModelFile{earlier->graph, earlier->size_bytes}) : std::nullopt;
-  StageContext context{Workspace::open(job, inputs, progress, file), inputs.fleet(), progress, inputs, earlier};
+  StageContext context{Workspace::open(job, inputs, progress, file), inputs.fleet(), progress,
+                       inputs, earlier};
   const Graph& graph = context.input().graph;
   context.input_is_quantized = is_quantized(graph) || (earlier && earlier->quantized);
   context.bits = earlier && earlier->bits ? *earlier->bits : usual_bits(graph, context.settings());
@@ -52,8 +53,7 @@ std::optional<Model> StageContext::reference() const {
 
 bool StageContext::starts_untrained() const {
   const auto trained = input().graph.metadata.find(kTrainedLayersKey);
-  return (!earlier && work.job.model.starts_with(kZooPrefix) &&
-          !settings().has("zoo.weights")) ||
+  return (!earlier && work.job.model.starts_with(kZooPrefix) && !settings().has("zoo.weights")) ||
          (trained != input().graph.metadata.end() && trained->second == "0");
 }
 

@@ -40,7 +40,8 @@ void hold_out_judged(StageContext& context) {
   const Samples all = context.work.data.training;
   const std::int64_t count = context.settings().integer("quant.judge_images");
   if (count >= all.size())
-    throw InputError("quant.judge_images={} leaves none of the {} training images", count, all.size());
+    throw InputError("quant.judge_images={} leaves none of the {} training images", count,
+                     all.size());
   const Key key = Key(0).with(Purpose::holdout).with(1);
   std::tie(context.judged, context.work.data.training) = all.draw(count, key);
   if (context.judged.size() == 0) context.judged = all.draw(images_to_judge(context), key).first;

@@ -28,7 +28,7 @@ class PlannedStage {
     std::int64_t training_images = 0;
     std::int64_t scored_images = 0;
     std::int64_t image_bytes = 0;  // of one that is kept decoded
-    std::int64_t repeats = 1;  // of all that
+    std::int64_t repeats = 1;      // of all that
   };
   [[nodiscard]] Extent extent() const;
 

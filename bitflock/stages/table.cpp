@@ -16,7 +16,7 @@ std::span<const StageRow> all_stages() {
                                   qat_row(),
                                   codebook_row(),
                                   prune_row(),
- compress_row(),
+                                  compress_row(),
                                   StageRow{"eval", {.scores = true}, [](StageContext& context) {
                                              context.work.require_images_to_score();
                                            }}};
