@@ -40,26 +40,41 @@ std::optional<Means> further_means(const Goal& goal, std::span<const Candidate> 
   return Means::qat;
 }
 
+// The widest of those that are narrower, or 0.
+double width_below(double keep, std::span<const Candidate> tried) {
+  double widest = 0;
+  for (const Candidate& one : tried) {
+    if (one.attempt.keep < keep) widest = std::max(widest, one.attempt.keep);
+  }
+  return widest;
+}
+
+// Towards the widest that fits. The first guess takes bytes to fall with the multiply-adds.
+std::optional<double> width_for_cap(const Goal& goal, std::span<const Candidate> tried) {
+  constexpr double kFinest = 1.1;
+  constexpr double kUndershoot = 0.95;
+  const Candidate* too_large = nullptr;
+  for (const Candidate& one : tried) {
+    if (one.attempt.means == Means::calibration && one.bytes > goal.most_bytes) too_large = &one;
+  }
+  if (too_large == nullptr) return std::nullopt;
+  const double keep = too_large->attempt.keep;
+  if (const double below = width_below(keep, tried); below > 0)
+    return keep < below * kFinest ? std::nullopt : std::optional(std::sqrt(keep * below));
+  return keep * kUndershoot * static_cast<double>(goal.most_bytes) /
+         static_cast<double>(too_large->bytes);
+}
+
 // It halves until a width fails, and then bisects.
 std::optional<double> further_width(const Goal& goal, std::span<const Candidate> tried) {
   constexpr double kFinest = 1.25;
-  constexpr double kUndershoot = 0.95;
   double good = HUGE_VAL;
   for (const Candidate& one : tried) {
     if (goal.is_met_by(one)) good = std::min(good, one.attempt.keep);
   }
-  if (good > 1) {
-    const Candidate& last = tried.back();
-    if (last.attempt.means != Means::calibration || last.bytes <= goal.most_bytes)
-      return std::nullopt;
-    return last.attempt.keep * kUndershoot * static_cast<double>(goal.most_bytes) /
-           static_cast<double>(last.bytes);
-  }
-  double bad = 0;
-  for (const Candidate& one : tried) {
-    if (one.attempt.keep < good) bad = std::max(bad, one.attempt.keep);
-  }
-  if (!goal.seeks_least_cost || good < bad * kFinest) return std::nullopt;
+  if (good > 1 || !goal.seeks_least_cost) return width_for_cap(goal, tried);
+  const double bad = width_below(good, tried);
+  if (good < bad * kFinest) return std::nullopt;
   return bad > 0 ? std::sqrt(good * bad) : good / 2;
 }
 

@@ -3,7 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <random>
+#include "bitflock/base/random.h"
 
 namespace bitflock {
 namespace {
@@ -48,19 +48,22 @@ TEST(Search, TrainsOnlyIfCheaperMeansFailOrAreSlow) {
   EXPECT_EQ(goal.best_of(tried)->attempt.means, Means::qat);
 }
 
-TEST(Search, UnderACapStopsAtTheFirstWidthThatFits) {
+TEST(Search, UnderACapFindsTheWidestThatFits) {
   const Goal goal{.seeks_least_cost = false, .most_bytes = 400, .narrowest = 0.1, .tries = 9};
-  EXPECT_THAT(widths_among(MadeUpModel{0}.search(goal)), testing::ElementsAre(0.38));
+  EXPECT_EQ(goal.best_of(MadeUpModel{0}.search(goal))->attempt.keep, 0.39);
+  // Its first guess is too narrow for this one.
+  const Goal both{.most_bytes = 400, .narrowest = 0.1, .tries = 9};
+  EXPECT_EQ(both.best_of(MadeUpModel{0.39}.search(both))->attempt.keep, 0.39);
 }
 
 TEST(Search, KeepsItsBoundsAndTriesNothingTwice) {
-  std::mt19937 random(0);  // NOLINT(cert-msc51-cpp,cert-msc32-c): the test repeats
-  const auto share = [&] { return static_cast<double>(1 + random() % 100) / 100; };
+  Random random(Key(0));
+  const auto share = [&] { return static_cast<double>(1 + random.below(100)) / 100; };
   for (int round = 0; round < 2000; ++round) {
     const auto [narrowest, widest] = std::minmax({share(), round % 2 == 0 ? 1 : share()});
     const Goal goal{round % 3 > 0, round % 5 > 0 ? INT64_MAX : 300, widest, narrowest,
                     1 + round % 7};
-    const auto tried = MadeUpModel{share(), static_cast<Means>(1 + random() % 3)}.search(goal);
+    const auto tried = MadeUpModel{share(), static_cast<Means>(1 + random.below(3))}.search(goal);
     ASSERT_LE(std::ssize(widths_among(tried)), goal.tries);
     for (const Candidate& one : tried) {
       ASSERT_TRUE(one.attempt.keep >= narrowest && one.attempt.keep <= widest);
