@@ -102,17 +102,24 @@ void PlannedStage::score(const Model& result, Outcome& outcome) const {
   outcome.baseline = input_is_reference ? scores.reference : scores.models.back();
 }
 
-// The search has never seen these images, and may not choose by them.
-void PlannedStage::warn_of_drop(const Outcome& outcome) const {
+// The search has never seen these images, and may not choose by them. They can still prove it
+// wrong.
+void PlannedStage::check_drop(const Outcome& outcome) const {
   if (!settings().has("quant.max_drop") || !work_.data.scoring.labelled() ||
       outcome.metrics.empty())
     return;
   const double drop = outcome.baseline.front().second - outcome.metrics.front().second;
-  if (drop > settings().real("quant.max_drop") + 1e-9)
-    context_.progress.note(fmt::format(
-        "warning: on the scored images the drop is {:.2f}, which is more than the held-out ones "
-        "showed; a lower quant.max_drop leaves room for that",
-        drop));
+  const double most = settings().real("quant.max_drop") + 1e-9;
+  if (drop <= most) return;
+  const std::string text = fmt::format(
+      "on the scored images the drop is {:.2f}, which is more than the held-out ones showed; a "
+      "lower quant.max_drop leaves room for that",
+      drop);
+  const auto error = std::ranges::find(outcome.sampling_errors, outcome.metrics.front().first,
+                                       &Metrics::value_type::first);
+  if (error != outcome.sampling_errors.end() && drop - 2 * error->second > most)
+    throw NoGoodResult("{}, and best-so-far.onnx is the file that missed it", text);
+  context_.progress.note("warning: " + text);
 }
 
 PlannedStage::Product PlannedStage::make(StageJournal& journal) {
@@ -158,7 +165,7 @@ Handover PlannedStage::run(StageJournal& journal) {
   if (!quantizes_ && !result.graph.codebooks.empty())
     outcome.counted_bytes = counted_bytes(result.graph);
   if (work_.data.scoring.size() > 0) score(shipped, outcome);
-  if (row_.searches) warn_of_drop(outcome);
+  if (row_.searches) check_drop(outcome);
   const bool is_pruned = outcome.macs < outcome.baseline_macs;
   Latency latency = is_quantized(made) ? expected_latency(work_, made, context_.fleet) : Latency{};
   if (is_pruned && !latency.speedups.empty()) {

@@ -51,7 +51,7 @@ class PlannedStage {
  private:
   [[nodiscard]] Model shipped_input() const;
   void score(const Model& result, Outcome& outcome) const;
-  void warn_of_drop(const Outcome& outcome) const;
+  void check_drop(const Outcome& outcome) const;
 
   const StageRow& row_;
   const StageContext context_;

@@ -4,7 +4,9 @@ import json
 import shutil
 import signal
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from running import Running, file_fault
 from support import (
@@ -69,6 +71,20 @@ def test_the_scored_images_decide_nothing(searched, trained, data, tmp_path):
     summary = run_stage("compress", trained, tmp_path / "data", tmp_path / "run", *QUICK)
     assert summary["candidates"] == summary_of(searched)["candidates"]
     assert (tmp_path / "run/model.onnx").read_bytes() == (searched / "model.onnx").read_bytes()
+
+
+def test_a_file_that_the_scored_images_prove_too_poor_fails_the_run(trained, data, tmp_path):
+    shutil.copytree(data / "train", tmp_path / "data/train")
+    # Without a tint, only the whole model gives these answers.
+    pixels = np.random.default_rng(0).integers(0, 256, (200, 16, 16, 3), np.uint8)
+    answers = run_in_onnxruntime(trained, (pixels.transpose(0, 3, 1, 2) / 255).astype(np.float32))
+    for index, answer in enumerate(answers.argmax(1)):
+        folder = tmp_path / "data/val" / CLASSES[answer]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels[index]).save(folder / f"{index}.png")
+    words = ["--data", tmp_path / "data", "--out", tmp_path / "run", *QUICK]
+    assert "on the scored images the drop is" in error_of("compress", trained, *words, status=1)
+    assert [file.name for file in tmp_path.glob("run/*.onnx")] == ["best-so-far.onnx"]
 
 
 def test_the_report_shows_the_candidates_and_the_widths(searched):
