@@ -1,25 +1,11 @@
 cmake_minimum_required(VERSION 3.22)
-project(bitflock VERSION 0.1.0 LANGUAGES CXX)
+project(bitflock VERSION 0.2.0 LANGUAGES CXX)
 
 option(BITFLOCK_TESTS "Build the unit tests" ON)
-option(BITFLOCK_WERROR "Treat warnings as errors" OFF)
 
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(CMAKE_CXX_EXTENSIONS OFF)
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-if(NOT CMAKE_BUILD_TYPE)
-  set(CMAKE_BUILD_TYPE Release)
-endif()
-# Without -ffp-contract=off a kernel and its scalar reference could round differently.
-add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off
-                    $<$<BOOL:${BITFLOCK_WERROR}>:-Werror>)
-
+include(cmake/Flags.cmake)
 include(cmake/QuickBuild.cmake)
 include(cmake/LibTorch.cmake)
-set(MPI_CXX_SKIP_MPICXX ON)
-find_package(MPI REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 find_package(Protobuf REQUIRED)
 find_package(JPEG REQUIRED)
@@ -37,7 +23,7 @@ find_library(WEBP_LIBRARY webp REQUIRED)
 find_library(ZIP_LIBRARY zip REQUIRED)
 find_library(XXHASH_LIBRARY xxhash REQUIRED)
 find_library(UTF8PROC_LIBRARY utf8proc REQUIRED)
-find_library(ONNX_PROTO_LIBRARY onnx_proto REQUIRED)
+include(cmake/OnnxSchema.cmake)
 
 # The folders that need no LibTorch.
 file(GLOB core_sources CONFIGURE_DEPENDS bitflock/base/*.cpp bitflock/kernels/*.cpp)
@@ -57,13 +43,11 @@ set_source_files_properties(${kernel_sources} ${avx512_sources} PROPERTIES COMPI
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS bitflock/*.cpp)
 list(FILTER library_sources EXCLUDE REGEX "/bitflock/(base|kernels|kernels/avx512|cli|device/cuda|fleet/nccl)/[^/]*$")
 add_library(bitflock_dependencies INTERFACE)
-target_compile_definitions(
-  bitflock_dependencies INTERFACE ONNX_ML=1 ONNX_NAMESPACE=onnx BITFLOCK_MPIRUN="${MPIEXEC_EXECUTABLE}")
 target_link_libraries(
   bitflock_dependencies
-  INTERFACE bitflock_core libtorch Threads::Threads ${CMAKE_DL_LIBS} MPI::MPI_CXX
-            "${ONNX_PROTO_LIBRARY}" protobuf::libprotobuf JPEG::JPEG PNG::PNG TIFF::TIFF ZLIB::ZLIB
-            "${WEBP_LIBRARY}" "${ZIP_LIBRARY}" pugixml::pugixml yaml-cpp)
+  INTERFACE bitflock_core libtorch Threads::Threads ${CMAKE_DL_LIBS} onnx_schema
+            JPEG::JPEG PNG::PNG TIFF::TIFF ZLIB::ZLIB
+            "${WEBP_LIBRARY}" "${ZIP_LIBRARY}" pugixml::pugixml ${YAML_CPP_LIBRARIES})
 
 # These folders spend next to none of a run's time, and compile twice as fast with -O1.
 set(wiring "/bitflock/(graph|passes|targets(/litert)?|zoo|tasks(/classify|/codec|/distill)?|workspace|stages|run|report|commands)/[^/]*$")
@@ -87,7 +71,8 @@ file(CONFIGURE OUTPUT outside_runtime_script.h @ONLY
 add_library(bitflock_library STATIC $<TARGET_OBJECTS:bitflock_computing> ${wiring_sources}
                                     ${event_source})
 unite_by_folder(bitflock_library ${wiring_sources})
-target_compile_options(bitflock_library PRIVATE -O1)
+# -O2 implies the second, and GCC refuses a precompiled header that differs in it.
+target_compile_options(bitflock_library PRIVATE -O1 $<$<BOOL:${avx512_sources}>:-mvzeroupper>)
 target_include_directories(bitflock_library SYSTEM PRIVATE "${PROJECT_BINARY_DIR}"
                                                            "${FLATBUFFERS_HEADERS}")
 target_link_libraries(bitflock_library PUBLIC bitflock_dependencies)
@@ -104,6 +89,9 @@ include(cmake/Install.cmake)
 
 if(BITFLOCK_TESTS)
   find_package(GTest REQUIRED)
+  # The program loads Open MPI itself. Only the tests need its header.
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI REQUIRED COMPONENTS CXX)
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/*.cpp)
   list(FILTER test_sources EXCLUDE REGEX "/tests/(shim|gpu|stand_in)/")
   add_library(file_faults MODULE EXCLUDE_FROM_ALL tests/shim/file_faults.cpp)
@@ -113,6 +101,9 @@ if(BITFLOCK_TESTS)
   target_link_libraries(unit_tests PRIVATE "$<TARGET_FILE:bitflock_interface>")
   add_dependencies(unit_tests bitflock_interface)
   set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
+  set_source_files_properties(
+    tests/fleet/mpi_library_test.cpp PROPERTIES INCLUDE_DIRECTORIES "${MPI_CXX_INCLUDE_DIRS}"
+    SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON)
   # The public header has names of its own that are internal ones too.
   set_source_files_properties(tests/cpp/interface_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_compile_options(unit_tests PRIVATE -O1)

@@ -3,7 +3,9 @@
 # make check  runs the unit tests and one short case of each command
 # make test   runs all tests
 # make lint   checks format, clang-tidy, ruff and mypy; `make format` rewrites the format
-# make wheel  packs the built program and the Python package into dist/
+# make test-arm  runs the kernels' tests on an emulated Arm CPU
+# make wheel  builds the manylinux wheel into dist/; TORCH=2.16 builds it for one PyTorch only
+# make dist   also builds the source package, and checks both
 # make fuzz   fuzzes the parsers under sanitizers
 # make gpu-check  packs a folder that checks the CUDA path on a machine with a GPU
 # make bench  measures speed and memory; `make bench-faults` disturbs runs and times their ends
@@ -16,13 +18,14 @@ PYTHON ?= python3
 WERROR ?= OFF
 JOBS ?= $(shell nproc)
 VENV := .venv/bin
+RELEASE := JOBS=$(JOBS) build/release/venv/bin/python
 BENCHMARKS ?= training_speed.py chart.py "training_speed.py --avx2" training_memory.py \
   calibration_speed.py calibration_memory.py scaling.py data_scale.py detection_speed.py \
   codebook_speed.py codec_speed.py limits.py
 
 SETUP = PYTHON="$(PYTHON)" TORCH_ROOT="$(TORCH_ROOT)" WERROR="$(WERROR)" tools/setup.sh
 
-.PHONY: all test-tools all-tools demo check test lint format wheel fuzz bench bench-faults gpu-check clean
+.PHONY: all test-tools all-tools demo check test test-arm lint format release-tools wheel dist fuzz bench bench-faults gpu-check clean
 .NOTPARALLEL:
 
 all:
@@ -51,8 +54,11 @@ test: all-tools
 	build/gpu_tests --gtest_brief=1
 	$(VENV)/python -m pytest --numprocesses=3 --dist=loadfile
 
+test-arm:
+	WERROR=$(WERROR) JOBS=$(JOBS) tools/arm/test.sh
+
 lint: all-tools
-	cmake --build build --target tensorboard.pb.h
+	cmake --build build --target tensorboard.pb.h schema/onnx-ml.pb.h
 	$(VENV)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(VENV)/ruff format --check
 	$(VENV)/ruff check
@@ -63,10 +69,15 @@ format: all-tools
 	$(VENV)/clang-format -i $(CXX_FILES)
 	$(VENV)/ruff format
 
-wheel: test-tools all
-	$(VENV)/python -m pip wheel . --quiet --no-deps --no-build-isolation --wheel-dir dist \
-	  --config-settings cmake.define.BITFLOCK_BUILT="$(CURDIR)/build"
-	@ls dist/*.whl
+release-tools:
+	@PYTHON="$(PYTHON)" tools/release/setup.sh
+
+wheel: release-tools
+	$(RELEASE) tools/release/make_wheel.py $(TORCH)
+
+dist: wheel
+	$(RELEASE) -m build --sdist --no-isolation --outdir dist
+	$(RELEASE) tools/release/check.py $(TORCH)
 
 fuzz: test-tools all
 	$(VENV)/python tools/fuzz.py

@@ -53,6 +53,9 @@ def pack_programs(folder: Path) -> None:
     for file in mpi_files():
         copy(file, folder / "mpi" / file.relative_to("/"))
     loaded = [*programs.values(), *(file for file in mpi_files() if file.suffix == ".so")]
+    engine = next(Path("/usr/lib").glob("*/libmpi.so.40"))  # which the program loads by itself
+    loaded.append(engine)
+    copy(engine, folder / "lib" / engine.name)
     for library in set[Path]().union(*map(libraries_of, loaded)):
         copy(library, folder / "lib" / library.name)
 

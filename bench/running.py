@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Self
 
 BUILD = Path(__file__).resolve().parent.parent / "build"
-PROGRAM = BUILD / "bitflock"
+PROGRAM = Path(os.environ.get("BITFLOCK_TEST_PROGRAM", BUILD / "bitflock"))
 MARK = "STARTED_AS"
 ALL_WORKERS = -1
 

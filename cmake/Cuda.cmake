@@ -25,7 +25,8 @@ endif()
 
 file(REAL_PATH "${nvcc}" toolkit)
 cmake_path(SET toolkit NORMALIZE "${toolkit}/../..")
-find_path(cuda_headers cuda_runtime_api.h HINTS "${toolkit}/include" NO_CACHE)
+find_path(cuda_headers cuda_runtime_api.h NO_CACHE
+          HINTS "${toolkit}/include" "${toolkit}/targets/${CMAKE_SYSTEM_PROCESSOR}-linux/include")
 find_library(cuda_runtime cudart HINTS "${toolkit}/lib64" "${toolkit}/lib" NO_CACHE)
 # The wheel's NCCL comes first, since LibTorch loads that one.
 cmake_path(SET wheel_nccl NORMALIZE "${TORCH_ROOT}/../nvidia/nccl")
@@ -53,7 +54,7 @@ endif()
 set(launch_source "${PROJECT_SOURCE_DIR}/bitflock/kernels/gpu/launch.cu")
 add_custom_command(
   OUTPUT launch.o
-  COMMAND "${nvcc}" ${nvcc_flags} -MD -MF launch.d -c "${launch_source}" -o launch.o
+  COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} "${nvcc}" ${nvcc_flags} -MD -MF launch.d -c "${launch_source}" -o launch.o
   DEPENDS "${launch_source}"
   DEPFILE launch.d
   COMMENT "Building the CUDA kernels"
@@ -67,5 +68,6 @@ target_include_directories(bitflock_cuda SYSTEM PRIVATE "${nccl_headers}" "${cud
 target_link_options(bitflock_cuda PRIVATE LINKER:--no-as-needed LINKER:--no-undefined)
 target_link_libraries(
   bitflock_cuda PRIVATE libtorch "${TORCH_ROOT}/lib/libtorch_cuda.so"
-                        "${TORCH_ROOT}/lib/libc10_cuda.so" "${nccl}" "${cuda_runtime}" fmt::fmt)
+                        "${TORCH_ROOT}/lib/libc10_cuda.so" "${nccl}" "${cuda_runtime}" fmt::fmt
+                        ${CMAKE_DL_LIBS})
 message(STATUS "Building with CUDA support, by ${nvcc}")

@@ -10,10 +10,9 @@ file(STRINGS "${TORCH_ROOT}/share/cmake/Torch/TorchConfigVersion.cmake" torch_ve
      REGEX "set\\(PACKAGE_VERSION \"" LIMIT_COUNT 1)
 string(REGEX MATCH "[0-9]+\\.[0-9]+" torch_version "${torch_version}")
 if(torch_version VERSION_LESS 2.8)
-  message(FATAL_ERROR "LibTorch ${torch_version} at ${TORCH_ROOT} is too old: 2.8 or later is "
-                      "needed, and 2.11 is the tested version.")
-elseif(NOT torch_version VERSION_EQUAL 2.11)
-  message(WARNING "LibTorch ${torch_version} is untested; 2.11 is the tested version.")
+  message(FATAL_ERROR "LibTorch ${torch_version} at ${TORCH_ROOT} is too old: 2.8 or later is needed.")
+elseif(torch_version VERSION_LESS 2.11 OR torch_version VERSION_GREATER 2.16)
+  message(WARNING "LibTorch ${torch_version} is untested; 2.11 to 2.16 are tested.")
 endif()
 
 file(STRINGS "${TORCH_ROOT}/lib/libc10.so" new_abi_symbol REGEX "__cxx11" LIMIT_COUNT 1)
@@ -32,5 +31,6 @@ endforeach()
 
 add_library(libtorch INTERFACE)
 target_include_directories(libtorch SYSTEM INTERFACE "${torch_headers}")
-target_link_libraries(libtorch INTERFACE "${TORCH_ROOT}/lib/libtorch_cpu.so"
+# LibTorch happens to export parts of libstdc++, which another build of it may not. So that is first.
+target_link_libraries(libtorch INTERFACE -lstdc++ "${TORCH_ROOT}/lib/libtorch_cpu.so"
                                          "${TORCH_ROOT}/lib/libc10.so")

@@ -29,6 +29,7 @@ class Hosts:
         self.folder, self.runs = folder, folder / "runs"
         self.mark = uuid.uuid4().hex
         self.servers = {}
+        self.mpirun = "mpirun"
         for name in ("runs", "temporary"):
             (folder / name).mkdir()
         addresses = {name: f"10.77.0.{number}" for number, name in enumerate(NAMES, 1)}
@@ -37,7 +38,9 @@ class Hosts:
         agent = folder / "agent"
         agent.write_text(f'#!/bin/sh\nhost=$1\nshift\nprintf "%s\\n" "$*" > "{folder}/$host"\n')
         agent.chmod(0o755)
-        self.environment = {"OMPI_MCA_plm_rsh_agent": str(agent)}
+        self.environment = dict.fromkeys(
+            ("OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent"), str(agent)
+        )
 
         self.start("switch")
         self.run("switch", "ip link add bridge0 type bridge; ip link set bridge0 up")

@@ -29,9 +29,9 @@ def test_a_folder_includes_only_those_above_it():
 @pytest.mark.parametrize(
     ("headers", "allowed"),
     [
-        (("mpi.h", "nccl.h", "bitflock/fleet/transport.h"), ["fleet"]),
+        (("bitflock/fleet/mpi_library.h", "nccl.h", "bitflock/fleet/transport.h"), ["fleet"]),
         (("hwy/",), ["kernels"]),
-        (("onnx/",), ["graph"]),
+        (("onnx-ml",), ["graph"]),
         (("ATen/", "c10/", "torch/"), FOLDERS[2:-1]),
         (("torch/torch.h", "ATen/ATen.h"), []),  # each costs seconds in every file
     ],

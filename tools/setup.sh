@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 purpose=$1
 
 packages=(ca-certificates ccache cmake curl g++ libcli11-dev libflatbuffers-dev libfmt-dev
-  libgmock-dev libgtest-dev libhwy-dev libjpeg-dev libonnx-dev libopenmpi-dev libpng-dev
+  libgmock-dev libgtest-dev libhwy-dev libjpeg-dev libopenmpi-dev libpng-dev
   libprotobuf-dev libpugixml-dev libtiff-dev libutf8proc-dev libwebp-dev libxxhash-dev
   libyaml-cpp-dev libzip-dev mold ninja-build nlohmann-json3-dev openmpi-bin protobuf-compiler
   python3 python3-venv zlib1g-dev)
@@ -21,10 +21,12 @@ install_requirements() {
   cp "tools/$1" ".venv/$1"
 }
 
+install_requirements requirements-schema.txt --no-deps
 [[ $purpose == build ]] || install_requirements requirements.txt
 [[ $purpose != all ]] || install_requirements requirements-judges.txt
 [[ $purpose != all ]] || install_requirements requirements-tidl.txt --no-warn-conflicts --upgrade --target .venv/tidl
 [[ $purpose != all ]] || install_requirements requirements-openmpi.txt --no-warn-script-location --ignore-installed --prefix .venv/openmpi
+site_packages=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
 mkdir -p build
 if [[ -n $TORCH_ROOT ]]; then
   TORCH_ROOT=$(realpath "$TORCH_ROOT")
@@ -37,10 +39,10 @@ else
     install_requirements requirements-torch-judges.txt
     install_requirements requirements-codecs.txt --no-deps
   fi
-  TORCH_ROOT=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/torch
+  TORCH_ROOT=$site_packages/torch
 fi
 
-options=("-DTORCH_ROOT=$TORCH_ROOT" "-DBITFLOCK_WERROR=$WERROR")
+options=("-DTORCH_ROOT=$TORCH_ROOT" "-DONNX_ROOT=$site_packages/onnx" "-DBITFLOCK_WERROR=$WERROR")
 if [[ ! -f build/build.ninja || $(cat build/options 2>/dev/null) != "${options[*]}" ]]; then
   cmake -S . -B build -G Ninja "${options[@]}"
   echo "${options[*]}" >build/options

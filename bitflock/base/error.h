@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <csignal>
 #include <cstring>
 #include <stdexcept>
 #include <string>
@@ -41,7 +42,22 @@ class Stopped : public Error {
  public:
   static constexpr int kStatusBase = 128;
   explicit Stopped(int signal)
-      : Error(kStatusBase + signal, fmt::format("stopped by SIG{}", ::sigabbrev_np(signal))) {}
+      : Error(kStatusBase + signal, fmt::format("stopped by {}", name_of(signal))) {}
+
+ private:
+  // sigabbrev_np is newer than the oldest glibc that the wheel serves.
+  static const char* name_of(int signal) {
+    switch (signal) {
+      case SIGINT:
+        return "SIGINT";
+      case SIGHUP:
+        return "SIGHUP";
+      case SIGUSR1:
+        return "SIGUSR1";
+      default:
+        return "SIGTERM";
+    }
+  }
 };
 
 /// The first line of an exception's text. LibTorch appends a stack trace to its own.

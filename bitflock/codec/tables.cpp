@@ -44,7 +44,7 @@ Table table_of(const std::function<double(double)>& below, double low, double hi
   for (std::int64_t& size : sizes) total += size = std::max<std::int64_t>(size, 1);
   for (; total != kTotal; total += total < kTotal ? 1 : -1)
     *std::ranges::max_element(sizes) += total < kTotal ? 1 : -1;
-  table.starts = {0};
+  table.starts.assign(1, 0);
   for (const std::int64_t size : sizes)
     table.starts.push_back(table.starts.back() + static_cast<std::uint32_t>(size));
   return table;

@@ -131,7 +131,7 @@ std::string test_exchange(Fleet& fleet) {
 
 std::string run_doctor(const Job& /*job*/, Fleet& fleet, Progress& /*progress*/) {
   std::string report = row("bitflock", BITFLOCK_VERSION) + row("LibTorch", libtorch_version());
-  report += row("MPI", fleet.once(check_engine));
+  report += row("MPI", fleet.once(describe_engine));
   const std::string quantization = test_quantization(fleet);  // it may give up the GPU
   report += describe_workers(fleet);
   if (!fleet.device().is_cpu()) report += row("GPU check", "ok (it computes what the CPU does)");

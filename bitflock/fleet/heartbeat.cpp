@@ -10,7 +10,7 @@ namespace bitflock {
 
 Heartbeat::Heartbeat(int rank, int size) : rank_(rank), peers_(size) {
   peers_[rank].has_left = true;
-  MPI_Comm_dup(MPI_COMM_WORLD, &line_);
+  mpi_.comm_dup(mpi_.world, &line_);
 }
 
 void Heartbeat::start() {
@@ -37,10 +37,10 @@ void Heartbeat::send(const Beat& beat) {
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     Peer& peer = peers_[rank];
     int free = 0;
-    MPI_Test(&peer.sending, &free, MPI_STATUS_IGNORE);
+    mpi_.test(&peer.sending, &free, nullptr);
     if (rank == rank_ || free == 0) continue;  // beats must not pile up for a frozen peer
     peer.sent = beat;
-    MPI_Isend(&peer.sent, sizeof(Beat), MPI_BYTE, rank, 0, line_, &peer.sending);
+    mpi_.isend(&peer.sent, sizeof(Beat), mpi_.byte, rank, 0, line_, &peer.sending);
   }
 }
 
@@ -48,20 +48,20 @@ void Heartbeat::receive() {
   // A probe that finds nothing may itself bring a message in.
   for (int misses = 0; misses < 2;) {
     int found = 0;
-    MPI_Status status;
-    MPI_Iprobe(MPI_ANY_SOURCE, 0, line_, &found, &status);
+    Mpi::Status status{};
+    mpi_.iprobe(Mpi::kAnySource, 0, line_, &found, &status);
     misses = found == 0 ? misses + 1 : 0;
     if (found == 0) continue;
     Beat beat;
-    MPI_Recv(&beat, sizeof(Beat), MPI_BYTE, status.MPI_SOURCE, 0, line_, MPI_STATUS_IGNORE);
-    peers_[status.MPI_SOURCE].has_left |= beat.state == Beat::State::leaving;
-    Watch::get().hear(status.MPI_SOURCE, beat);
+    mpi_.recv(&beat, sizeof(Beat), mpi_.byte, status.source, 0, line_, nullptr);
+    peers_[status.source].has_left |= beat.state == Beat::State::leaving;
+    Watch::get().hear(status.source, beat);
   }
 }
 
 void Heartbeat::say_goodbye() {
   const auto finish_sending = [this] {
-    for (Peer& peer : peers_) MPI_Wait(&peer.sending, MPI_STATUS_IGNORE);
+    for (Peer& peer : peers_) mpi_.wait(&peer.sending, nullptr);
   };
   thread_ = {};
   finish_sending();
@@ -69,7 +69,7 @@ void Heartbeat::say_goodbye() {
   finish_sending();
   for (receive(); !std::ranges::all_of(peers_, &Peer::has_left); receive())
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  MPI_Comm_free(&line_);
+  mpi_.comm_free(&line_);
 }
 
 }  // namespace bitflock

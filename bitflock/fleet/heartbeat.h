@@ -1,10 +1,9 @@
 #pragma once
 
-#include <mpi.h>
-
 #include <thread>
 
 #include "bitflock/fleet/judge.h"
+#include "bitflock/fleet/mpi_library.h"
 
 namespace bitflock {
 
@@ -23,7 +22,7 @@ class Heartbeat {
  private:
   struct Peer {
     Beat sent;
-    MPI_Request sending = MPI_REQUEST_NULL;
+    Mpi::Handle sending = Mpi::get().no_request;
     bool has_left = false;
   };
 
@@ -31,8 +30,9 @@ class Heartbeat {
   void send(const Beat& beat);
   void receive();
 
+  const Mpi& mpi_ = Mpi::get();
   int rank_;
-  MPI_Comm line_ = MPI_COMM_NULL;
+  Mpi::Handle line_ = nullptr;
   std::vector<Peer> peers_;
   std::jthread thread_;
 };

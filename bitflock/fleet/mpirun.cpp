@@ -1,7 +1,5 @@
 #include "bitflock/fleet/mpirun.h"
 
-#include <dlfcn.h>
-#include <mpi.h>
 #include <sys/file.h>
 
 #include <algorithm>
@@ -14,6 +12,7 @@
 #include "bitflock/device/gpu.h"
 #include "bitflock/fleet/console.h"
 #include "bitflock/fleet/machine.h"
+#include "bitflock/fleet/mpi_library.h"
 
 namespace bitflock {
 namespace {
@@ -44,36 +43,8 @@ void remove_abandoned_sessions(const fs::path& parent) {
   }
 }
 
-// That of the library that is loaded, which need not be the one that this was built with.
-std::string library_version() {
-  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
-  int length = 0;
-  MPI_Get_library_version(text.data(), &length);
-  return split(text.data(), ",\n").front();
-}
-
 // Version 5 starts processes through PRRTE, which has its own names for the options.
-bool has_prrte() { return !library_version().starts_with("Open MPI v4"); }
-
-// A packed program brings its own, and else it is the library's. The PATH comes last, since its
-// first may be another MPI's.
-std::string mpirun_path() {
-  Dl_info library{};
-  ::dladdr(::dlsym(RTLD_DEFAULT, "MPI_Init"), &library);
-  std::vector<fs::path> places = {
-      fs::read_symlink("/proc/self/exe").replace_filename("mpirun"),
-      fs::canonical(library.dli_fname).parent_path().parent_path() / "bin/mpirun", BITFLOCK_MPIRUN};
-  const char* folders = std::getenv("PATH");
-  for (const std::string& folder : split(folders != nullptr ? folders : "", ":")) {
-    if (folder.starts_with('/')) places.push_back(fs::path(folder) / "mpirun");
-  }
-  for (const fs::path& place : places) {
-    if (::access(place.c_str(), X_OK) == 0) return place;
-  }
-  throw RunError(
-      "several workers need mpirun, which is not on the PATH; install Open MPI (on Debian: apt "
-      "install openmpi-bin)");
-}
+bool has_prrte() { return !Mpi::get().version.starts_with("Open MPI v4"); }
 
 std::vector<std::string> variable_names() {
   std::vector<std::string> names;
@@ -103,8 +74,12 @@ std::string word_after(std::string_view line, std::string_view phrase) {
 
 }  // namespace
 
-std::string check_engine() {
-  return fmt::format("{}, started by {}", library_version(), mpirun_path());
+std::string describe_engine() {
+  try {
+    return fmt::format("{}, from {}", Mpi::get().version, Mpi::get().library.string());
+  } catch (const RunError& absence) {
+    return fmt::format("none; {}", absence.what());
+  }
 }
 
 void leave_outer_job() {
@@ -157,7 +132,7 @@ SessionFolder::~SessionFolder() {
 
 MpirunCommand::MpirunCommand(int workers, const std::vector<Host>& hosts,
                              const std::vector<std::string>& arguments)
-    : words_{mpirun_path(), "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"} {
+    : words_{Mpi::get().launcher, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"} {
   set("mpi_yield_when_idle", "1");
   set_for_launcher("odls_base_sigkill_timeout",
                    "0");  // after a loss, the others have nothing to clean up
@@ -168,12 +143,16 @@ MpirunCommand::MpirunCommand(int workers, const std::vector<Host>& hosts,
   } else {
     // So only this host needs ssh access to the others.
     set_for_launcher(has_prrte() ? "plm_ssh_no_tree_spawn" : "plm_rsh_no_tree_spawn", "1");
+    // Version 5 ends a worker whose peer is lost. First the cause must be named, and daemons ended.
+    if (has_prrte()) set("opal_abort_delay", "5");
   }
   // A part for each host numbers the workers in the hosts' order.
   const std::vector<Host> parts = hosts.empty() ? std::vector{Host{"", workers}} : hosts;
   for (const Host& host : parts) {
     if (&host != parts.data()) words_.emplace_back(":");
     words_.insert(words_.end(), {"-n", std::to_string(host.workers), "-x", Launched::kVariable});
+    words_.insert(words_.end(),
+                  {"-x", fmt::format("{}={}", Mpi::kLibraryVariable, Mpi::get().library.string())});
     if (!hosts.empty())
       words_.insert(words_.end(), {"--host", fmt::format("{}:{}", host.name, host.workers)});
     for (const std::string& name : variables_to_pass_on())

@@ -11,8 +11,8 @@ namespace bitflock {
 
 inline constexpr int kMostWorkers = 4096;
 
-/// The MPI library's version. Throws if its launcher is missing.
-std::string check_engine();
+/// Which Open MPI several workers would use, or why there is none.
+std::string describe_engine();
 
 /// Drops the variables by which mpirun would take itself for a task of srun.
 void leave_outer_job();

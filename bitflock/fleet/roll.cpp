@@ -67,6 +67,8 @@ std::optional<std::string> Roll::verdict(bool frozen) const {
 }
 
 std::string Roll::killed(int worker, int signal) const {
+  if (signal == 0)
+    return fmt::format("{} was killed while {}", name(worker), workers_[worker].doing);
   const std::string cause = fmt::format("{} was killed by signal {} ({}) while {}", name(worker),
                                         signal, ::strsignal(signal), workers_[worker].doing);
   // That is how the kernel ends a process when memory runs out.

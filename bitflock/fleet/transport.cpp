@@ -3,6 +3,7 @@
 #include <sys/prctl.h>
 
 #include <algorithm>
+#include <bit>
 #include <chrono>
 #include <csignal>
 #include <cstdlib>
@@ -35,7 +36,8 @@ std::vector<std::string> gather_hosts(int size) {
   Name own{};
   host_name().copy(own.data(), own.size() - 1);
   std::vector<Name> all(size);
-  MPI_Allgather(own.data(), own.size(), MPI_CHAR, all.data(), own.size(), MPI_CHAR, MPI_COMM_WORLD);
+  const Mpi& mpi = Mpi::get();
+  mpi.allgather(own.data(), own.size(), mpi.byte, all.data(), own.size(), mpi.byte, mpi.world);
   std::vector<std::string> hosts;
   for (const Name& name : all) hosts.emplace_back(name.data());
   return hosts;
@@ -46,15 +48,15 @@ class MpiTransport : public Transport {
   MpiTransport() {
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);  // no worker outlives its launcher
     int provided = 0;
-    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
-    if (provided < MPI_THREAD_MULTIPLE)
+    mpi_.init_thread(nullptr, nullptr, Mpi::kThreadMultiple, &provided);
+    if (provided < Mpi::kThreadMultiple)
       throw RunError("this MPI library lacks MPI_THREAD_MULTIPLE, so workers cannot be watched");
     int size = 0;
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
-    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    mpi_.comm_rank(mpi_.world, &rank_);
+    mpi_.comm_size(mpi_.world, &size);
     hosts_ = gather_hosts(size);
     heartbeat_ = std::make_unique<Heartbeat>(rank_, size);
-    Watch::get().joined(hosts_, [] { MPI_Abort(MPI_COMM_WORLD, RunError::kStatus); });
+    Watch::get().joined(hosts_, [] { Mpi::get().abort(Mpi::get().world, RunError::kStatus); });
     heartbeat_->start();
   }
   MpiTransport(const MpiTransport&) = delete;
@@ -62,7 +64,7 @@ class MpiTransport : public Transport {
   ~MpiTransport() override {
     if (std::uncaught_exceptions() > 0) return;  // the others are not leaving
     heartbeat_->say_goodbye();
-    MPI_Finalize();
+    mpi_.finalize();
   }
 
   [[nodiscard]] int rank() const override { return rank_; }
@@ -71,27 +73,29 @@ class MpiTransport : public Transport {
   void all_gather(std::byte* buffer, const Parts& parts) override {
     const Waiting waiting;
     // Workers arrive at different times. Once all are here, the data moves at full speed.
-    MPI_Request arrived = MPI_REQUEST_NULL;
-    MPI_Ibarrier(MPI_COMM_WORLD, &arrived);
+    Mpi::Handle arrived = mpi_.no_request;
+    mpi_.ibarrier(mpi_.world, &arrived);
     wait_politely([&] {  // MPI's own waits spin
       int done = 0;
-      return MPI_Test(&arrived, &done, MPI_STATUS_IGNORE) != MPI_SUCCESS || done != 0;
+      return mpi_.test(&arrived, &done, nullptr) != 0 || done != 0;
     });
-    MPI_Allgatherv(MPI_IN_PLACE, 0, MPI_BYTE, buffer, parts.sizes.data(), parts.offsets.data(),
-                   MPI_BYTE, MPI_COMM_WORLD);
+    const auto* in_place = std::bit_cast<const void*>(Mpi::kInPlace);
+    mpi_.allgatherv(in_place, 0, mpi_.byte, buffer, parts.sizes.data(), parts.offsets.data(),
+                    mpi_.byte, mpi_.world);
   }
 
   void all_to_all(const std::byte* sent, const Parts& sent_parts, std::byte* received,
                   const Parts& received_parts) override {
     const Waiting waiting;
-    MPI_Alltoallv(sent, sent_parts.sizes.data(), sent_parts.offsets.data(), MPI_BYTE, received,
-                  received_parts.sizes.data(), received_parts.offsets.data(), MPI_BYTE,
-                  MPI_COMM_WORLD);
+    mpi_.alltoallv(sent, sent_parts.sizes.data(), sent_parts.offsets.data(), mpi_.byte, received,
+                   received_parts.sizes.data(), received_parts.offsets.data(), mpi_.byte,
+                   mpi_.world);
   }
 
   [[noreturn]] void abort(const std::string& message) override { Watch::get().end_run(message); }
 
  private:
+  const Mpi& mpi_ = Mpi::get();
   int rank_ = 0;
   std::vector<std::string> hosts_;
   std::unique_ptr<Heartbeat> heartbeat_;
@@ -126,7 +130,7 @@ void wait_politely(const std::function<bool()>& is_done) {
 }
 
 std::optional<int> rank_in_job() {
-  const char* rank = std::getenv("OMPI_COMM_WORLD_RANK");
+  const char* rank = std::getenv("Ompi_.world_RANK");
   // A step of one task, such as an interactive shell, is only a place to start workers in.
   const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
   if (rank == nullptr && (tasks == nullptr || std::string_view(tasks) != "1"))

@@ -2,7 +2,7 @@
 
 // Tensors that an ONNX file keeps in other files.
 
-#include <onnx/onnx_pb.h>
+#include <onnx-ml.pb.h>
 
 #include "bitflock/base/files.h"
 

@@ -1,7 +1,5 @@
 #include "bitflock/graph/functions.h"
 
-#include <google/protobuf/unknown_field_set.h>
-
 #include <map>
 
 #include "bitflock/base/error.h"
@@ -11,23 +9,6 @@ namespace bitflock {
 namespace {
 
 using NodeProtos = google::protobuf::RepeatedPtrField<onnx::NodeProto>;
-
-// Fields that are newer than the schema that we link.
-constexpr int kCallOverload = 8;
-constexpr int kDefaultAttributes = 11;
-constexpr int kFunctionOverload = 13;
-
-template <class Message>
-std::vector<std::string> later_fields(const Message& message, int number) {
-  std::vector<std::string> found;
-  for (int i = 0; i < message.unknown_fields().field_count(); ++i) {
-    const google::protobuf::UnknownField& field = message.unknown_fields().field(i);
-    if (field.number() == number &&
-        field.type() == google::protobuf::UnknownField::TYPE_LENGTH_DELIMITED)
-      found.push_back(field.length_delimited());
-  }
-  return found;
-}
 
 // What the names inside a function stand for in one call of it.
 struct Binding {
@@ -66,8 +47,7 @@ class Inliner {
  public:
   explicit Inliner(const onnx::ModelProto& model) {
     for (const onnx::FunctionProto& function : model.functions())
-      functions_[{function.domain(), function.name(), later_fields(function, kFunctionOverload)}] =
-          &function;
+      functions_[{function.domain(), function.name(), function.overload()}] = &function;
   }
 
   void expand(NodeProtos& nodes, int depth) {
@@ -83,8 +63,7 @@ class Inliner {
     if (++count_ > kMostNodes || bytes_ > std::size_t{INT32_MAX})
       throw InputError("written out, its functions exceed the limit of {} nodes or 2 GiB",
                        kMostNodes);
-    const auto called =
-        functions_.find({node.domain(), node.op_type(), later_fields(node, kCallOverload)});
+    const auto called = functions_.find({node.domain(), node.op_type(), node.overload()});
     if (called == functions_.end()) {
       for (auto& attribute : *node.mutable_attribute()) {
         if (attribute.has_g()) expand(*attribute.mutable_g()->mutable_node(), depth + 1);
@@ -108,16 +87,13 @@ class Inliner {
     for (int i = 0; i < std::min(function.output_size(), call.output_size()); ++i) {
       if (!call.output(i).empty()) binding.tensors[function.output(i)] = call.output(i);
     }
-    for (const std::string& bytes : later_fields(function, kDefaultAttributes)) {
-      onnx::AttributeProto fallback;
-      if (fallback.ParseFromString(bytes)) binding.attributes[fallback.name()] = fallback;
-    }
+    for (const auto& fallback : function.attribute_proto())
+      binding.attributes[fallback.name()] = fallback;
     for (const auto& given : call.attribute()) binding.attributes[given.name()] = given;
     return binding;
   }
 
-  std::map<std::tuple<std::string, std::string, std::vector<std::string>>,
-           const onnx::FunctionProto*>
+  std::map<std::tuple<std::string, std::string, std::string>, const onnx::FunctionProto*>
       functions_;
   std::map<std::string, int> calls_;
   std::int64_t count_ = 0;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <onnx/onnx_pb.h>
+#include <onnx-ml.pb.h>
 
 namespace bitflock {
 

@@ -2,7 +2,7 @@
 
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/wire_format_lite.h>
-#include <onnx/onnx_pb.h>
+#include <onnx-ml.pb.h>
 
 #include "bitflock/base/error.h"
 

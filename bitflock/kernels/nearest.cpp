@@ -39,19 +39,23 @@ struct Least {
   }
 };
 
+// GCC would compile an array's implicit constructor without the options that NEON's vectors need.
+template <class T>
+HWY_INLINE std::array<T, kPoints> for_each_point(const T& value) {
+  return {value, value, value, value};
+}
+
 // Four points by two vectors of codewords at a time, so that no cost ever leaves the registers.
 HWY_INLINE std::array<Least, kPoints> search(const std::array<const float*, kPoints>& points,
                                              const float* columns, std::size_t length,
                                              std::span<const float> offsets) {
-  std::array<Least, kPoints> least;
-  least.fill({hn::Set(kFloats, std::numeric_limits<float>::infinity()), hn::Zero(kFloats)});
+  auto least = for_each_point(
+      Least{hn::Set(kFloats, std::numeric_limits<float>::infinity()), hn::Zero(kFloats)});
   const Floats stride = hn::Set(kFloats, kLanes);
   Floats places = hn::Iota(kFloats, 0);
   for (std::size_t k = 0; k < offsets.size(); k += 2 * kLanes) {
-    std::array<Floats, kPoints> left;
-    std::array<Floats, kPoints> right;
-    left.fill(hn::LoadU(kFloats, &offsets[k]));
-    right.fill(hn::LoadU(kFloats, &offsets[k + kLanes]));
+    auto left = for_each_point(hn::LoadU(kFloats, &offsets[k]));
+    auto right = for_each_point(hn::LoadU(kFloats, &offsets[k + kLanes]));
     for (std::size_t j = 0; j < length; ++j) {
       const Floats first = hn::LoadU(kFloats, columns + j * offsets.size() + k);
       const Floats second = hn::LoadU(kFloats, columns + j * offsets.size() + k + kLanes);
