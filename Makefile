@@ -63,6 +63,7 @@ lint: all-tools
 	$(VENV)/ruff format --check
 	$(VENV)/ruff check
 	$(VENV)/mypy
+	$(VENV)/mypy --python-version 3.10 python
 	$(VENV)/python tools/tidy.py
 
 format: all-tools

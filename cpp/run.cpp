@@ -16,7 +16,7 @@ namespace fs = std::filesystem;
 constexpr std::array kWithoutRun = {"predict", "encode", "decode", "report"};
 
 bool prints_json(const Job& job) {
-  return job.command == "eval" || job.command == "inspect" ||
+  return job.command == "eval" || job.command == "inspect" || job.command == "verify" ||
          std::ranges::count(job.flags, "--dry-run") > 0;
 }
 

@@ -2,6 +2,6 @@
 cmake_minimum_required(VERSION 3.22)
 project(quantize LANGUAGES CXX)
 
-find_package(bitflock 0.1 REQUIRED)
+find_package(bitflock 0.2 REQUIRED)
 add_executable(quantize quantize.cpp)
 target_link_libraries(quantize PRIVATE bitflock::bitflock)

@@ -1,9 +1,15 @@
 """The keyword arguments that several functions share."""
 
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from bitflock._words import AnyPath, Settings, flag_words, path_word, setting_words
+
+if sys.version_info >= (3, 11):
+    from typing import Unpack as Unpack
+else:
+    from typing_extensions import Unpack as Unpack
 
 if TYPE_CHECKING:
     from torch import Tensor

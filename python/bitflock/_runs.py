@@ -5,11 +5,10 @@ import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Unpack
 
 from bitflock._error import FAILED, Error
 from bitflock._models import Model, named
-from bitflock._options import ResumeOptions, RunOptions, option_words, require_known
+from bitflock._options import ResumeOptions, RunOptions, Unpack, option_words, require_known
 from bitflock._process import execute
 from bitflock._summary import Summary, read_summary
 from bitflock._words import AnyPath, path_word

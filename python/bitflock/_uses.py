@@ -4,13 +4,14 @@ import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 from bitflock._models import Model, named
 from bitflock._options import (
     ModelOptions,
     Options,
     PredictOptions,
+    Unpack,
     WriteOptions,
     option_words,
     require_known,

@@ -72,6 +72,17 @@ TEST_F(Interface, ReplacesAFileOnlyByForce) {
   EXPECT_EQ(failure_of(job).first, 0);
 }
 
+TEST_F(Interface, ReturnsWhatVerifyFinds) {
+  Job job;
+  job.command = "verify";
+  job.inputs = {"run"};
+  job.program = folder / "program";
+  std::ofstream(job.program) << "#!/bin/sh\n[ \"$*\" = 'verify ./run --json' ] && "
+                             << R"(echo '{"metrics": {"top1": 75}}')";
+  fs::permissions(job.program, fs::perms::owner_all);
+  EXPECT_EQ(run(job).metrics.at("top1"), 75);
+}
+
 TEST_F(Interface, SaysWhatEndedAJob) {
   Job job = job_for("eval");
   job.program = folder / "program";
