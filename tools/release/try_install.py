@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from pathlib import Path
 import bitflock
 
 COMMAND = Path(sys.executable).with_name("bitflock")
+MOST_DECIBELS = 3  # a runtime may round a few of the three images' codes otherwise
 SETTINGS = ["data.normalize=unit", "quant.guard=false"]
 
 
@@ -24,13 +24,15 @@ def command(*words: object) -> str:
 
 def verify(run: Path) -> str:
     figures = json.loads(command("verify", run, "--json"))
-    reported, found = figures["reported"]["top1"], figures["metrics"]["top1"]
-    if not math.isclose(reported, found):
+    reported, found = figures["reported"], figures["metrics"]
+    if reported["top1"] != found["top1"] or abs(reported["sqnr"] - found["sqnr"]) > MOST_DECIBELS:
         sys.exit(f"{run.name} reported {reported}, and scores {found}")
     return str(figures["runtime"])
 
 
 def try_workers(given: list[object], folder: Path) -> None:
+    packages = ("numpy", "onnx", "onnxruntime")
+    print("  " + ", ".join(f"{name} {metadata.version(name)}" for name in packages))
     for line in command("doctor", "--workers=2").splitlines():
         if line.startswith(("LibTorch", "MPI", "quantization", "exchange")):
             print(f"  {line}")
@@ -56,7 +58,7 @@ def try_module(data: Path, folder: Path) -> None:
         out=folder / "module",
         settings=settings,
     )
-    print(f"  a module of torch {metadata.version('torch')} gave {bitflock.verify(run)}")
+    print(f"  a module of torch {metadata.version('torch')} verified in {verify(run.out)}")
 
 
 def main() -> None:
