@@ -1,7 +1,8 @@
 """Installs bitflock in the ways of docs/install.md, and tries each install.
 
 The named systems need root and debootstrap: they are made fresh, and used as another user. `git`
-compiles the last commit. Each install downloads PyTorch, and is removed again.
+compiles the last commit. Each install downloads PyTorch, and is removed again. On a machine without
+Ubuntu's keyring, set UBUNTU_MIRROR to the URL of its archive.
 """
 
 import argparse
@@ -45,7 +46,9 @@ def make_system(suite: str, root: Path) -> None:
     python = SYSTEMS[suite]
     options = ["--variant=minbase", "--components=main" + ",universe" * (suite == "jammy")]
     options += [] if python else ["--include=python3,python3-venv"]
-    subprocess.run(["debootstrap", *options, suite, root], check=True, stdout=subprocess.DEVNULL)
+    mirror = os.environ.get("UBUNTU_MIRROR", "").split() if suite == "jammy" else []
+    words = ["debootstrap", *options, suite, str(root), *mirror]
+    subprocess.run(words, check=True, stdout=subprocess.DEVNULL)
     if python:
         prefix = ["--prefix", root / "opt/python", "--relocate-prefix", "/opt/python"]
         run("micromamba", "create", "-q", "-y", "-c", "conda-forge", *prefix, f"python={python}")

@@ -83,35 +83,35 @@ TEST(Activations, GiveTheirValuesAndSlopes) {
 }
 
 TEST(RowKernels, SoftmaxAndLayerNormGiveTheirValuesAndGradients) {
-  constexpr std::size_t kLength = 21;
-  constexpr std::size_t kCount = 3 * kLength;
+  constexpr std::size_t kRowLength = 21;
+  constexpr std::size_t kValues = 3 * kRowLength;
   const Function softmax = [](Exact values) {
     for (double& value : values) value = std::exp(value / 2);
-    for (std::size_t first = 0; first < kCount; first += kLength) {
-      const auto row = std::span(values).subspan(first, kLength);
+    for (std::size_t first = 0; first < kValues; first += kRowLength) {
+      const auto row = std::span(values).subspan(first, kRowLength);
       const double total = std::accumulate(row.begin(), row.end(), 0.0);
       for (double& value : row) value /= total;
     }
     return values;
   };
-  const Function norm = [](const Exact& x) { return standardized(x, kLength, 1, kLength); };
+  const Function norm = [](const Exact& x) { return standardized(x, kRowLength, 1, kRowLength); };
   Random random(Key(2));
-  const std::vector<float> input = normals(kCount + kBlockMargin, random, 3);
-  const std::vector<float> above = normals(kCount + kBlockMargin, random);
-  const auto block = [](auto& values) { return std::span(values).first(kCount); };
+  const std::vector<float> input = normals(kValues + kBlockMargin, random, 3);
+  const std::vector<float> above = normals(kValues + kBlockMargin, random);
+  const auto block = [](auto& values) { return std::span(values).first(kValues); };
   on_every_target([&] {
     std::vector<float> values = input;
     std::vector<float> gradient = above;
-    softmax_rows(block(values), kLength, 0.5);
-    softmax_rows_backward(block(gradient), values.data(), kLength, 0.5);
+    softmax_rows(block(values), kRowLength, 0.5);
+    softmax_rows_backward(block(gradient), values.data(), kRowLength, 0.5);
     expect_close(block(values), softmax(exact(block(input))));
     expect_close(block(gradient), input_gradient(softmax, exact(block(input)), block(above)));
 
     values = input;
     gradient = above;
-    std::vector<float> factors(kCount / kLength);
-    normalize_rows(block(values), kLength, 0, factors.data());
-    normalize_rows_backward(block(gradient), values.data(), kLength, factors.data());
+    std::vector<float> factors(kValues / kRowLength);
+    normalize_rows(block(values), kRowLength, 0, factors.data());
+    normalize_rows_backward(block(gradient), values.data(), kRowLength, factors.data());
     expect_close(block(values), norm(exact(block(input))));
     expect_close(block(gradient), input_gradient(norm, exact(block(input)), block(above)));
   });
