@@ -16,8 +16,8 @@ namespace {
 using Need = Command::Need;
 using Operand = Command::Operand;
 constexpr std::array kOperandNames = {"SETTINGS", "MODEL", "RECIPE", "RUN"};
-constexpr std::array kOperandHelp = {"", "An ONNX file, Darknet's .cfg, zoo:NAME or hf:NAME",
-                                     "A YAML file of stages and settings", "A run folder"};
+constexpr std::array kOperandHelp = {"", "An ONNX file", "A YAML file of stages and settings",
+                                     "A run folder"};
 
 constexpr int kMostParallel = 4096;
 constexpr int kMostRetries = 1000;

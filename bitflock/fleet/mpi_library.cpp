@@ -26,12 +26,17 @@ std::vector<fs::path> absolute_paths_in(const char* variable) {
   return paths;
 }
 
+fs::path named_library() {
+  const char* given = std::getenv(Mpi::kLibraryVariable);
+  return given != nullptr ? given : "";
+}
+
 bool is_program(const fs::path& file) { return ::access(file.c_str(), X_OK) == 0; }
 
 // What `module load` or the system's packages provide comes before the wheel, which knows less of
 // the site's network.
 std::vector<fs::path> mpi_candidates() {
-  if (const char* given = std::getenv(Mpi::kLibraryVariable)) return {fs::absolute(given)};
+  if (!named_library().empty()) return {fs::absolute(named_library())};
   std::vector<fs::path> files;
   for (const fs::path& folder : absolute_paths_in("LD_LIBRARY_PATH"))
     files.push_back(folder / kMpiFile);
@@ -89,7 +94,7 @@ std::string load_mpi(const fs::path& file) {
 }
 
 Mpi find_mpi() {
-  const bool is_given = std::getenv(Mpi::kLibraryVariable) != nullptr;
+  const bool is_given = !named_library().empty();
   std::string faults;
   for (const fs::path& file : mpi_candidates()) {
     const bool is_there = ::access(file.c_str(), F_OK) == 0;

@@ -130,7 +130,7 @@ void wait_politely(const std::function<bool()>& is_done) {
 }
 
 std::optional<int> rank_in_job() {
-  const char* rank = std::getenv("Ompi_.world_RANK");
+  const char* rank = std::getenv("OMPI_COMM_WORLD_RANK");
   // A step of one task, such as an interactive shell, is only a place to start workers in.
   const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
   if (rank == nullptr && (tasks == nullptr || std::string_view(tasks) != "1"))

@@ -220,7 +220,8 @@ def test_a_named_library_that_does_not_serve_is_an_error(content, fault, tmp_pat
     assert result.returncode == 1
     assert re.fullmatch(rf"error: BITFLOCK_MPI_LIBRARY names .*{fault}.*\n", result.stderr)
     # One that is merely on the way is passed over.
-    bitflock("doctor", "--workers=2", environment={"LD_LIBRARY_PATH": str(library.parent)})
+    unnamed = {"LD_LIBRARY_PATH": str(library.parent), "BITFLOCK_MPI_LIBRARY": ""}
+    bitflock("doctor", "--workers=2", environment=unnamed)
 
 
 @pytest.fixture(scope="module")
