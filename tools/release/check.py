@@ -74,12 +74,14 @@ def try_each_torch(wheel: Path, releases: list[str]) -> None:
 
 def try_lower_bounds(wheel: Path, release: str) -> None:
     print("With the oldest packages that it allows:", flush=True)
-    bounds = ["--resolution=lowest-direct", "--all-extras", "-r", ROOT / "pyproject.toml"]
-    python = environment_with("oldest", *bounds, f"torch>={release}")
+    bounds = ["--resolution=lowest-direct", "-r", ROOT / "pyproject.toml", f"torch>={release}"]
+    python = environment_with("oldest", *bounds)
     install(python, "--no-deps", wheel)
-    its_mpi = {"BITFLOCK_MPI_LIBRARY": str(CHECKS / "oldest/lib/libmpi.so.40")}
-    targets = ["--targets", "litert", "openvino", "qnn"]
-    run(python, *TRIAL, "--module", *targets, env=os.environ | its_mpi)
+    its_mpi = os.environ | {"BITFLOCK_MPI_LIBRARY": str(CHECKS / "oldest/lib/libmpi.so.40")}
+    run(python, *TRIAL, "--module", env=its_mpi)
+    print("And with the oldest extras, which raise some of those:", flush=True)
+    install(python, *bounds, "--all-extras")
+    run(python, *TRIAL, "--targets", "litert", "openvino", "qnn", env=its_mpi)
 
 
 def main() -> None:
