@@ -1,6 +1,7 @@
 #include "bitflock/fleet/machine.h"
 
 #include <ATen/Version.h>
+#include <dlfcn.h>
 #include <fmt/format.h>
 #include <torch/csrc/api/include/torch/version.h>
 #include <unistd.h>
@@ -41,7 +42,18 @@ std::string machine_kind() {
   return kind.substr(kind.find_first_not_of(", "));
 }
 
-std::string_view libtorch_version() { return TORCH_VERSION; }
+// The library that is loaded may be another patch or build than the one that this was compiled for.
+// Only the Python package around it says which.
+std::string libtorch_version() {
+  Dl_info library{};
+  ::dladdr(reinterpret_cast<void*>(&at::get_cpu_capability), &library);
+  std::ifstream package(fs::path(library.dli_fname).parent_path() / "../version.py");
+  for (std::string line; std::getline(package, line);) {
+    const std::vector<std::string> parts = split(line, "'");
+    if (parts.size() == 3 && parts.front() == "__version__ =") return parts[1];
+  }
+  return TORCH_VERSION;
+}
 
 std::string system_version() {
   utsname system{};

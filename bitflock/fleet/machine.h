@@ -17,7 +17,7 @@ std::string host_name();
 /// The CPU's model and instruction set, and the kind of GPU if one is in use.
 std::string machine_kind();
 
-std::string_view libtorch_version();
+std::string libtorch_version();
 
 /// Of the kernel and the C library.
 std::string system_version();

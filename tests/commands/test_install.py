@@ -142,6 +142,17 @@ def test_the_program_is_the_one_for_the_installed_torch(environment, package):
     assert (result.returncode, result.stderr) == (1, "")
 
 
+def test_the_version_of_the_loaded_torch_is_reported(environment, package, torch_folder):
+    release = program_in(package).parent.name.removeprefix("torch-")
+    put_torch(package.parent, f"{release}.9+cpu")
+    (package.parent / "torch/lib").mkdir()
+    for library in torch_folder.glob("lib/*.so*"):
+        (package.parent / "torch/lib" / library.name).symlink_to(library)
+    (package.parent / "nvidia").symlink_to(torch_folder.with_name("nvidia"))
+    result = as_module(environment, package, "doctor")
+    assert re.search(rf"LibTorch +{release}.9\+cpu\n", result.stdout), result.stderr
+
+
 def test_pip_has_no_reason_to_replace_a_torch(environment):
     (described,) = environment.glob("lib/*/*/bitflock-*.dist-info/METADATA")
     needs = re.findall(r"^Requires-Dist: (torch\b.*)", described.read_text(), re.MULTILINE)

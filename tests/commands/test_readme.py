@@ -17,13 +17,14 @@ COMMANDS = re.findall(r"^    (\S.*)", README, re.MULTILINE)
 
 def test_the_readmes_commands_work(model, data, tmp_path):
     shutil.copy(model, tmp_path / "model.onnx")
+    shutil.copy(model, tmp_path / "yolov8n.onnx")  # a quick stand-in
     (tmp_path / "images").symlink_to(data)
     Image.open(data / "val/red/002.png").save(tmp_path / "photo.jpg")
     environment = os.environ | {"PATH": f"{BUILD}:{os.environ['PATH']}"}
     for command in COMMANDS:
         if command.startswith("make "):  # these tests are themselves a part of that
             assert f"\n{command.split()[1]}:" in (ROOT / "Makefile").read_text()
-        else:
+        elif not command.startswith("pip install "):  # test_install.py does that
             subprocess.run(command, shell=True, check=True, cwd=tmp_path, env=environment)
     assert summary_of(tmp_path / "run")["status"] == "done"
     assert "quant.weight_bits" in (tmp_path / "all.html").read_text()
