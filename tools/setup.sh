@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing, and configures build/. The Makefile runs it with what it is for:
-# `build`, `check` (also the quick tests and the wheel) or `all` (also lint and the judges).
+# `build`, `check` (also the quick tests) or `all` (also lint and the judges).
 set -euo pipefail
 cd "$(dirname "$0")/.."
 purpose=$1
