@@ -16,6 +16,7 @@
 TORCH_ROOT ?= $(shell cat build/torch-root 2>/dev/null)
 PYTHON ?= python3
 WERROR ?= OFF
+TORCH =
 JOBS ?= $(shell nproc)
 VENV := .venv/bin
 RELEASE := JOBS=$(JOBS) build/release/venv/bin/python
